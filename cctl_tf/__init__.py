@@ -1,0 +1,58 @@
+"""Cross-domain click prediction that learns which source rows help.
+
+    import cctl_tf
+
+    logs = cctl_tf.Logs(source="feed.csv", target="shop.csv", label="click", user="user_id", item="item_id")
+    cctl_tf.train(logs, "run")
+    cctl_tf.predict("run", "candidates.csv", "scored.csv")
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from cctl_tf.errors import UserError
+from cctl_tf.settings import Logs, Reading, Settings
+
+# TensorFlow Recommenders runs on Keras 2 only, and TensorFlow reads this when it is first imported.
+os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
+
+if TYPE_CHECKING:
+    from cctl_tf.cli.config import load_settings
+    from cctl_tf.data.prepare import prepare
+    from cctl_tf.runs.apply import evaluate, predict, weights
+    from cctl_tf.runs.compare import compare
+    from cctl_tf.runs.publish import export
+    from cctl_tf.runs.train import train
+
+# Imported on first use, so that `cctl-tf --help` does not wait for TensorFlow.
+_HOMES = {
+    "load_settings": "cli.config",
+    "prepare": "data.prepare",
+    "evaluate": "runs.apply",
+    "predict": "runs.apply",
+    "weights": "runs.apply",
+    "compare": "runs.compare",
+    "export": "runs.publish",
+    "train": "runs.train",
+}
+__all__ = [
+    "Logs",
+    "Reading",
+    "Settings",
+    "UserError",
+    "compare",
+    "evaluate",
+    "export",
+    "load_settings",
+    "predict",
+    "prepare",
+    "train",
+    "weights",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'cctl_tf' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"cctl_tf.{_HOMES[name]}"), name)

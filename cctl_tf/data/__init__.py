@@ -1,0 +1,1 @@
+"""Logs to splits, vocabularies, histories, statistics and TFRecords."""

@@ -1,0 +1,204 @@
+"""SQL that reads a cell as an id, a list, a number, a label or a time, the same in every format."""
+
+import dataclasses
+from typing import Any
+
+from cctl_tf.data import sql
+from cctl_tf.errors import UserError
+
+MAX_CELL_BYTES = 1_000_000
+# What tidying takes off an id: surrounding spaces, and the ".0" of a whole number. For RE2, in SQL and TensorFlow.
+UNTIDY_ID = r"^\s*(?:(-?\d+)\.0+|(.*?))\s*$"
+TIDY_ID = r"\1\2"
+# An epoch time beyond the first figure is not in seconds, and is divided by the second.
+EPOCH_SCALES = ((1e17, 1e9), (1e14, 1e6), (1e11, 1e3))
+
+_MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'null', 'none', '\\n', '-')"
+_INTEGERS = ("tinyint", "smallint", "integer", "bigint", "hugeint")
+_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+_DAY_FIRST = ("%d/%m/%y", "%d/%m/%Y", "%d.%m.%y", "%d.%m.%Y", "%d-%m-%Y")
+_MONTH_FIRST = ("%m/%d/%y", "%m/%d/%Y", "%m-%d-%Y", "%m %d, %Y")
+_NAMED_MONTH = ("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%d-%b-%y", "%d-%b-%Y")
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """A column of a query.
+
+    Attributes:
+        value: Its SQL.
+        type: DuckDB's name for its type, or "json".
+        element: That of its elements, for a list.
+    """
+
+    name: str
+    value: str
+    type: str
+    element: str = ""
+
+    @classmethod
+    def of(cls, name: str, value: str, type: Any) -> "Cell":
+        kind = "json" if str(type) == "JSON" else type.id
+        return cls(name, value, kind, type.children[0][1].id if kind in ("list", "array") else "")
+
+    @property
+    def is_integer(self) -> bool:
+        return self.type.removeprefix("u") in _INTEGERS
+
+    @property
+    def is_number(self) -> bool:
+        return self.is_integer or self.type in ("float", "double", "decimal")
+
+
+@dataclasses.dataclass(frozen=True)
+class Parsed:
+    """SQL for a value, for the conditions that make its cell unreadable (with the reason), and for untidiness."""
+
+    cell: Cell
+    value: str
+    faults: tuple[tuple[str, str], ...] = ()
+    untidy: str = "false"
+
+
+def as_text(cell: Cell) -> str:
+    value = cell.value
+    if cell.type == "json":
+        return f"({value} ->> '$')"
+    if cell.type == "blob":
+        return f"decode({value})"
+    if cell.is_number and not cell.is_integer:
+        whole = f"TRY_CAST({value} AS HUGEINT)"
+        return f"CASE WHEN isnan({value}) THEN NULL WHEN {whole} = {value} THEN {whole}::VARCHAR ELSE {value}::VARCHAR END"
+    return f"{value}::VARCHAR"
+
+
+def _is_untidy(text: str) -> str:
+    return f"({text} LIKE ' %' OR {text} LIKE '% ' OR {text} LIKE '%.0' OR {text} LIKE '%.00')"
+
+
+def tidy(text: str) -> str:
+    replaced = f"regexp_replace({text}, {sql.text(UNTIDY_ID)}, {sql.text(TIDY_ID)})"
+    return f"CASE WHEN {_is_untidy(text)} THEN {replaced} ELSE {text} END"
+
+
+def _too_long(text: str) -> tuple[str, str]:
+    return f"strlen({text}) > {MAX_CELL_BYTES}", f"is longer than the limit of {MAX_CELL_BYTES:,} bytes"
+
+
+def _inexact(cell: Cell) -> tuple[tuple[str, str], ...]:
+    limit = {"float": 2**24, "double": 2**53}.get(cell.type)
+    reason = "is a floating-point number too large to hold an id exactly; store ids as text or integers"
+    return ((f"isfinite({cell.value}) AND abs({cell.value}) > {limit}", reason),) if limit else ()
+
+
+def identifier(cell: Cell) -> Parsed:
+    text = as_text(cell)
+    if cell.is_number:
+        return Parsed(cell, f"coalesce({text}, '')", _inexact(cell))
+    faults = [_too_long(text)]
+    if cell.element or cell.type == "json":
+        is_list = f"json_type({cell.value}) = 'ARRAY'" if cell.type == "json" else "true"
+        faults.append((is_list, "is a list; declare the column as tags or sequence"))
+    return Parsed(cell, f"coalesce({tidy(text)}, '')", tuple(faults), _is_untidy(text))
+
+
+def parts(cell: Cell, separator: str) -> str:
+    """A list of texts, from a list or from text with separators."""
+    if cell.element:
+        return f"list_transform({cell.value}, lambda part: {as_text(Cell(cell.name, 'part', cell.element))})"
+    split = f"string_split({as_text(cell)}, {sql.text(separator)})"
+    if cell.type == "json":
+        return f"CASE json_type({cell.value}) WHEN 'ARRAY' THEN {cell.value} ->> '$[*]' ELSE {split} END"
+    return split
+
+
+def joined(cell: Cell, separator: str) -> Parsed:
+    """Tags or a sequence, as text with separators: the form that the served model takes."""
+    text, listed, faults = as_text(cell), parts(cell, separator), []
+    if cell.element or cell.type == "json":
+        text = f"array_to_string({listed}, {sql.text(separator)})"
+        holds = f"list_bool_or(list_transform({listed}, lambda one: contains(one, {sql.text(separator)})))"
+        faults.append((holds, f"has a part that holds {separator!r}; choose another --list_separator"))
+    untidy = f"(contains({text}, ' ') OR contains({text}, '.0'))"
+    tidied = f"array_to_string(list_transform({listed}, lambda one: {tidy('one')}), {sql.text(separator)})"
+    value = f"CASE WHEN {untidy} THEN {tidied} ELSE {text} END"
+    return Parsed(cell, f"coalesce({value}, '')", (*faults, _too_long(text)), f"({value} <> {text})")
+
+
+def number(cell: Cell) -> Parsed:
+    if cell.is_number or cell.type == "boolean":
+        return Parsed(cell, f"{cell.value}::DOUBLE")
+    text = f"lower(trim({as_text(cell)}))"
+    # A decimal comma, unless it could separate thousands.
+    comma = rf"regexp_full_match({text}, '-?(0,\d+|\d{{4,}},\d+|\d+,(\d\d?|\d{{4,}}))')"
+    value = (
+        f"coalesce(TRY_CAST({as_text(cell)} AS DOUBLE), CASE WHEN {text} = 'true' THEN 1 WHEN {text} = 'false' THEN 0"
+        f" WHEN {comma} THEN replace({text}, ',', '.')::DOUBLE END)"
+    )
+    reason = "is not a plain number such as 1234.5"
+    return Parsed(cell, value, ((f"{value} IS NULL AND {text} NOT IN {_MISSING}", reason),))
+
+
+def vector(cell: Cell, separator: str, length: int | None) -> Parsed:
+    if cell.element:
+        value = f"{cell.value}::FLOAT[]"
+        faults = []
+    else:
+        text = f"trim({as_text(cell)}, '[] ')"
+        pieces = rf"regexp_extract_all(replace({text}, {sql.text(separator)}, ' '), '[^\s,]+')"
+        value = f"list_transform({pieces}, lambda one: TRY_CAST(one AS FLOAT))"
+        faults = [(f"list_count({value}) < len(list_filter({pieces}, lambda one: one <> 'null'))", "is not a vector")]
+    if length is not None:
+        faults.append((f"len({value}) NOT IN (0, {length})", f"is not a vector of {length} numbers"))
+    return Parsed(cell, value, tuple(faults))
+
+
+def label(cell: Cell, threshold: float | None) -> Parsed:
+    value = number(cell).value
+    if threshold is not None:
+        return Parsed(cell, f"{value} >= {threshold}", ((f"NOT coalesce(isfinite({value}), false)", "is not a rating"),))
+    value = f"coalesce({value}, CASE lower(trim({as_text(cell)})) WHEN 'yes' THEN 1 WHEN 'no' THEN 0 END)"
+    reason = "is not 0, 1, true or false; for a rating, give --label_threshold"
+    return Parsed(cell, f"{value} = 1", ((f"coalesce({value}, -1) NOT IN (0, 1)", reason),))
+
+
+def weight(cell: Cell) -> Parsed:
+    value = number(cell).value
+    return Parsed(cell, value, ((f"NOT coalesce({value} BETWEEN 0 AND 1e30, false)", "is not a weight of 0 or more"),))
+
+
+def time(cell: Cell, time_format: str, db: sql.Database, rows: str, file: str) -> Parsed:
+    """Epoch seconds, by the one spelling that reads all of the `rows`. Times with no zone are UTC."""
+    text = f"trim({as_text(cell)})"
+
+    def spelt(*days: str) -> str:
+        formats = ", ".join(sql.text(day + clock) for day in days for clock in _CLOCKS)
+        return f"epoch(try_strptime({text}, [{formats}]))"
+
+    def unread(value: str, sample: str = "") -> int:
+        return int(db.row(f"SELECT count({text}) - count({value}) FROM (SELECT * {rows} {sample})")[0])
+
+    if cell.type.startswith(("timestamp", "date")):
+        value = f"epoch({cell.value})"
+    elif time_format:
+        value = f"epoch(try_strptime({text}, {sql.text(time_format)}))"
+    else:
+        count = f"TRY_CAST({cell.value if cell.is_number else text} AS DOUBLE)"
+        scales = " ".join(f"WHEN abs({count}) > {least} THEN {scale}" for least, scale in EPOCH_SCALES)
+        compact = rf"CASE WHEN regexp_full_match({text}, '(19|20)\d{{6}}') THEN {spelt('%Y%m%d')} END"
+        iso = rf"CASE WHEN regexp_matches({text}, '^\d{{4}}') THEN epoch(TRY_CAST({text} AS TIMESTAMPTZ)) END"
+        day_first, month_first = spelt(*_DAY_FIRST), spelt(*_MONTH_FIRST)
+        spellings = [compact, f"{count} / CASE {scales} ELSE 1 END", iso, spelt(*_NAMED_MONTH), day_first, month_first]
+        value = min(spellings, key=lambda spelling: unread(spelling, "LIMIT 200"))
+        if value == compact and unread(compact):
+            value = spellings[1]
+        elif value in (day_first, month_first):
+            value = min(day_first, month_first, key=unread)
+            doubtful = db.run(f"SELECT {text} {rows} WHERE {day_first} <> {month_first} LIMIT 1")
+            if doubtful and unread(day_first) == unread(month_first):
+                raise UserError(
+                    f"{file}, column {cell.name!r}: {doubtful[0][0]!r} may have the day or the month first; "
+                    "give --time_format, such as %d/%m/%Y"
+                )
+    reason = "is not a time like the column's others; --time_format can state their spelling"
+    return Parsed(cell, value, ((f"NOT coalesce(abs({value}) < 1e11, false)", reason),))

@@ -1,0 +1,197 @@
+"""From raw logs to a folder of prepared data."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cctl_tf import files
+from cctl_tf.data import origin, records, splits, sql, staging, streaming, summary, vocabularies
+from cctl_tf.data.encoding import PADDING, Encoder, fingerprint, history_domain, raw_tensors
+from cctl_tf.data.histories import Clicks
+from cctl_tf.data.manifest import HISTORY, Manifest, domain_of
+from cctl_tf.data.prepared import MANIFEST, Prepared
+from cctl_tf.errors import UserError
+from cctl_tf.schema import DOMAINS, SOURCE, TARGET
+from cctl_tf.settings import Logs, Preparation
+
+_CHUNK_CELLS = 2**21
+_POSITIONS = 100
+
+
+def prepare(
+    logs: Logs, output_dir: files.PathLike, preparation: Preparation | None = None, earlier: Prepared | None = None
+) -> Prepared:
+    """Prepares logs for training, unless the folder already holds just that.
+
+    Args:
+        earlier: The data of a run to go on from. Its ids and histories carry on, and its held-out rows now train.
+
+    Raises:
+        UserError: The logs cannot be read, or the folder holds something else.
+    """
+    folder, preparation = os.fspath(output_dir), preparation or Preparation()
+    logs.schema()
+    described = origin.describe(logs, preparation, earlier.manifest.origin if earlier else None)
+    if files.gfile.exists(os.path.join(folder, MANIFEST)):
+        data = Prepared(folder)
+        if changed := origin.difference(data.manifest.origin["identity"], described["identity"]):
+            raise UserError(f"{folder} holds other data: {changed}. Choose another --output_dir")
+        return data
+    if files.entries(folder) or (files.gfile.exists(folder) and not files.gfile.isdir(folder)):
+        raise UserError(f"{folder} is not an empty folder. Choose another --output_dir")
+
+    with sql.Database() as db, files.replacing(folder) as partial:
+        staged = staging.stage(db, logs)
+        split = splits.split(db, staged, logs)
+        fields = vocabularies.build_fields(db, staged, split.rows, logs, preparation)
+        tidy = any(db.run(f"SELECT 1 FROM ({query}) WHERE untidy LIMIT 1") for query in staged.rows.values())
+        ids = vocabularies.id_names(staged)
+        manifest = Manifest(described, fields, ids, {}, logs.list_separator, tidy, source_cut=split.source_cut)
+        if logs.stream:
+            specs = staging.specs(logs)
+            manifest.streams.update({d: streaming.describe(specs[d], logs, d, fields[d]) for d in DOMAINS})
+        if earlier:
+            vocabularies.check_same_fields(fields, earlier.manifest.fields)
+            manifest = dataclasses.replace(manifest, fields=earlier.manifest.fields)
+            manifest = dataclasses.replace(manifest, tidy_ids=tidy or earlier.manifest.tidy_ids)
+            if not earlier.manifest.origin.get("refitted"):
+                for domain, query in _held_out(db, earlier).items():
+                    split.rows[domain] = f"({query}) UNION ALL BY NAME ({split.rows[domain]})"
+        held_out = {name: query for name, query in split.rows.items() if name not in DOMAINS} | {SOURCE: split.withheld}
+        _Writer(db, Prepared(partial, manifest), preparation, earlier).write(split.rows, held_out, staged.notes)
+    return Prepared(folder)
+
+
+def prepare_refit(data: Prepared, folder: str, preparation: Preparation) -> Prepared:
+    """Data that goes on from `data` and trains on its held-out rows. Its validation rows are thus in-sample."""
+    if not files.gfile.exists(os.path.join(folder, MANIFEST)):
+        with sql.Database() as db, files.replacing(folder) as partial:
+            manifest = dataclasses.replace(
+                data.manifest, origin=data.manifest.origin | {"refitted": True}, vocabularies={}, splits={}, streams={}
+            )
+            rows = _held_out(db, data) | {"valid": _copy(db, data, "valid")}
+            writer = _Writer(db, Prepared(partial, manifest), dataclasses.replace(preparation, expire_after=0), data)
+            writer.write(rows, {"valid": rows["valid"]}, [])
+    return Prepared(folder)
+
+
+def _copy(db: sql.Database, data: Prepared, split: str) -> str:
+    files.gfile.copy(data.held_out_path(split), copy := db.scratch("rows.parquet"))
+    return f"SELECT * FROM read_parquet({sql.path(copy)}, hive_partitioning = false)"
+
+
+def _held_out(db: sql.Database, data: Prepared) -> dict[str, str]:
+    target = [_copy(db, data, split) for split in data.manifest.splits if split not in DOMAINS]
+    return {TARGET: " UNION ALL ".join(target), SOURCE: _copy(db, data, SOURCE)}
+
+
+@dataclasses.dataclass
+class _Writer:
+    """Fills a folder, and the `vocabularies` and `splits` of its manifest."""
+
+    db: sql.Database
+    data: Prepared
+    preparation: Preparation
+    earlier: Prepared | None
+
+    def write(self, rows: Mapping[str, str], held_out: Mapping[str, str], notes: list[str]) -> None:
+        data, manifest = self.data, self.data.manifest
+        files.gfile.makedirs(data.folder)
+        self._write_vocabularies(rows)
+        encoders = {domain: data.encoder(domain, histories=False) for domain in DOMAINS}
+        clicks = {d: self._clicks(d, rows[d], encoders[d]) for d in DOMAINS if manifest.field(d, HISTORY)}
+        knots = self._time_knots(rows[TARGET])
+        for name, query in rows.items():
+            count = self.db.row(f"SELECT count(*) FROM ({query})")[0]
+            batches = self._encode(name, query, encoders[domain_of(name)], clicks, knots)
+            manifest.splits[name] = records.write(data.path(name), batches, count)
+        for name, query in held_out.items():
+            self.db.save(query, local := self.db.scratch("rows.parquet"))
+            files.gfile.copy(local, data.held_out_path(name))
+        described = manifest.summary or summary.summarise(self.db, data, rows, notes)
+        files.write_json(data.path(MANIFEST), dataclasses.asdict(manifest) | {"summary": described})
+
+    def _write_vocabularies(self, rows: Mapping[str, str]) -> None:
+        manifest, earlier = self.data.manifest, self.earlier
+        fields = [field for domain in DOMAINS for field in manifest.fields[domain]]
+        for key in dict.fromkeys(field.vocabulary for field in fields if field.vocabulary):
+            hashed = bool(manifest.streams) or any(f.kind == "hashed" for f in fields if f.vocabulary == key)
+            before = earlier.manifest.vocabularies[key] if earlier else None
+            hashed = before.hashed if before else hashed
+            # Only the commonest ids of a hashed column are kept, for the report.
+            counted = {d: f"FROM ({rows[d]}) LIMIT 100000" for d in DOMAINS} if hashed else rows
+            ids = vocabularies.count_ids(
+                self.db,
+                key,
+                manifest.fields,
+                counted,
+                manifest.list_separator,
+                earlier.vocabulary(key) if earlier else None,
+                self.preparation.expire_after,
+            )
+            vocabulary = vocabularies.describe(key, ids, hashed, self.preparation.hash_buckets)
+            if before:
+                vocabulary = before if hashed else dataclasses.replace(vocabulary, few=before.few)
+            manifest.vocabularies[key] = vocabulary
+            ids = ids[: 16 * vocabularies.FEW_VALUES] if hashed else ids
+            pq.write_table(ids, local := self.db.scratch("ids.parquet"), use_dictionary=False)
+            files.gfile.copy(local, self.data.vocabulary_path(key))
+
+    def _clicks(self, domain: str, query: str, encoder: Encoder) -> Clicks:
+        manifest = self.data.manifest
+        user, item, history = (manifest.field(domain, name) for name in (*manifest.ids[domain].values(), HISTORY))
+        assert user and item and history
+
+        def encode(batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            raw = raw_tensors(batch, [user, item])
+            users, items = (encoder.encode(field, raw[field.name]).numpy()[:, 0] for field in (user, item))
+            return users, batch["time"].to_numpy(), items
+
+        carried = None
+        if self.earlier:
+            was_user, was_item = (self.data.earlier_indexes(field.vocabulary) for field in (user, item))
+            now = np.full(self.earlier.manifest.vocabularies[item.vocabulary].size + 1, PADDING, np.int32)
+            now[was_item[was_item >= 0]] = np.flatnonzero(was_item >= 0)
+            carried = np.where(was_user[:, None] > 0, now[self.earlier.history(domain)[was_user]], PADDING)
+        names = ", ".join(staging.staged_name(field.name) for field in (user, item))
+        batches = self.db.batches(f"SELECT {names}, time FROM ({query}) WHERE label", 2**18)
+        clicks = Clicks(self.db, map(encode, batches), history.width, carried)
+        np.save(local := self.db.scratch("history.npy"), clicks.latest(manifest.vocabularies[user.vocabulary].size))
+        files.gfile.copy(local, self.data.history_path(domain))
+        return clicks
+
+    def _time_knots(self, target: str) -> np.ndarray | None:
+        """Folds are spans of time, where the target's times are varied enough for that."""
+        if self.data.manifest.source_cut is None:
+            return None
+        knots = np.quantile(splits.sample_times(self.db, target), np.linspace(0, 1, _POSITIONS + 1))
+        return knots if len(np.unique(knots)) > _POSITIONS // 2 else None
+
+    def _encode(
+        self, split: str, query: str, encoder: Encoder, clicks: Mapping[str, Clicks], knots: np.ndarray | None
+    ) -> Iterator[records.Batch]:
+        manifest, domain, training = self.data.manifest, domain_of(split), split in DOMAINS
+        fields = [f for f in manifest.fields[domain] if not f.derived and (f.served or training)]
+        user = manifest.id_field(domain, "user")
+        size = max(_CHUNK_CELLS // sum(manifest.widths(domain).values()), 1024)
+        for rows in self.db.batches(query, min(size, 2**17)):
+            raw, key, time = raw_tensors(rows, fields), rows["key"].to_numpy(), rows["time"].to_numpy(False)
+            batch: dict[str, Any] = {name: column.numpy() for name, column in encoder(raw).items()}
+            for field in manifest.fields[domain]:
+                if field.derived and user:
+                    users = batch["ids"][:, manifest.cells(domain, user.name)[0]]
+                    history = clicks[history_domain(domain, field)].before(users, time if training else 1e11)
+                    batch["ids"][:, manifest.cells(domain, field.name)] = history
+            position = (key >> 40) / 2**24 if knots is None else np.interp(time, knots, np.linspace(0, 1, len(knots)))
+            yield batch | {
+                "label": rows["label"].to_numpy(False),
+                "weight": rows["weight"].to_numpy(),
+                "position": np.minimum(position, 1 - 1e-6),
+                "user": (fingerprint(raw[user.name]).numpy() if user else key) % 2**31,
+                "time": time,
+            }

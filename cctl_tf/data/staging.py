@@ -1,0 +1,167 @@
+"""One pass over the raw logs, which checks every cell and leaves Parquet in one form for all later steps.
+
+Staged rows have `label`, `weight`, `time` (epoch seconds, or null), `untidy`, and a column for each feature.
+"""
+
+import dataclasses
+import os
+from collections.abc import Iterable
+
+from cctl_tf import files
+from cctl_tf.data import cells, readers, sql, tables
+from cctl_tf.data.cells import Parsed
+from cctl_tf.data.manifest import domain_of
+from cctl_tf.errors import UserError
+from cctl_tf.schema import DOMAINS, SOURCE, TARGET, Column, Schema, fold_name, parse_names
+from cctl_tf.settings import Logs
+
+STREAM_SAMPLE_ROWS = 32768
+STREAM_SAMPLE_FILES = 8
+
+
+def staged_name(column: str) -> str:
+    """A feature's name among staged rows: plain, and apart from `label` and the others."""
+    return "c" + fold_name(column).encode().hex()
+
+
+@dataclasses.dataclass
+class Staged:
+    """Staged logs.
+
+    Attributes:
+        rows: A query for each of "source", "target", and "valid" and "test" if given. It adds `place`, a row's hash.
+        columns: The declared columns that each domain has.
+        lengths: The length of each vector column, by domain and name.
+        example_types: For each domain, the type of each feature that came from a tf.Example.
+        notes: What the user should know about rows that were left out or left unjoined.
+    """
+
+    rows: dict[str, str]
+    columns: dict[str, list[Column]]
+    lengths: dict[tuple[str, str], int] = dataclasses.field(default_factory=dict)
+    example_types: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+
+def specs(logs: Logs) -> dict[str, str]:
+    given = {TARGET: logs.target, SOURCE: logs.source or logs.target, "valid": logs.valid, "test": logs.test}
+    return {role: spec for role, spec in given.items() if spec}
+
+
+def stage(db: sql.Database, logs: Logs) -> Staged:
+    schema = logs.schema()
+    wanted = [column.name for column in schema.columns] + [logs.label, logs.time, logs.weight, logs.domain_column]
+    wanted = [name for name in (*wanted, *logs.renames().values()) if name]
+    keys = {token: column.name for token in ("user", "item") if (column := schema.id_of(token))}
+    joins = tables.load_joins(db, logs.reading, keys, wanted)
+    opened = {
+        role: [
+            tables.Table(db, file, joins, logs.renames() if role == SOURCE else None)
+            for file in _open(db, spec, logs, wanted, sample=logs.stream and role in DOMAINS)
+        ]
+        for role, spec in specs(logs).items()
+    }
+    staged = Staged({}, _present(schema, opened))
+    for role, parts in opened.items():
+        folder = os.path.dirname(db.scratch(""))
+        count = sum(_stage(table, role, logs, staged, f"{folder}/{place}.parquet") for place, table in enumerate(parts))
+        if not count:
+            why = f" with the {domain_of(role)}'s values in column {logs.domain_column!r}" if logs.domain_column else ""
+            raise UserError(f"{specs(logs)[role]}: there are no rows{why}")
+        staged.rows[role] = (
+            "SELECT * EXCLUDE (filename, file_row_number), hash(parse_filename(filename), file_row_number) AS place"
+            f" FROM read_parquet([{', '.join(sql.path(f'{folder}/{place}.parquet') for place in range(len(parts)))}],"
+            " filename = true, file_row_number = true, hive_partitioning = false)"
+        )
+    for domain in DOMAINS:
+        table = opened[domain][0]
+        found = {column.name: table.find(column.name) for column in staged.columns[domain]}
+        types = table.file.example_types
+        staged.example_types[domain] = {name: types[c.name] for name, c in found.items() if c and c.name in types}
+    if logs.weight and not any(table.find(logs.weight) for domain in DOMAINS for table in opened[domain]):
+        opened[TARGET][0].need(logs.weight)
+    return staged
+
+
+def _open(db: sql.Database, spec: str, logs: Logs, wanted: list[str], sample: bool) -> Iterable[readers.File]:
+    if not sample:
+        return tables.open_all(db, spec, logs.reading, wanted)
+    paths = readers.expand(spec)
+    for path in paths:
+        if readers.format_of(path, logs.reading) != "tfrecord":
+            raise UserError(f"{path}: --stream reads only TFRecords; if this is one, give --format=tfrecord")
+    paths = [path for path in paths if files.gfile.stat(path).length] or paths
+    paths = paths[:: -(-len(paths) // STREAM_SAMPLE_FILES)]
+    return [readers.open_file(db, path, logs.reading, wanted, STREAM_SAMPLE_ROWS // len(paths)) for path in paths]
+
+
+def _present(schema: Schema, opened: dict[str, list[tables.Table]]) -> dict[str, list[Column]]:
+    """A domain has the columns that any of its files has. Staging then wants them of every file."""
+    present = {
+        domain: [column for column in schema.columns if any(table.find(column.name) for table in opened[domain])]
+        for domain in DOMAINS
+    }
+    for column in schema.columns:
+        lacking = [domain for domain in DOMAINS if column not in present[domain]]
+        if len(lacking) == 2:
+            opened[TARGET][0].need(column.name)
+        if lacking and column.shared:
+            opened[lacking[0]][0].need(column.name, " (a shared column must be in both domains; see --source_names)")
+    for domain in DOMAINS:
+        if not any(column.served for column in present[domain]):
+            opened[domain][0].need(schema.columns[0].name)
+    return present
+
+
+def _in_domain(table: tables.Table, role: str, logs: Logs) -> str:
+    """The condition on the domain column. A file of held-out rows, or a log of one domain alone, need not have it."""
+    optional = role not in DOMAINS or (role == SOURCE and logs.source not in ("", logs.target))
+    if not logs.domain_column or (optional and not table.find(logs.domain_column)):
+        return "true"
+    values = f"list_transform({cells.parts(table.need(logs.domain_column), logs.list_separator)}, lambda one: "
+    values += f"lower({cells.tidy('one')}))"
+
+    def among(listed: str) -> str:
+        names = ", ".join(f"lower({cells.tidy(sql.text(name))})" for name in parse_names(listed))
+        return f"coalesce(list_has_any({values}, [{names}]), false)"
+
+    if role != SOURCE:
+        return among(logs.target_values)
+    return f"NOT {among(logs.target_values)}" + (f" AND {among(logs.source_values)}" if logs.source_values else "")
+
+
+def _stage(table: tables.Table, role: str, logs: Logs, staged: Staged, part: str) -> int:
+    domain, db = domain_of(role), table.db
+    features: dict[str, Parsed | str] = {}
+    for column in staged.columns[domain]:
+        if role not in DOMAINS and not column.served and not table.find(column.name):
+            features[staged_name(column.name)] = "''"
+            continue
+        if column.kind == "vector" and (domain, column.name) not in staged.lengths:
+            vector = table.feature(column.name, column.kind, logs.list_separator).value
+            with sql.blaming(table.file.path):
+                first = db.run(f"SELECT len({vector}) {table.rows} WHERE len({vector}) > 0 LIMIT 1")
+            if not first:
+                raise UserError(f"{table.file.path}, column {column.name!r}: no row holds a vector")
+            staged.lengths[domain, column.name] = first[0][0]
+        length = staged.lengths.get((domain, column.name))
+        features[staged_name(column.name)] = table.feature(column.name, column.kind, logs.list_separator, length)
+    weight = table.find(logs.weight) if logs.weight else None
+    untidy = " OR ".join(feature.untidy for feature in features.values() if isinstance(feature, Parsed))
+    columns = features | {
+        "label": cells.label(table.need(logs.label), logs.label_threshold),
+        "weight": cells.weight(weight) if weight else "1::DOUBLE",
+        "time": table.time(logs.time, logs.reading.time_format) if logs.time else "NULL::DOUBLE",
+        "untidy": f"coalesce({untidy}, false)",
+    }
+    keep = _in_domain(table, role, logs)
+    with table.selecting(columns, keep) as query:
+        count = db.save(query, part)
+        for key, rows in table.count_unmatched(keep).items():
+            if rows:
+                staged.notes.append(f"{rows:,} {role} rows of {table.file.path} have a {key} that its table lacks.")
+        if role == SOURCE and logs.source_values:
+            neither = f"NOT ({keep}) AND NOT {_in_domain(table, TARGET, logs)}" if keep != "true" else "false"
+            if rows := db.row(f"SELECT count(*) {table.rows} WHERE {neither}")[0]:
+                staged.notes.append(f"{rows:,} rows of {table.file.path} are in neither domain and were left out.")
+    return count

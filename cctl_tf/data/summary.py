@@ -1,0 +1,88 @@
+"""A short account of prepared data, with what looks wrong in it."""
+
+import datetime
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cctl_tf.data import sql
+from cctl_tf.data.manifest import Field
+from cctl_tf.data.prepared import Prepared
+from cctl_tf.data.records import Batch
+from cctl_tf.data.staging import staged_name
+from cctl_tf.schema import DOMAINS, SOURCE, TARGET
+
+_SAMPLE_ROWS = 50_000
+_LOOKS_SHARED = 0.5  # The share of the target's ids that the source has too.
+_GIVES_AWAY = 0.9  # The share of the label's variance that one column explains.
+
+
+def summarise(db: sql.Database, data: Prepared, rows: Mapping[str, str], notes: list[str]) -> dict[str, Any]:
+    manifest, notes = data.manifest, list(notes)
+    splits = {}
+    for name, split in manifest.splits.items():
+        span = db.row(f"SELECT min(time), max(time) FROM ({rows[name]})")
+        count = data.training_rows(name) if name in DOMAINS else split.rows
+        splits[name] = {"rows": count, "rate": split.rate, "span": " to ".join(_day(t) for t in span if t is not None)}
+    if manifest.streams:
+        notes.append("Streaming: ids are hashed, statistics and histories are off, and training rows are estimated.")
+
+    training, valid = data.sample(TARGET, _SAMPLE_ROWS), data.sample("valid", _SAMPLE_ROWS)
+    columns = []
+    for name in dict.fromkeys(f.name for domain in DOMAINS for f in manifest.fields[domain] if not f.derived):
+        fields = {domain: field for domain in DOMAINS if (field := manifest.field(domain, name))}
+        first = next(iter(fields.values()))
+        column: dict[str, Any] = {"name": name, "kind": first.kind, "domains": list(fields)}
+        if not first.is_number and not manifest.vocabularies[first.vocabulary].hashed:
+            column |= _count_ids(db, data, fields, notes)
+            if TARGET in fields and first.served:
+                ids = valid["ids"][:, manifest.cells(TARGET, name)]
+                unknown = (ids == 0) | (ids >= manifest.vocabularies[first.vocabulary].target_size)
+                column["unknown"] = float(unknown.sum() / max((ids >= 0).sum(), 1))
+        for domain in fields:
+            blank = "''" if not first.is_number else "NULL"
+            if not db.run(f"SELECT 1 FROM ({rows[domain]}) WHERE {staged_name(name)} IS DISTINCT FROM {blank} LIMIT 1"):
+                notes.append(f"{name} is empty in every {domain} training row.")
+        if TARGET in fields and _explained(data, training, fields[TARGET]) > _GIVES_AWAY:
+            notes.append(f"{name} all but gives the label away. Is it known before the click?")
+        columns.append(column)
+    if not any(vocabulary.shared for vocabulary in manifest.vocabularies.values()):
+        notes.append("No column is --shared, so the source can teach little.")
+    return {"splits": splits, "columns": columns, "notes": notes}
+
+
+def _day(time: float) -> str:
+    return str(np.datetime64(int(time), "s").astype(datetime.datetime))[:16]
+
+
+def _count_ids(db: sql.Database, data: Prepared, fields: Mapping[str, Field], notes: list[str]) -> dict[str, Any]:
+    counted = {domain: data.vocabulary(field.vocabulary, ["id", domain]) for domain, field in fields.items()}
+    found: dict[str, Any] = {domain: int(np.count_nonzero(ids[domain].to_numpy())) for domain, ids in counted.items()}
+    field = next(iter(fields.values()))
+    found["shared"] = data.manifest.vocabularies[field.vocabulary].shared
+    if len(fields) == 2 and field.kind != "sequence":
+        for domain, ids in counted.items():
+            db.connection.register(f"{domain}_ids", ids)
+        both = db.row("SELECT count(*) FROM target_ids JOIN source_ids USING (id) WHERE target > 0 AND source > 0")[0]
+        found["overlap"] = overlap = both / max(found[TARGET], 1)
+        if found["shared"] and not both:
+            notes.append(f"{field.name} is --shared, but the domains have no id of it in common.")
+        elif not found["shared"] and overlap >= _LOOKS_SHARED and field.served:
+            notes.append(
+                f"{field.name} is not --shared, but the {SOURCE} has {overlap:.0%} of the target's ids. "
+                "If they mean the same thing in both, add it."
+            )
+    return found
+
+
+def _explained(data: Prepared, rows: Batch, field: Field) -> float:
+    """The share of the label's variance, in half of the rows, that the other half's means by this column explain."""
+    values = rows["numbers" if field.is_number else "ids"][:, data.manifest.cells(TARGET, field.name)[0]]
+    values = np.unique(np.round(values * 25) if field.is_number else values, return_inverse=True)[1]
+    label, half = rows["label"], len(values) // 2
+    if min(label[half:].sum(), (1 - label[half:]).sum()) < 5:
+        return 0.0
+    sums, counts = (np.bincount(values[:half], weights, len(values)) for weights in (label[:half], None))
+    means = (sums + 0.01 * label.mean()) / (counts + 0.01)
+    return float(1 - np.mean((label[half:] - means[values[half:]]) ** 2) / label[half:].var())

@@ -1,0 +1,156 @@
+"""A file's rows with user and item tables joined, its columns found by name and its cells checked."""
+
+import contextlib
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping
+
+from cctl_tf.data import cells, readers, sql
+from cctl_tf.data.cells import Cell, Parsed
+from cctl_tf.errors import UserError, nearest
+from cctl_tf.schema import fold_name
+from cctl_tf.settings import Reading
+
+_BAD_CELL = "cctl-tf: bad cell"
+_ROW = sql.name(" row")
+
+
+@dataclasses.dataclass(frozen=True)
+class Join:
+    """A DuckDB table with one row for each value of its column " key", which matches the log's column `key`."""
+
+    key: str
+    table: str
+
+
+class Table:
+    """The rows of a file. `renames` maps folded names to the file's names for those columns."""
+
+    def __init__(
+        self,
+        db: sql.Database,
+        file: readers.File,
+        joins: Collection[Join] = (),
+        renames: Mapping[str, str] | None = None,
+    ) -> None:
+        self.db, self.file, self._renames = db, file, renames or {}
+        self._types = dict(file.types)
+        self.own = [Cell.of(name, sql.name(name), kind) for name, kind in file.types.items()]
+        self._unmatched: dict[str, str] = {}
+        added, clauses = [], ""
+        for join in joins:
+            if not (key := self.find(join.key)):
+                continue
+            taken = set(map(fold_name, self._types))
+            new = {name: kind for name, kind in db.types(f"FROM {join.table}").items() if name != " key"}
+            new = {name: kind for name, kind in new.items() if fold_name(name) not in taken}
+            self._types |= new
+            found = sql.name(f" {join.table}")
+            added += [f'{join.table}." key" AS {found}', *(f"{join.table}.{sql.name(name)}" for name in new)]
+            logged = cells.identifier(dataclasses.replace(key, value=f"log.{key.value}")).value
+            clauses += f' LEFT JOIN {join.table} ON {join.table}." key" = {logged}'
+            self._unmatched[join.key] = f"{found} IS NULL"
+        numbered = f"(SELECT *, row_number() OVER () AS {_ROW} FROM ({file.query})) log"
+        self._numbered = f"FROM (SELECT {', '.join(['log.*', *added])} FROM {numbered}{clauses} ORDER BY {_ROW})"
+        self.rows = self._numbered if clauses else f"FROM ({file.query})"
+
+    def find(self, name: str) -> Cell | None:
+        """A column, or `a.b` for the key `b` inside the column `a`."""
+        wanted = self._renames.get(fold_name(name), name).strip()
+        for actual, kind in self._types.items():
+            cell = Cell.of(actual, sql.name(actual), kind)
+            if fold_name(actual) == fold_name(wanted):
+                return cell
+            if fold_name(wanted).startswith(fold_name(actual) + ".") and cell.type in ("json", "struct", "map"):
+                pointer = "/" + wanted[len(actual.strip()) + 1 :].replace("~", "~0").replace("/", "~1").replace(".", "/")
+                inner = f"json_extract(to_json({cell.value}), {sql.text(pointer)})"
+                with sql.blaming(self.file.path):
+                    if self.db.run(f"SELECT 1 FROM ({self.file.query}) WHERE {inner} IS NOT NULL LIMIT 1"):
+                        return Cell(wanted, inner, "json")
+        return None
+
+    def need(self, name: str, hint: str = "") -> Cell:
+        if cell := self.find(name):
+            return cell
+        wanted = self._renames.get(fold_name(name), name)
+        if len(self._types) == 1:
+            hint += " (for an unusual separator give --delimiter, and for a file with no header --column_names)"
+        raise UserError(f"{self.file.path}: no column {wanted!r}; {nearest(wanted, self._types)}{hint}")
+
+    def feature(self, name: str, kind: str, separator: str, length: int | None = None) -> Parsed:
+        cell = self.need(name)
+        if kind == "numeric":
+            return cells.number(cell)
+        if kind == "vector":
+            return cells.vector(cell, separator, length)
+        return cells.joined(cell, separator) if kind in ("tags", "sequence") else cells.identifier(cell)
+
+    def time(self, name: str, time_format: str) -> Parsed:
+        with sql.blaming(self.file.path):
+            return cells.time(self.need(name), time_format, self.db, self.rows, self.file.path)
+
+    def count_unmatched(self, keep: str) -> dict[str, int]:
+        """For each joined table's key, the rows that found no row in it."""
+        counts = {key: f"SELECT count(*) {self.rows} WHERE {miss} AND {keep}" for key, miss in self._unmatched.items()}
+        return {key: self.db.row(query)[0] for key, query in counts.items()}
+
+    @contextlib.contextmanager
+    def selecting(self, columns: Mapping[str, Parsed | str], keep: str = "true") -> Iterator[str]:
+        """Yields a query of the rows that are not blank and pass `keep`. A bad cell met in the block is explained."""
+        if all(cell.type == "varchar" for cell in self.own):
+            keep += " AND coalesce(" + ", ".join(f"nullif(trim({cell.value}), '')" for cell in self.own) + ") NOT NULL"
+        parsed = [column for column in columns.values() if isinstance(column, Parsed)]
+        faults = [(column.cell, *fault) for column in parsed for fault in column.faults]
+        first = "CASE " + "".join(f"WHEN {test} THEN {place} " for place, (_, test, _) in enumerate(faults))
+        first += "WHEN false THEN 0 END"
+        values = (f"{getattr(column, 'value', column)} AS {sql.name(name)}" for name, column in columns.items())
+        check = f"CASE WHEN NOT coalesce({keep}, false) THEN false WHEN {first} IS NULL THEN true"
+        try:
+            with sql.blaming(self.file.path):
+                yield f"SELECT {', '.join(values)} {self.rows} WHERE {check} ELSE error('{_BAD_CELL}') END"
+        except UserError as error:
+            if _BAD_CELL not in str(error):
+                raise
+            texts = ", ".join(f"left({cells.as_text(cell)}, 60)" for cell, _, _ in faults)
+            with sql.blaming(self.file.path):
+                row, place, shown = self.db.row(
+                    f"SELECT {_ROW}, {first}, [{texts}] {self._numbered} WHERE {keep} AND {first} NOT NULL"
+                    f" ORDER BY {_ROW} LIMIT 1"
+                )
+            cell, _, reason = faults[place]
+            value = repr(shown[place]) if shown[place] else "an empty cell"
+            raise UserError(f"{self.file.path}, row {row}, column {cell.name!r}: {value} {reason}") from None
+
+
+def open_all(
+    db: sql.Database, spec: str, reading: Reading, wanted: Collection[str], limit: int | None = None
+) -> Iterator[readers.File]:
+    """Opens each file of `spec`. `limit` bounds the rows taken of each TFRecord file."""
+    for path in readers.expand(spec):
+        yield readers.open_file(db, path, reading, wanted, limit)
+
+
+def load_joins(db: sql.Database, reading: Reading, keys: Mapping[str, str], wanted: Collection[str]) -> list[Join]:
+    """Loads the user and item tables. `keys` names the id column of each of those tokens."""
+    joins = []
+    for token in ("user", "item"):
+        if not (spec := getattr(reading, f"{token}_table")):
+            continue
+        if token not in keys:
+            raise UserError(f"--{token}_table needs an id as the first column of --{token}")
+        key, name, queries = keys[token], f"{token}s", []
+        options = dataclasses.replace(reading, column_names=getattr(reading, f"{token}_table_columns"))
+        stems = {fold_name(column) for column in wanted} | {fold_name(column.split(".")[0]) for column in wanted}
+        for file in open_all(db, spec, options, wanted):
+            table = Table(db, file)
+            kept = {cell.name: cell.value for cell in table.own if fold_name(cell.name) in stems}
+            with table.selecting({" key": cells.identifier(table.need(key)), **kept}) as query:
+                db.save(query, part := db.scratch("table.parquet"))
+            queries.append(f"FROM read_parquet({sql.path(part)})")
+        db.run(f"""CREATE TABLE {name} AS SELECT DISTINCT * FROM ({' UNION ALL BY NAME '.join(queries)}) WHERE " key" <> ''""")
+        if repeated := db.run(f'SELECT " key", count(*) FROM {name} GROUP BY 1 HAVING count(*) > 1 ORDER BY 1 LIMIT 1'):
+            value, count = repeated[0]
+            raise UserError(
+                f"{spec}, column {key!r}: {value!r} has {count} different rows, so joining would multiply the log's rows"
+            )
+        joins.append(Join(key, name))
+    return joins

@@ -1,0 +1,139 @@
+"""What the training rows say about each column: its ids, its longest list, the spread of its numbers."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from cctl_tf.data import sql
+from cctl_tf.data.manifest import HISTORY, SOURCE_HISTORY, Field, Vocabulary
+from cctl_tf.data.staging import Staged, staged_name
+from cctl_tf.errors import UserError
+from cctl_tf.schema import DOMAINS, LIST_KINDS, NUMBER_KINDS, SOURCE, TARGET, Column, Schema
+from cctl_tf.settings import Logs, Preparation
+
+FEW_VALUES = 256
+_QUANTILES = 33
+_SAMPLE_ROWS = 200_000
+
+
+def id_names(staged: Staged) -> dict[str, dict[str, str]]:
+    schemas = {domain: Schema(tuple(staged.columns[domain])) for domain in DOMAINS}
+    return {
+        domain: {token: column.name for token in ("user", "item") if (column := schema.id_of(token))}
+        for domain, schema in schemas.items()
+    }
+
+
+def build_fields(
+    db: sql.Database, staged: Staged, rows: Mapping[str, str], logs: Logs, preparation: Preparation
+) -> dict[str, list[Field]]:
+    declared = logs.schema().columns
+    places = {column.name: place for place, column in enumerate(declared)}
+
+    def vocabulary(domain: str, column: Column) -> str:
+        owner = declared[places[column.lists]] if column.lists else column
+        return f"{'shared' if owner.shared else domain}-{places[owner.name]}"
+
+    def longest(column: Column) -> int:
+        parts = f"max(len(string_split({staged_name(column.name)}, {sql.text(logs.list_separator)})))"
+        found = (db.row(f"SELECT {parts} FROM ({rows[d]})")[0] for d in DOMAINS if column in staged.columns[d])
+        return min(max(found), preparation.list_length)
+
+    widths = {column.name: longest(column) for column in declared if column.kind in LIST_KINDS}
+    fields: dict[str, list[Field]] = {domain: [] for domain in DOMAINS}
+    for domain in DOMAINS:
+        for column in staged.columns[domain]:
+            number = column.kind in NUMBER_KINDS
+            field = Field(
+                column.name,
+                column.kind,
+                column.token,
+                width=staged.lengths.get((domain, column.name)) or widths.get(column.name, 2 if number else 1),
+                vocabulary="" if number else vocabulary(domain, column),
+                served=column.served,
+                quantiles=_quantiles(db, rows[domain], column) if column.kind == "numeric" else [],
+                example_type=staged.example_types[domain].get(column.name, "float32" if number else "string"),
+            )
+            fields[domain].append(field)
+    if logs.time and preparation.history_length and not logs.stream:
+        _add_histories(fields, id_names(staged), preparation.history_length)
+    return fields
+
+
+def _add_histories(fields: dict[str, list[Field]], ids: dict[str, dict[str, str]], length: int) -> None:
+    """Each domain gets its own history. Target rows also get the same user's source history, which only REN reads."""
+    users = {}
+    for domain in DOMAINS:
+        if len(ids[domain]) == 2:
+            keys = {field.name: field.vocabulary for field in fields[domain]}
+            users[domain] = keys[ids[domain]["user"]]
+            fields[domain].append(Field(HISTORY, "sequence", "user", length, keys[ids[domain]["item"]]))
+    if len(users) == 2 and users[TARGET] == users[SOURCE]:
+        fields[TARGET].append(dataclasses.replace(fields[SOURCE][-1], name=SOURCE_HISTORY, served=False))
+
+
+def _quantiles(db: sql.Database, rows: str, column: Column) -> list[list[float]]:
+    name = staged_name(column.name)
+    every = 1 + db.row(f"SELECT count({name}) FROM ({rows})")[0] // _SAMPLE_ROWS
+    values = db.table(f"SELECT {name} FROM ({rows}) WHERE abs({name}) < 3e38 AND place % {every} = 0")[name]
+    values = np.sort(values.to_numpy().astype(np.float32)) if len(values) else np.zeros(1, np.float32)
+    knots = np.unique(np.quantile(values, np.linspace(0, 1, _QUANTILES), method="nearest"))
+    ranks = (np.searchsorted(values, knots, "left") + np.searchsorted(values, knots, "right")) / (2 * len(values))
+    return [knots.tolist(), ranks.tolist()]
+
+
+def count_ids(
+    db: sql.Database,
+    key: str,
+    fields: Mapping[str, list[Field]],
+    rows: Mapping[str, str],
+    separator: str,
+    earlier: pa.Table | None,
+    expire_after: int,
+) -> pa.Table:
+    """A vocabulary's ids in order of their indexes, from 1.
+
+    Columns: `id`; `target` and `source`, its occurrences; `idle`, the runs since the last one; and `was`, its
+    index in the `earlier` vocabulary, or 0.
+    """
+    parts = []
+    for domain in DOMAINS:
+        for field in fields[domain]:
+            if field.vocabulary == key and not field.derived:
+                name = staged_name(field.name)
+                cell = f"unnest(string_split({name}, {sql.text(separator)}))" if field.is_list else name
+                parts.append(
+                    f"SELECT id, count(*) AS {domain}, 0 AS idle FROM (SELECT {cell} AS id FROM ({rows[domain]})) GROUP BY id"
+                )
+    if earlier is not None:
+        db.connection.register("earlier", earlier.append_column("index", pa.array(np.arange(1, len(earlier) + 1))))
+        parts.append("SELECT id, target, source, idle + 1 AS idle, index AS was FROM earlier")
+    parts.append("SELECT '' AS id, 0 AS target, 0 AS source, 0 AS idle, 0 AS was")
+    return db.table(
+        "FROM (SELECT id, coalesce(sum(target), 0)::BIGINT AS target, coalesce(sum(source), 0)::BIGINT AS source,"
+        " min(idle)::INTEGER AS idle, coalesce(max(was), 0)::INTEGER AS was"
+        f" FROM ({' UNION ALL BY NAME '.join(parts)}) GROUP BY id)"
+        f" WHERE id <> '' AND idle < {expire_after or 2**31} ORDER BY target DESC, source DESC, id"
+    )
+
+
+def describe(key: str, ids: pa.Table, hashed: bool, buckets: int) -> Vocabulary:
+    """A hashed column with few values gets few buckets, so that the selector can still embed it."""
+    in_target, in_source = (int(np.count_nonzero(ids[domain].to_numpy())) for domain in DOMAINS)
+    few = 0 < in_source <= FEW_VALUES and len(ids) <= 16 * FEW_VALUES
+    sizes = (len(ids) + 1, in_target + 1)
+    if hashed:
+        sizes = (min(buckets, 16 * FEW_VALUES) if few else buckets,) * 2
+    return Vocabulary(*sizes, shared=key.startswith("shared"), hashed=hashed, few=few)
+
+
+def check_same_fields(today: Mapping[str, list[Field]], earlier: Mapping[str, list[Field]]) -> None:
+    def outline(fields: list[Field]) -> set[tuple[object, ...]]:
+        return {(f.name, f.kind, f.token, f.vocabulary, f.served, f.width if f.is_number else 0) for f in fields}
+
+    for domain in DOMAINS:
+        if changed := outline(today[domain]) ^ outline(earlier[domain]):
+            name = str(min(changed)[0]).strip()
+            raise UserError(f"a warm start needs the earlier run's columns, in order; the {domain}'s {name!r} differs")

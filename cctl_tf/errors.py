@@ -1,0 +1,17 @@
+"""Errors that the user can put right."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake in the input, flags or settings. The command line prints it as one line."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A hint to append to a message about an unknown name."""
+    names = {candidate.casefold(): candidate for candidate in known}
+    if close := difflib.get_close_matches(name.casefold(), names, n=1, cutoff=0.5):
+        return f"did you mean {names[close[0]]!r}?"
+    shown = [repr(candidate[:40]) for candidate in names.values()]
+    return "there are only " + ", ".join(shown[:12]) + (", ..." if len(shown) > 12 else "")

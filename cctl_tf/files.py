@@ -1,0 +1,96 @@
+"""Writing files whole or not at all, through tf.io.gfile so that paths may be remote."""
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import filelock
+import tensorflow as tf
+
+from cctl_tf.errors import UserError
+
+gfile = tf.io.gfile
+PathLike = str | os.PathLike[str]
+LOCK = ".lock"
+PARTIAL = ".partial"
+
+
+def is_remote(path: str) -> bool:
+    return "://" in path
+
+
+def remove(path: str) -> None:
+    if gfile.isdir(path):
+        gfile.rmtree(path)
+    elif gfile.exists(path):
+        gfile.remove(path)
+
+
+def entries(folder: str) -> list[str]:
+    """The names in a folder, but for the lock and half-written files. None if there is no such folder."""
+    names = (name.rstrip("/") for name in (gfile.listdir(folder) if gfile.isdir(folder) else []))
+    return sorted(name for name in names if name != LOCK and not name.endswith(PARTIAL))
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[str]:
+    """Yields a path to write a file or folder at, and renames it to `path` if all goes well."""
+    folder, name = os.path.split(path.rstrip("/"))
+    partial = os.path.join(folder, f".{name}{PARTIAL}")
+    gfile.makedirs(folder or ".")
+    remove(partial)
+    try:
+        yield partial
+        gfile.rename(partial, path, overwrite=True)
+    finally:
+        remove(partial)
+
+
+def write_text(path: str, text: str) -> None:
+    with replacing(path) as partial, gfile.GFile(partial, "w") as file:
+        file.write(text)
+
+
+def write_json(path: str, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
+
+
+def read_json(path: str, version: int | None = None) -> Any:
+    """Reads a JSON file, whose "format" must be `version` if that is given."""
+    with gfile.GFile(path) as file:
+        try:
+            value = json.load(file)
+        except ValueError as error:
+            raise UserError(f"{path} is damaged: {error}") from error
+    if version is not None and value.get("format") != version:
+        raise UserError(f"{path} has format {value.get('format')}, and this release of cctl-tf reads {version}")
+    return value
+
+
+@contextlib.contextmanager
+def local_copy(path: str) -> Iterator[str]:
+    """A local path to a file's content, for libraries that do not know gfile."""
+    if not is_remote(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        gfile.copy(path, copy := os.path.join(scratch, os.path.basename(path)))
+        yield copy
+
+
+@contextlib.contextmanager
+def locked(folder: str) -> Iterator[None]:
+    """Keeps other processes out of a local folder. Remote file systems offer no lock."""
+    if gfile.exists(folder) and not gfile.isdir(folder):
+        raise UserError(f"{folder} is a file; expected a folder")
+    gfile.makedirs(folder)
+    with contextlib.ExitStack() as stack:
+        if not is_remote(folder):
+            try:
+                stack.enter_context(filelock.FileLock(os.path.join(folder, LOCK), timeout=0))
+            except filelock.Timeout:
+                raise UserError(f"another process is at work in {folder}") from None
+        yield

@@ -1,0 +1,239 @@
+"""Everything that can be set, as plain dataclasses.
+
+`Logs` and `Reading` say what to read, and each of their fields is a flag. The sections of `Settings` say how to
+train. All of them are gin configurables under their class names.
+"""
+
+import dataclasses
+import math
+import re
+from typing import Any
+
+from cctl_tf.errors import UserError, nearest
+from cctl_tf.schema import Schema, fold_name, parse_names
+
+
+def _option(default: Any, text: str, **limits: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"help": text, **limits})
+
+
+@dataclasses.dataclass(frozen=True)
+class _Checked:
+    """Checks each field's type, and its `least`, `above`, `most` and `choices`."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, limits = getattr(self, field.name), field.metadata
+            name = f"{type(self).__name__}.{field.name}"
+            if field.type == tuple[int, ...]:
+                if not (isinstance(value, list | tuple) and value and all(type(n) is int and n > 0 for n in value)):
+                    raise UserError(f"{name} must be a list of positive whole numbers, got {value!r}")
+                object.__setattr__(self, field.name, tuple(value))
+                continue
+            if field.type is str and hasattr(value, "__fspath__"):
+                object.__setattr__(self, field.name, value := str(value))
+            expected: Any = field.type
+            if not isinstance(value, expected) and not (type(value) is int and isinstance(0.0, expected)):
+                raise UserError(f"{name} must be of type {getattr(expected, '__name__', expected)}, got {value!r}")
+            if "choices" in limits and value not in limits["choices"]:
+                raise UserError(f"{name} cannot be {value!r}; {nearest(value, filter(None, limits['choices']))}")
+            if isinstance(value, int | float):
+                low, high = limits.get("least", 0), limits.get("most", math.inf)
+                if not (low <= value <= high and value > limits.get("above", -math.inf)):
+                    start = f"above {limits['above']}" if "above" in limits else f"at least {low}"
+                    end = f" and at most {high}" if high < math.inf else ""
+                    raise UserError(f"{name} must be {start}{end}, got {value!r}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading(_Checked):
+    """How files become rows."""
+
+    format: str = _option(
+        "",
+        "csv, json, parquet or tfrecord, where a file's name does not tell.",
+        choices=("", "csv", "json", "parquet", "tfrecord"),
+    )
+    delimiter: str = _option("", "The separator of delimited text, if it is not a comma, semicolon, tab or bar.")
+    encoding: str = _option("utf-8", "The encoding of delimited text.", choices=("utf-8", "utf-16", "latin-1"))
+    column_names: str = _option("", "The columns of logs that have no header: a,b,c.")
+    time_format: str = _option("", "A strptime format for times that are ambiguous or unusual, such as %d/%m/%Y.")
+    user_table: str = _option("", "Files to join on the first user column.")
+    user_table_columns: str = _option("", "The columns of a user table that has no header.")
+    item_table: str = _option("", "Files to join on the first item column.")
+    item_table_columns: str = _option("", "The columns of an item table that has no header.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Logs(_Checked):
+    """The logs of both domains, and what their columns mean."""
+
+    source: str = _option("", "The big surface's logs: files, globs or folders (comma-separated), or tfds:NAME.")
+    target: str = _option("", "The logs of the surface to predict for.")
+    valid: str = _option("", "Target rows to validate on. Without it, the target is split 80/10/10.")
+    test: str = _option("", "Target rows to test on. They steer nothing.")
+    label: str = _option("", "The column to predict: 0/1 or true/false.")
+    label_threshold: float | None = _option(None, "Read the label as a rating: 1 from this value up.", least=-math.inf)
+    user: str = _option("", "User columns, as name[:kind],... The first is the user id.")
+    item: str = _option("", "Item columns, likewise. Kinds: id, hashed, numeric, tags, sequence, vector.")
+    context: str = _option("", "Other columns, likewise.")
+    shared: str = _option("", "Columns whose ids mean the same thing in both domains.")
+    time: str = _option("", "The column of times. It orders the split and gives each user a history.")
+    weight: str = _option("", "A column of row weights.")
+    training_only: str = _option("", "Columns such as position: learnt from, but not asked for at serving.")
+    list_separator: str = _option("|", "What separates the parts of tags, sequences and vectors.")
+    source_names: str = _option("", "Columns that the source names differently: user_id=uid,click=clk.")
+    domain_column: str = _option("", "In one log of both domains, the column that tells them apart.")
+    target_values: str = _option("", "The values of the domain column that make a row the target's: a,b.")
+    source_values: str = _option("", "The values that make a row the source's. By default, all others.")
+    negative_rate: float = _option(1.0, "The share of the target's non-clicks kept by down-sampling.", above=0, most=1)
+    stream: bool = _option(False, "Train straight from tf.Example TFRecords, with hashed ids and no preparing pass.")
+    reading: Reading = dataclasses.field(default_factory=Reading)
+
+    def schema(self) -> Schema:
+        """The declared columns, once the fields are seen to fit together."""
+        for name in ("target", "label", "list_separator"):
+            if not getattr(self, name):
+                raise UserError(f"--{name} is required")
+        if not self.source and not self.domain_column:
+            raise UserError("--source is required, unless --domain_column splits --target in two")
+        if bool(self.domain_column) != bool(self.target_values) or (self.source_values and not self.domain_column):
+            raise UserError("--domain_column and --target_values go together")
+        if self.stream and not self.valid:
+            raise UserError("--stream needs --valid")
+        if self.stream and (self.domain_column or self.reading.user_table or self.reading.item_table):
+            raise UserError("--stream cannot split one log by --domain_column or join tables")
+        schema = Schema.parse(self.user, self.item, self.context, self.shared, self.training_only)
+        if fold_name(self.label) in (fold_name(column.name) for column in schema.columns):
+            raise UserError(f"the label {self.label!r} cannot also be a feature")
+        known = [self.label, self.time, self.weight, self.domain_column, *(c.name for c in schema.columns)]
+        for name in self.renames().keys() - map(fold_name, known):
+            raise UserError(f"--source_names renames {name!r}, which is not used; {nearest(name, filter(None, known))}")
+        return schema
+
+    def renames(self) -> dict[str, str]:
+        """From a declared name, folded, to the source's name for that column."""
+        pairs = re.findall(r'(?:"[^"]*"|[^,"])+', self.source_names)
+        sides = [parse_names(pair.replace("=", ",", 1)) for pair in pairs]
+        if any(len(side) != 2 for side in sides):
+            raise UserError(f"cannot read --source_names={self.source_names}: expected target_name=source_name,...")
+        return {fold_name(ours): theirs for ours, theirs in sides}
+
+
+@dataclasses.dataclass(frozen=True)
+class Preparation(_Checked):
+    """From rows to records."""
+
+    history_length: int = _option(10, "Clicks kept in a history derived from times. 0 derives none.", most=1000)
+    list_length: int = _option(32, "Parts kept of tags (the first) and of sequences (the last).", least=1, most=1000)
+    hash_buckets: int = _option(2**18, "Embedding rows of a hashed column.", least=2, most=2**30)
+    expire_after: int = _option(0, "In warm starts, forget an id unseen in this many runs in a row. 0 never does.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Network(_Checked):
+    """The tower."""
+
+    backbone: str = _option("mlp", "mlp, deepfm, dcn, dlrm, or a class of your own as 'package.module:Class'.")
+    embedding_size: int = _option(8, "The width of each id's vector.", least=1)
+    units: tuple[int, ...] = _option((64, 32), "The backbone's hidden layers.")
+    statistics: bool = _option(True, "Whether the tower reads out-of-fold statistics of each id.")
+    folds: int = _option(10, "The folds of those statistics.", least=2, most=100)
+    precision: str = _option(
+        "float32", "Or mixed_bfloat16, for the backbone in training.", choices=("float32", "mixed_bfloat16")
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer(_Checked):
+    """Adam for dense weights; Adagrad with a prior for embeddings."""
+
+    dense_rate: float = _option(1e-3, "Adam's learning rate.")
+    embedding_rate: float = _option(0.1, "Adagrad's learning rate.")
+    bias_prior: float = _option(3.0, "L2 on each id's bias, against the loss summed over one pass.", above=0)
+    vector_prior: float = _option(30.0, "L2 on each id's vector, likewise.", above=0)
+    domain_prior: float = _option(4.0, "How many times stronger both are on a shared id's per-domain parts.", above=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Transfer(_Checked):
+    """What is taken from the source, and how. The defaults are the method `cctl`."""
+
+    rows: str = _option(
+        "selected",
+        "Source rows are selected (two towers), pooled, used first (pretrained) or unused (none).",
+        choices=("selected", "pooled", "pretrained", "none"),
+    )
+    statistics: bool = _option(True, "Whether the tower reads the source's id statistics.")
+    control: bool = _option(True, "Also train on the target alone, and export that unless transfer is ahead.")
+    credit: bool = _option(True, "Per-row credit and a rehearsal for the selector. Off, it follows the paper's rule.")
+    guard: bool = _option(True, "Let validation rows choose how much of the mixed tower a sync takes.")
+    san_units: int = _option(8, "Hidden units of each token's Semantic Align Network. 0 leaves it out.")
+    alpha: float = _option(0.1, "α, the weight of the towers' reward in the selector's advantage.")
+    beta: float = _option(0.01, "β, the weight of the Representation Enhancement Network's loss.")
+    gamma: float = _option(0.8, "γ, the discount of later rewards.", most=1)
+    selector_rate: float = _option(0.005, "The selector's learning rate, once the rehearsal is over.")
+    probe_rows: int = _option(4096, "The most rows of each kind that a probe or the guard reads.", least=16)
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule(_Checked):
+    """How long and in what steps to train. A 0 follows from the data's size."""
+
+    target_batch: int = _option(0, "Target rows in a step, over all replicas.")
+    source_batch: int = _option(0, "Source rows in a step, likewise.")
+    sync_every: int = _option(0, "k, the steps from one sync and selector update to the next.")
+    passes: int = _option(0, "The most passes over the target.")
+    evaluations: int = _option(4, "Evaluations in each pass.", least=1)
+    patience: int = _option(6, "Stop after this many evaluations with no new best. 0 never stops early.")
+    checkpoint_seconds: float = _option(120.0, "The time between checkpoints, besides those of a new best.")
+    xla: bool = _option(False, "Compile the step with XLA. A TPU always does.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Serving(_Checked):
+    """The export."""
+
+    histories: bool = _option(True, "Whether users' latest histories go into the export.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """How to train."""
+
+    method: str = "cctl"
+    seed: int = 0
+    preparation: Preparation = dataclasses.field(default_factory=Preparation)
+    network: Network = dataclasses.field(default_factory=Network)
+    optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
+    transfer: Transfer = dataclasses.field(default_factory=Transfer)
+    schedule: Schedule = dataclasses.field(default_factory=Schedule)
+    serving: Serving = dataclasses.field(default_factory=Serving)
+
+    @property
+    def source_statistics(self) -> bool:
+        return self.network.statistics and self.transfer.statistics
+
+    @property
+    def uses_source(self) -> bool:
+        return self.transfer.rows != "none" or self.source_statistics
+
+    def target_only(self) -> "Settings":
+        """The control: the same tower, with nothing from the source."""
+        transfer = dataclasses.replace(self.transfer, rows="none", statistics=False, control=False)
+        return dataclasses.replace(self, method="target_only", transfer=transfer)
+
+
+def from_dict(cls: Any, values: dict[str, Any]) -> Any:
+    """The inverse of `dataclasses.asdict`, for the classes above."""
+    nested = {field.name: field.type for field in dataclasses.fields(cls) if dataclasses.is_dataclass(field.type)}
+    return cls(**{key: from_dict(nested[key], value) if key in nested else value for key, value in values.items()})
+
+
+def bindings(section: Any) -> dict[str, Any]:
+    """Every value in `Logs` or `Settings`, under its gin name."""
+    found = {}
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name)
+        found |= bindings(value) if dataclasses.is_dataclass(value) else {f"{type(section).__name__}.{field.name}": value}
+    return found

@@ -1,0 +1,43 @@
+"""Packaging. The files in gin/ ship as cctl_tf/configs."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="cctl-tf",
+    version="0.1.0",
+    description="Cross-domain click prediction that learns which source rows help",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.11",
+    packages=[*find_packages(include=["cctl_tf", "cctl_tf.*"]), "cctl_tf.configs"],
+    package_dir={"cctl_tf.configs": "gin"},
+    package_data={"cctl_tf": ["py.typed"], "cctl_tf.configs": ["*.gin"], "cctl_tf.report": ["*.html"]},
+    install_requires=[
+        "absl-py>=2.1",
+        "duckdb>=2.0,<3",
+        "filelock>=3.12",
+        "gin-config>=0.5",
+        "importlib_resources",  # tensorflow-datasets imports it without declaring it
+        "jinja2>=3.1",
+        "matplotlib>=3.8",
+        "numpy>=2",
+        "psutil",
+        "pyarrow>=18",
+        "tensorboard",  # tf.summary needs it
+        "tensorflow>=2.22,<2.23",
+        "tensorflow-datasets>=4.9.10",
+        "tensorflow-recommenders>=0.7.7",
+        "tf-keras>=2.22,<2.23",
+        "tqdm",
+    ],
+    extras_require={
+        "gpu": ["tensorflow[and-cuda]>=2.22,<2.23"],
+        "test": ["hypothesis", "pytest", "pytest-xdist", "scikit-learn"],
+        "lint": ["import-linter", "mypy", "ruff"],
+        "benchmarks": ["keras>=3", "torch"],
+    },
+    entry_points={"console_scripts": ["cctl-tf=cctl_tf.cli.main:run"]},
+)
