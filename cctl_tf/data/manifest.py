@@ -74,11 +74,13 @@ class Split:
     Attributes:
         shards: The rows in each record file.
         rate: The weighted share of clicks.
+        mean_weight: Training divides row weights by this, so that their scale does not weaken the prior.
     """
 
     rows: int
     clicks: int
     rate: float
+    mean_weight: float
     shards: list[int]
 
 

@@ -25,6 +25,7 @@ COLUMNS = {
     "position": "<f4",  # From 0 to 1, by time or by hash. It gives the row's fold.
     "user": "<i4",  # A hash of the user's id, known or not. Metrics group rows by it.
     "time": "<f8",
+    "row": "<i8",  # Its place in the split before shuffling.
 }
 TRAINING_COLUMNS = ("ids", "numbers", "label", "weight", "position")
 _SHARD_ROWS = 2**17
@@ -50,6 +51,7 @@ def write(prefix: str, batches: Iterator[Batch], rows: int) -> Split:
     with contextlib.ExitStack() as stack:
         writers = [stack.enter_context(tf.io.TFRecordWriter(shard_path(prefix, n))) for n in range(len(shards))]
         for batch in batches:
+            batch = batch | {"row": shards.sum() + np.arange(len(batch["label"]))}
             clicks += int(np.count_nonzero(batch["label"]))
             weighted_clicks += float(np.sum(batch["label"] * batch["weight"], dtype=float))
             weights += float(np.sum(batch["weight"], dtype=float))
@@ -61,7 +63,9 @@ def write(prefix: str, batches: Iterator[Batch], rows: int) -> Split:
                     example.features.feature[name].bytes_list.value.append(column.tobytes())
                 writers[shard].write(example.SerializeToString(deterministic=True))
                 shards[shard] += len(block)
-    return Split(int(shards.sum()), clicks, weighted_clicks / weights if weights else 0.0, shards.tolist())
+    rows = int(shards.sum())
+    rate, mean_weight = (weighted_clicks / weights, weights / rows) if weights else (0.0, 1.0)
+    return Split(rows, clicks, rate, mean_weight, shards.tolist())
 
 
 def read_shard(path: str | tf.Tensor, widths: Mapping[str, int], names: Sequence[str] = tuple(COLUMNS)) -> Batch:

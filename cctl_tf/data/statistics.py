@@ -1,0 +1,160 @@
+"""Out-of-fold statistics of each id, which the tower reads as dense inputs.
+
+Every statistic is worked out once from all training rows (view 0, for held-out rows and serving) and once without
+each fold (view 1 + fold, for that fold's own rows). Nothing in a view depends on a label of its fold.
+
+For an id with n rows, in a domain whose click rate is ȳ:
+
+    lift     Σ(y − ȳ) / (n·ȳ(1 − ȳ) + 1), about its log-odds against the domain's
+    count    log(1 + n)
+    effect   its term in the logistic model `logit = μ + effect(user) + effect(item)`, which unlike the lift does
+             not credit a user with the appeal of the items they happened to see
+    company  the mean log count of its partners: a user's items, an item's users
+
+The last two are for the user id and the item id only. The target's effects start from a multiple of the source's.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from cctl_tf.data.manifest import Field, Manifest
+from cctl_tf.data.records import Batch
+
+FEATURES = ("lift", "count", "effect", "company")
+# What a warm start carries on, for each id.
+SUMS = ("rows", "clicks", "effect", "precision", "company")
+_SWEEPS = 3
+_EFFECT_PRIOR = 1.0
+_BORROWED_PRIOR = 2.0  # On the part of a target's effect that the source's does not explain.
+
+
+@dataclasses.dataclass
+class Tally:
+    """A field's statistics. Arrays are [ids, views], and `carried` is [ids, len(SUMS)]."""
+
+    cell: int
+    carried: np.ndarray
+    rows: np.ndarray
+    clicks: np.ndarray
+    effect: np.ndarray
+    precision: np.ndarray
+    company: np.ndarray
+    borrowed: np.ndarray | float = 0.0
+
+    def features(self) -> np.ndarray:
+        """[views, ids, len(FEATURES)]"""
+        rate = self.rate()
+        lift = (self.clicks - rate * self.rows) / (self.rows * rate * (1 - rate) + 1)
+        typical = self.company.sum(axis=0, dtype=float) / np.maximum(self.rows.sum(axis=0, dtype=float), 1)
+        company = (self.company - typical.astype(np.float32) * self.rows) / (self.rows + 2)
+        found = np.stack([np.arcsinh(lift).T, np.log1p(self.rows).T / 4, (self.effect + self.borrowed).T, company.T / 2], -1)
+        found[:, 0] = 0  # Missing ids have nothing in common with the unknown ones that share their index.
+        return found
+
+    def rate(self) -> np.ndarray:
+        return ((self.clicks.sum(axis=0, dtype=float) + 0.5) / (self.rows.sum(axis=0, dtype=float) + 1)).astype(np.float32)
+
+    def sums(self) -> np.ndarray:
+        return np.stack([getattr(self, name)[:, 0] for name in SUMS], axis=1)
+
+    def before(self, name: str) -> np.ndarray:
+        return self.carried[:, SUMS.index(name), None]
+
+
+def fold_of(position: np.ndarray, folds: int) -> np.ndarray:
+    return (position * np.float32(folds)).astype(np.int32)
+
+
+def _add(totals: list[np.ndarray], index: np.ndarray, values: list[tf.Tensor]) -> None:
+    ids, places = tf.unique(index)
+    for total, value in zip(totals, values, strict=True):
+        total[ids.numpy()] += tf.math.unsorted_segment_sum(value, places, len(ids)).numpy()
+
+
+def tally(
+    manifest: Manifest,
+    domain: str,
+    sizes: Mapping[str, int],
+    shards: Callable[[], Iterable[Batch]],
+    folds: int,
+    carried: Mapping[str, np.ndarray],
+    source: Mapping[str, Tally],
+) -> dict[str, Tally]:
+    """Tallies a domain's training rows in a few passes.
+
+    Args:
+        sizes: The fields to tally, and the indexes that each has.
+        shards: Yields the rows, each time it is called.
+        carried: The `Tally.sums` of earlier logs, for the fields that have them.
+        source: For the target, the source's tallies of shared fields.
+    """
+    views = np.concatenate([np.ones((folds, 1)), 1 - np.eye(folds)], axis=1).astype(np.float32)
+    cells = {name: manifest.cells(domain, name)[0] for name in sizes}
+    counts = {name: np.zeros((2, size * folds)) for name, size in sizes.items()}
+    for batch in shards():
+        fold, weight = fold_of(batch["position"], folds), batch["weight"].astype(float)
+        for name, cell in cells.items():
+            place = batch["ids"][:, cell].astype(int) * folds + fold
+            np.add.at(counts[name][0], place, weight)
+            np.add.at(counts[name][1], place, weight * batch["label"])
+    tallies = {}
+    for name, size in sizes.items():
+        before = carried.get(name, np.zeros((size, len(SUMS)), np.float32))
+        sums = [np.repeat(column[:, None], folds + 1, axis=1) for column in before.T]
+        tallies[name] = Tally(cells[name], before, *sums)
+        for total, count in zip(sums, counts.pop(name), strict=False):
+            total += count.reshape(size, folds).astype(np.float32) @ views
+
+    def viewed() -> Iterator[tuple[np.ndarray, np.ndarray, tf.Tensor]]:
+        for batch in shards():
+            weights = tf.gather(views, fold_of(batch["position"], folds)) * batch["weight"][:, None]
+            yield batch["ids"], batch["label"][:, None], weights
+
+    named = [name for token in ("item", "user") if (name := manifest.ids[domain].get(token)) in tallies]
+    with tf.device("CPU"):
+        lent = [source[name].effect if name in source else None for name in named]
+        _fit_effects([tallies[name] for name in named], lent, viewed)
+    return tallies
+
+
+def _fit_effects(
+    pair: list[Tally],
+    lent: list[np.ndarray | None],
+    viewed: Callable[[], Iterable[tuple[np.ndarray, np.ndarray, tf.Tensor]]],
+) -> None:
+    """Newton steps on one id column at a time, in all views at once."""
+    if not pair:
+        return
+    rate = pair[0].rate()
+    base = np.log(rate / (1 - rate))
+    if len(pair) == 2:
+        log_counts = [np.log1p(one.rows) for one in pair]
+        for ids, _, weights in viewed():
+            for one, other, log_count in zip(pair, pair[::-1], log_counts[::-1], strict=True):
+                _add([one.company], ids[:, one.cell], [weights * np.take(log_count, ids[:, other.cell], axis=0)])
+    for one, effect in zip(pair, lent, strict=True):
+        if effect is not None:
+            # How far the source's effects hold in the target: one Newton step from none at all.
+            agreement = np.sum((one.clicks - rate * one.rows) * effect, axis=0, dtype=float)
+            spread = rate * (1 - rate) * np.sum(one.rows * effect**2, axis=0, dtype=float)
+            one.borrowed = (agreement / (spread + 10)).astype(np.float32) * effect
+    for _ in range(_SWEEPS):
+        for one, effect in zip(pair, lent, strict=True):
+            totals = [tf.constant(other.effect + other.borrowed) for other in pair]
+            slope, curvature = np.zeros_like(one.effect), np.zeros_like(one.effect)
+            for ids, label, weights in viewed():
+                terms = [tf.gather(total, ids[:, other.cell]) for other, total in zip(pair, totals, strict=True)]
+                score = tf.sigmoid(tf.add_n(terms) + base)
+                _add([slope, curvature], ids[:, one.cell], [weights * (label - score), weights * score * (1 - score)])
+            prior = one.before("precision") + (_EFFECT_PRIOR if effect is None else _BORROWED_PRIOR)
+            step = (slope - prior * (one.effect - one.before("effect"))) / (curvature + prior)
+            one.effect += np.clip(step, -1, 1)
+            one.effect[0] = 0
+            one.precision = one.before("precision") + curvature
+
+
+def tallied_fields(manifest: Manifest, domain: str) -> list[Field]:
+    return [field for field in manifest.fields[domain] if field.is_scalar and field.served]

@@ -1,0 +1,47 @@
+"""From logits to click probabilities of the target."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from cctl_tf.evaluation.metrics import Outcomes
+
+_SLOPE_PRIOR = 20.0  # Holds the slope near 1 until a few hundred clicks say otherwise.
+_SLOPES = (0.25, 4.0)
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits))
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    """`score = sigmoid(slope · logit + intercept)`. The slope is positive, so the ranking stays."""
+
+    slope: float = 1.0
+    intercept: float = 0.0
+
+    def __call__(self, logits: np.ndarray) -> np.ndarray:
+        return sigmoid(self.slope * logits.astype(float) + self.intercept)
+
+
+def calibrate(outcomes: Outcomes, logits: np.ndarray, negative_rate: float = 1.0, slope: float | None = None) -> Calibration:
+    """Platt scaling by Newton's method, on rows whose non-clicks were kept at `negative_rate`.
+
+    A `slope` that is given stays, and only the intercept is fitted.
+    """
+    weight = outcomes.weight / outcomes.weight.mean(dtype=float)
+    centre = float(np.average(logits, weights=weight))
+    design = np.stack([logits - centre, np.ones(len(logits))], axis=1)
+    prior, start = np.array([1e12 if slope else _SLOPE_PRIOR, 1e-3]), np.array([slope or 1.0, centre])
+    fitted = start.copy()
+    for _ in range(50):
+        score = sigmoid(design @ fitted)
+        gradient = design.T @ (weight * (outcomes.label - score)) - prior * (fitted - start)
+        step = np.linalg.solve((design.T * (weight * score * (1 - score))) @ design + np.diag(prior), gradient)
+        fitted += step / max(np.abs(step).max(), 1)
+        fitted[0] = np.clip(fitted[0], *_SLOPES)
+        if np.abs(step).max() < 1e-8:
+            break
+    return Calibration(float(fitted[0]), float(fitted[1] - fitted[0] * centre + math.log(negative_rate)))

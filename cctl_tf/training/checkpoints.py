@@ -1,0 +1,112 @@
+"""A model's checkpoints, and the progress that goes with them.
+
+`progress.json` names the latest and the best checkpoint. It is replaced only once they are whole, and older ones
+are deleted only after that, so a kill or a full disk at any moment leaves a good state.
+"""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any, Final
+
+import numpy as np
+import tensorflow as tf
+
+from cctl_tf import files
+from cctl_tf.training.reward import Baseline
+
+FORMAT: Final = 1
+_STATISTICS = "statistics"
+
+
+@dataclasses.dataclass
+class Progress:
+    """How far training has come. Input positions and random state follow from `round`.
+
+    Attributes:
+        round: The rounds done.
+        stale: Evaluations since the best.
+        witness: The best model's logits for the first validation rows. Its export must reproduce them.
+        history: Figures of each round.
+        timed_rows, timed_seconds: Of the rounds after each process's first, which is spent tracing.
+    """
+
+    round: int = 0
+    step: int = 0
+    finished: bool = False
+    best_round: int = 0
+    best_passes: int = 1
+    best_auc: float = -1.0
+    stale: int = 0
+    witness: list[float] = dataclasses.field(default_factory=list)
+    baseline: Baseline = dataclasses.field(default_factory=Baseline)
+    history: list[dict[str, float]] = dataclasses.field(default_factory=list)
+    rows: int = 0
+    timed_rows: int = 0
+    timed_seconds: float = 0.0
+    format: int = FORMAT
+
+
+class Stored:
+    """The arrays of a checkpoint, by name."""
+
+    def __init__(self, prefix: str) -> None:
+        self._reader = tf.train.load_checkpoint(prefix)
+
+    def __contains__(self, name: str) -> bool:
+        return bool(self._reader.has_tensor(f"{name}/.ATTRIBUTES/VARIABLE_VALUE"))
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return np.asarray(self._reader.get_tensor(f"{name}/.ATTRIBUTES/VARIABLE_VALUE"))
+
+    def load(self, variables: Mapping[str, Any]) -> None:
+        """A table with fewer rows than the stored one takes its first rows."""
+        for name, variable in variables.items():
+            variable.assign(self[name][: variable.shape[0]] if len(variable.shape) else self[name])
+
+
+class Checkpoints:
+    """The checkpoints of one model, in one folder."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self.folder, name)
+
+    def progress(self) -> Progress | None:
+        if not files.gfile.exists(self._path("progress.json")):
+            return None
+        values = files.read_json(self._path("progress.json"), FORMAT)
+        return Progress(**values | {"baseline": Baseline(**values["baseline"])})
+
+    def best(self) -> Stored:
+        progress = self.progress()
+        assert progress
+        return Stored(self._path(f"round-{progress.best_round}"))
+
+    def statistics(self) -> Stored:
+        return Stored(self._path(_STATISTICS))
+
+    def restore(self, variables: Mapping[str, Any], progress: Progress) -> None:
+        status = tf.train.Checkpoint(**variables).read(self._path(f"round-{progress.round}"))
+        status.assert_existing_objects_matched().expect_partial()
+
+    def save_statistics(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """They do not change in training, so they are written once, before the first checkpoint."""
+        with tf.device("CPU"):
+            self._write({name: tf.Variable(array) for name, array in arrays.items()}, _STATISTICS)
+
+    def save(self, variables: Mapping[str, Any], progress: Progress) -> None:
+        """Once training has finished, only the best checkpoint is kept."""
+        kept = {progress.best_round} if progress.finished else {progress.best_round, progress.round}
+        if progress.round in kept:
+            self._write(variables, f"round-{progress.round}")
+        files.write_json(self._path("progress.json"), dataclasses.asdict(progress))
+        for name in files.entries(self.folder):
+            if name.startswith("round-") and name.split(".")[0] not in {f"round-{number}" for number in kept}:
+                files.remove(self._path(name))
+
+    def _write(self, variables: Mapping[str, Any], name: str) -> None:
+        files.gfile.makedirs(self.folder)
+        tf.train.Checkpoint(**variables).write(self._path(name))

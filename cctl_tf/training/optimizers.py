@@ -1,0 +1,132 @@
+"""Adam for dense weights, and row-sparse Adagrad with a prior for embeddings.
+
+Both work on the calling replica's own copy of the variables, through ops that XLA compiles.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+import tf_keras as keras
+
+from cctl_tf.layers.embeddings import Embedded, Embeddings, read_rows, write_rows
+from cctl_tf.settings import Optimizer
+
+_FIRST_ACCUMULATOR = 0.1
+
+
+def assign(variable: tf.Variable, value: tf.Tensor) -> None:
+    tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
+
+
+class Adam:
+    def __init__(self, weights: Sequence[tf.Variable], beta_1: float = 0.9) -> None:
+        self.weights, self._beta_1 = list(weights), beta_1
+        self._steps = tf.Variable(0.0, trainable=False)
+        self._moments = [[tf.Variable(tf.zeros(weight.shape), trainable=False) for _ in range(2)] for weight in weights]
+
+    @property
+    def slots(self) -> list[tf.Variable]:
+        return [self._steps, *(moment for pair in self._moments for moment in pair)]
+
+    def apply(self, gradients: Sequence[tf.Tensor | None], rate: float | tf.Tensor) -> None:
+        assign(self._steps, steps := self._steps + 1)
+        beta_1, beta_2, epsilon, rate = map(tf.convert_to_tensor, (self._beta_1, 0.999, 1e-7, rate))
+        powers = beta_1**steps, beta_2**steps
+        for weight, (mean, square), gradient in zip(self.weights, self._moments, gradients, strict=True):
+            if gradient is not None:
+                tf.raw_ops.ResourceApplyAdam(
+                    var=weight.handle,
+                    m=mean.handle,
+                    v=square.handle,
+                    beta1_power=powers[0],
+                    beta2_power=powers[1],
+                    lr=rate,
+                    beta1=beta_1,
+                    beta2=beta_2,
+                    epsilon=epsilon,
+                    grad=tf.convert_to_tensor(gradient),
+                )
+
+
+class RowGradients(NamedTuple):
+    """Gradients of single lookups, with the weight that each counts for as an occurrence of its id."""
+
+    rows: tf.Tensor
+    vectors: tf.Tensor
+    biases: tf.Tensor
+    occurrences: tf.Tensor
+
+    @classmethod
+    def of(
+        cls, rows: Mapping[str, tf.Tensor], gradients: Mapping[str, Embedded], weights: Mapping[str, tf.Tensor], size: int
+    ) -> "RowGradients":
+        """Flattens groups of lookups. `weights` has each group's weight for each row of the batch."""
+        parts = [cls(tf.zeros([0], tf.int32), tf.zeros([0, size]), tf.zeros([0]), tf.zeros([0]))]
+        for group, at in rows.items():
+            vectors, biases = gradients[group]
+            flat = tf.reshape(at, [-1])
+            parts.append(
+                cls(
+                    flat,
+                    tf.zeros([tf.size(flat), size]) if vectors is None else tf.reshape(vectors, [-1, size]),
+                    tf.zeros_like(flat, tf.float32) if biases is None else tf.reshape(biases, [-1]),
+                    tf.reshape(tf.broadcast_to(weights[group][:, None], tf.shape(at)), [-1]),
+                )
+            )
+        return cls(*(tf.concat(columns, axis=0) for columns in zip(*parts, strict=True)))
+
+
+def distinct(rows: tf.Tensor, static: bool) -> tuple[tf.Tensor, tf.Tensor]:
+    """The distinct rows, and each row's place among them. If `static`, they are padded with row 0 to all the rows."""
+    if not static:
+        return tuple(tf.unique(rows))
+    order = tf.argsort(rows)
+    ordered = tf.gather(rows, order)
+    places = tf.cumsum(tf.cast(ordered != tf.concat([ordered[:1], ordered[:-1]], axis=0), tf.int32))
+    padded = tf.tensor_scatter_nd_update(tf.zeros_like(rows), places[:, None], ordered)
+    return padded, tf.scatter_nd(order[:, None], places, tf.shape(rows))
+
+
+class RowAdagrad(keras.layers.Layer):
+    """Adagrad with a proximal L2 on the rows that a batch touches.
+
+        rate = embedding_rate / √(0.1 + Σ g²)
+        w   ← (w − rate · g) / (1 + rate · L2 · share)
+
+    `share` is an id's occurrences in the batch over its occurrences in a pass, which are counted as training goes.
+    Each pass thus charges each id its L2 about once, and further passes converge rather than overfit.
+
+    Attributes:
+        slots: For each row, Σ g² of its vector (the mean over coordinates), Σ g² of its bias, and its occurrences.
+    """
+
+    def __init__(self, embeddings: Embeddings, settings: Optimizer, private_rows: range, static: bool) -> None:
+        super().__init__()
+        self._tables, self._settings = embeddings, settings
+        self._private, self.static = private_rows, static
+        self.slots = self.add_weight("slots", [embeddings.biases.shape[0], 3], initializer="zeros", trainable=False)
+
+    def priors(self, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The L2 on each row's vector, and on its bias."""
+        private = tf.cast((rows >= self._private.start) & (rows < self._private.stop), tf.float32)
+        scale = 1 + (self._settings.domain_prior - 1) * private
+        return scale * self._settings.vector_prior, scale * self._settings.bias_prior
+
+    def apply(self, gradients: RowGradients, passes: tf.Tensor) -> tf.Tensor:
+        """Returns the rows that it touched."""
+        rows, places = distinct(gradients.rows, self.static)
+        vectors, biases, occurrences = (tf.math.unsorted_segment_sum(g, places, tf.size(rows)) for g in gradients[1:])
+        real = tf.cast(rows > 0, tf.float32)
+        added = real * tf.reduce_mean(tf.square(vectors), axis=1), real * tf.square(biases), real * occurrences
+        slots = read_rows(self.slots, rows) + tf.stack(added, axis=1)
+        *squares, seen = tf.unstack(slots, axis=1)
+        share = tf.math.divide_no_nan(occurrences * passes, seen)
+        rates = [real * self._settings.embedding_rate * tf.math.rsqrt(total + _FIRST_ACCUMULATOR) for total in squares]
+        kept = [1 / (1 + rate * prior * share) for rate, prior in zip(rates, self.priors(rows), strict=True)]
+        vectors = (read_rows(self._tables.vectors, rows) - rates[0][:, None] * vectors) * kept[0][:, None]
+        biases = (read_rows(self._tables.biases, rows) - rates[1] * biases) * kept[1]
+        write_rows(self.slots, rows, slots)
+        write_rows(self._tables.vectors, rows, vectors)
+        write_rows(self._tables.biases, rows, biases)
+        return rows

@@ -1,0 +1,54 @@
+"""Batch sizes and lengths that follow from the data's size."""
+
+import dataclasses
+import math
+
+from cctl_tf.settings import Settings
+
+_MOST_SOURCE_PER_TARGET = 8
+_MOST_STEPS_PER_ROUND = 128
+_MOST_PASSES = 8
+_ROW_BUDGET = 40_000_000  # Fewer passes are made of data so large that more would go past this.
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Training goes in rounds: `steps` steps, then a selector update and a sync.
+
+    Attributes:
+        source_batch: 0 where source rows are unused.
+        pretraining: The first rounds, which read source rows alone.
+    """
+
+    target_batch: int
+    source_batch: int
+    steps: int
+    rounds: int
+    rounds_per_evaluation: int
+    rounds_per_pass: float
+    pretraining: int = 0
+
+    def passes(self, round_number: int) -> int:
+        """The passes begun by the end of a round, counting from 0."""
+        return math.floor(round_number / self.rounds_per_pass + 1e-9) + 1
+
+
+def make_plan(settings: Settings, target_rows: int, source_rows: int, replicas: int = 1) -> Plan:
+    """Both domains end a pass together, unless the source is too many times larger for that to pay."""
+    schedule, multiple = settings.schedule, math.lcm(8, replicas)
+
+    def shared_out(rows: float, given: int) -> int:
+        return math.ceil(given / replicas) * replicas or math.ceil(rows / multiple) * multiple
+
+    target = shared_out(min(2 ** round(math.log2(2 * math.sqrt(target_rows))), 4096), schedule.target_batch)
+    ratio = min(max(source_rows / target_rows, 1e-9), _MOST_SOURCE_PER_TARGET)
+    source = shared_out(target * ratio, schedule.source_batch)
+    steps_per_pass = math.ceil(target_rows / target)
+    steps_per_evaluation = math.ceil(steps_per_pass / schedule.evaluations)
+    steps = schedule.sync_every or math.ceil(steps_per_evaluation / math.ceil(steps_per_evaluation / _MOST_STEPS_PER_ROUND))
+    per_evaluation = max(round(steps_per_evaluation / steps), 1)
+    per_pass = steps_per_pass / steps
+    passes = schedule.passes or min(max(_ROW_BUDGET // (steps_per_pass * (target + source)), 1), _MOST_PASSES)
+    pretraining = math.ceil(min(passes, 2) * per_pass) if settings.transfer.rows == "pretrained" else 0
+    rounds = pretraining + math.ceil(passes * per_pass - 1e-9)
+    return Plan(target, source * (settings.transfer.rows != "none"), steps, rounds, per_evaluation, per_pass, pretraining)
