@@ -30,6 +30,7 @@ setup(
         "tensorflow>=2.22,<2.23",
         "tensorflow-datasets>=4.9.10",
         "tensorflow-recommenders>=0.7.7",
+        "tensorflow-serving-api>=2.21",
         "tf-keras>=2.22,<2.23",
         "tqdm",
     ],

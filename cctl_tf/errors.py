@@ -8,6 +8,10 @@ class UserError(Exception):
     """A mistake in the input, flags or settings. The command line prints it as one line."""
 
 
+class Preempted(Exception):
+    """SIGTERM arrived in training, and the state has been saved."""
+
+
 def nearest(name: str, known: Iterable[str]) -> str:
     """A hint to append to a message about an unknown name."""
     names = {candidate.casefold(): candidate for candidate in known}

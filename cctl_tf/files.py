@@ -94,3 +94,16 @@ def locked(folder: str) -> Iterator[None]:
             except filelock.Timeout:
                 raise UserError(f"another process is at work in {folder}") from None
         yield
+
+
+def copy_folder(source: str, destination: str, link: bool = False) -> None:
+    """With `link`, files on the same local disk are hard-linked, which suits those that never change."""
+    gfile.makedirs(destination)
+    for name in entries(source):
+        paths = os.path.join(source, name), os.path.join(destination, name)
+        if gfile.isdir(paths[0]):
+            copy_folder(*paths, link)
+        elif link and not is_remote(source + destination) and os.stat(source).st_dev == os.stat(destination).st_dev:
+            os.link(*paths)
+        else:
+            gfile.copy(*paths)

@@ -12,6 +12,9 @@ from typing import Any
 from cctl_tf.errors import UserError, nearest
 from cctl_tf.schema import Schema, fold_name, parse_names
 
+METHODS = ("cctl", "paper", "target_only", "pooled", "finetune")
+STRATEGIES = ("auto", "single", "mirrored", "multi_worker", "parameter_server", "tpu")
+
 
 def _option(default: Any, text: str, **limits: Any) -> Any:
     return dataclasses.field(default=default, metadata={"help": text, **limits})
@@ -134,7 +137,7 @@ class Preparation(_Checked):
 class Network(_Checked):
     """The tower."""
 
-    backbone: str = _option("mlp", "mlp, deepfm, dcn, dlrm, or a class of your own as 'package.module:Class'.")
+    backbone: str = _option("deepfm", "mlp, deepfm, dcn, dlrm, or a class of your own as 'package.module:Class'.")
     embedding_size: int = _option(8, "The width of each id's vector.", least=1)
     units: tuple[int, ...] = _option((64, 32), "The backbone's hidden layers.")
     statistics: bool = _option(True, "Whether the tower reads out-of-fold statistics of each id.")
@@ -172,7 +175,7 @@ class Transfer(_Checked):
     alpha: float = _option(0.1, "α, the weight of the towers' reward in the selector's advantage.")
     beta: float = _option(0.01, "β, the weight of the Representation Enhancement Network's loss.")
     gamma: float = _option(0.8, "γ, the discount of later rewards.", most=1)
-    selector_rate: float = _option(0.005, "The selector's learning rate, once the rehearsal is over.")
+    selector_rate: float = _option(5e-4, "The selector's learning rate, once the rehearsal is over.")
     probe_rows: int = _option(4096, "The most rows of each kind that a probe or the guard reads.", least=16)
 
 
@@ -198,11 +201,11 @@ class Serving(_Checked):
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class Settings(_Checked):
     """How to train."""
 
     method: str = "cctl"
-    seed: int = 0
+    seed: int = _option(0, "One seed gives one result.", most=2**30)
     preparation: Preparation = dataclasses.field(default_factory=Preparation)
     network: Network = dataclasses.field(default_factory=Network)
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)

@@ -10,9 +10,7 @@ from typing import Any
 import gin
 
 from cctl_tf.errors import UserError, nearest
-from cctl_tf.settings import Logs, Reading, Settings, bindings
-
-METHODS = ("cctl", "paper", "target_only", "pooled", "finetune")
+from cctl_tf.settings import METHODS, Logs, Reading, Settings, bindings
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the files inside the package, and a checkout beside it.

@@ -112,11 +112,17 @@ def parts(cell: Cell, separator: str) -> str:
     return split
 
 
+def as_delimited(cell: Cell, separator: str) -> str:
+    """Text, with separators between the parts of a list."""
+    if cell.element or cell.type == "json":
+        return f"array_to_string({parts(cell, separator)}, {sql.text(separator)})"
+    return as_text(cell)
+
+
 def joined(cell: Cell, separator: str) -> Parsed:
     """Tags or a sequence, as text with separators: the form that the served model takes."""
-    text, listed, faults = as_text(cell), parts(cell, separator), []
+    text, listed, faults = as_delimited(cell, separator), parts(cell, separator), []
     if cell.element or cell.type == "json":
-        text = f"array_to_string({listed}, {sql.text(separator)})"
         holds = f"list_bool_or(list_transform({listed}, lambda one: contains(one, {sql.text(separator)})))"
         faults.append((holds, f"has a part that holds {separator!r}; choose another --list_separator"))
     untidy = f"(contains({text}, ' ') OR contains({text}, '.0'))"

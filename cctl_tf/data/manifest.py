@@ -117,6 +117,11 @@ class Manifest:
         }
         return cls(**values | nested)
 
+    @property
+    def streamed(self) -> bool:
+        """Whether the model goes without a preparing pass. That holds for a refit of it too, which has no `streams`."""
+        return bool(self.origin["logs"]["stream"])
+
     def field(self, domain: str, name: str | None) -> Field | None:
         return next((field for field in self.fields[domain] if field.name == name), None)
 

@@ -60,8 +60,7 @@ def prepare(
             manifest = dataclasses.replace(manifest, fields=earlier.manifest.fields)
             manifest = dataclasses.replace(manifest, tidy_ids=tidy or earlier.manifest.tidy_ids)
             if not earlier.manifest.origin.get("refitted"):
-                for domain, query in _held_out(db, earlier).items():
-                    split.rows[domain] = f"({query}) UNION ALL BY NAME ({split.rows[domain]})"
+                split = splits.add_training_rows(split, _held_out(db, earlier))
         held_out = {name: query for name, query in split.rows.items() if name not in DOMAINS} | {SOURCE: split.withheld}
         _Writer(db, Prepared(partial, manifest), preparation, earlier).write(split.rows, held_out, staged.notes)
     return Prepared(folder)
@@ -120,7 +119,7 @@ class _Writer:
         manifest, earlier = self.data.manifest, self.earlier
         fields = [field for domain in DOMAINS for field in manifest.fields[domain]]
         for key in dict.fromkeys(field.vocabulary for field in fields if field.vocabulary):
-            hashed = bool(manifest.streams) or any(f.kind == "hashed" for f in fields if f.vocabulary == key)
+            hashed = manifest.streamed or any(f.kind == "hashed" for f in fields if f.vocabulary == key)
             before = earlier.manifest.vocabularies[key] if earlier else None
             hashed = before.hashed if before else hashed
             # Only the commonest ids of a hashed column are kept, for the report.

@@ -12,11 +12,12 @@ import tensorflow as tf
 from cctl_tf import files
 from cctl_tf.data import examples, records, streaming
 from cctl_tf.data.encoding import Encoder, history_domain
-from cctl_tf.data.manifest import FORMAT, Manifest, domain_of
+from cctl_tf.data.manifest import FORMAT, Field, Manifest, domain_of
 from cctl_tf.data.records import Batch
 from cctl_tf.errors import UserError
 
 MANIFEST = "manifest.json"
+_STEERING_ROWS = 200_000
 
 
 class Prepared:
@@ -57,9 +58,17 @@ class Prepared:
         with files.local_copy(self.history_path(domain)) as path:
             return np.load(path)
 
-    def encoder(self, domain: str, *, histories: bool = True, serving: bool = False, with_source: bool = True) -> Encoder:
+    def encoder(
+        self,
+        domain: str,
+        *,
+        histories: bool = True,
+        serving: bool = False,
+        with_source: bool = True,
+        only: Field | None = None,
+    ) -> Encoder:
         """`serving` leaves out the fields that are not served, and `with_source=False` the source's own ids."""
-        fields = [field for field in self.manifest.fields[domain] if field.served or not serving]
+        fields = [only] if only else [field for field in self.manifest.fields[domain] if field.served or not serving]
         ids = {}
         for key in dict.fromkeys(field.vocabulary for field in fields if field.vocabulary):
             vocabulary = self.manifest.vocabularies[key]
@@ -72,7 +81,7 @@ class Prepared:
     def shards(self, split: str) -> Iterator[Batch]:
         """All rows once, as arrays. Each shard is an even sample of the split."""
         widths = self.manifest.widths(domain_of(split))
-        for shard in range(len(self.manifest.splits[split].shards)):
+        for shard in np.flatnonzero(self.manifest.splits[split].shards).tolist():
             with self._blaming(split):
                 batch = records.read_shard(records.shard_path(self.path(split), shard), widths)
             yield {name: column.numpy() for name, column in batch.items()}
@@ -87,6 +96,19 @@ class Prepared:
         batch = records.concatenate(found)
         count = len(batch["label"])
         return batch if count <= rows else records.take(batch, np.random.default_rng(0).permutation(count)[:rows])
+
+    def steering_rows(self) -> Batch:
+        """The validation rows that steer training: all, or a sample of very many."""
+        return self.sample("valid", _STEERING_ROWS)
+
+    def raw_rows(self, split: str, rows: np.ndarray) -> pa.Table:
+        """The staged form of held-out records, by their "row"."""
+        order, parts, start = np.sort(rows), [], 0
+        with files.local_copy(self.held_out_path(split)) as path, open(path, "rb") as file:
+            for batch in pq.ParquetFile(file).iter_batches():
+                parts.append(batch.take(order[(order >= start) & (order < start + len(batch))] - start))
+                start += len(batch)
+        return pa.Table.from_batches(parts).take(np.searchsorted(order, rows))
 
     def training_rows(self, domain: str) -> int:
         streams = self.manifest.streams

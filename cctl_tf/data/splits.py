@@ -108,3 +108,18 @@ def _cut(db: sql.Database, target: str, logs: Logs) -> dict[str, str]:
     if total < MIN_ROWS or not {TARGET, "valid"} <= parts.keys():
         raise UserError(f"{logs.target}: {total:,} target rows are too few to split; add rows or give --valid")
     return parts
+
+
+def add_training_rows(splits: Splits, rows: dict[str, str]) -> Splits:
+    """Adds each domain's `rows` to its training rows, but for those that are held out once again."""
+    held_out = " UNION ALL ".join(
+        f"SELECT hash(key, time) FROM ({query})" for role, query in splits.rows.items() if role not in (TARGET, SOURCE)
+    )
+    allowed = dict.fromkeys(rows, f"hash(key, time) NOT IN ({held_out})")
+    if splits.source_cut is not None:
+        allowed[SOURCE] = f"time < {splits.source_cut!r}::DOUBLE"
+    added = {
+        domain: f"(FROM ({query}) WHERE {allowed[domain]}) UNION ALL BY NAME ({splits.rows[domain]})"
+        for domain, query in rows.items()
+    }
+    return dataclasses.replace(splits, rows=splits.rows | added)

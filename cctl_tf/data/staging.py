@@ -113,7 +113,7 @@ def _present(schema: Schema, opened: dict[str, list[tables.Table]]) -> dict[str,
     return present
 
 
-def _in_domain(table: tables.Table, role: str, logs: Logs) -> str:
+def in_domain(table: tables.Table, role: str, logs: Logs) -> str:
     """The condition on the domain column. A file of held-out rows, or a log of one domain alone, need not have it."""
     optional = role not in DOMAINS or (role == SOURCE and logs.source not in ("", logs.target))
     if not logs.domain_column or (optional and not table.find(logs.domain_column)):
@@ -154,14 +154,14 @@ def _stage(table: tables.Table, role: str, logs: Logs, staged: Staged, part: str
         "time": table.time(logs.time, logs.reading.time_format) if logs.time else "NULL::DOUBLE",
         "untidy": f"coalesce({untidy}, false)",
     }
-    keep = _in_domain(table, role, logs)
+    keep = in_domain(table, role, logs)
     with table.selecting(columns, keep) as query:
         count = db.save(query, part)
         for key, rows in table.count_unmatched(keep).items():
             if rows:
                 staged.notes.append(f"{rows:,} {role} rows of {table.file.path} have a {key} that its table lacks.")
         if role == SOURCE and logs.source_values:
-            neither = f"NOT ({keep}) AND NOT {_in_domain(table, TARGET, logs)}" if keep != "true" else "false"
+            neither = f"NOT ({keep}) AND NOT {in_domain(table, TARGET, logs)}" if keep != "true" else "false"
             if rows := db.row(f"SELECT count(*) {table.rows} WHERE {neither}")[0]:
                 staged.notes.append(f"{rows:,} rows of {table.file.path} are in neither domain and were left out.")
     return count

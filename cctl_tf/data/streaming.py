@@ -35,7 +35,7 @@ def _as_numbers(feature: tf.RaggedTensor, width: int, dtype: tf.DType = tf.float
     values = feature.values
     if values.dtype == tf.string:
         values = tf.strings.to_number(tf.where(values == "", "nan", values), dtype)
-    return feature.with_values(tf.cast(values, dtype)).to_tensor(float("nan"), [None, width])
+    return feature.with_values(tf.cast(values, dtype)).to_tensor(float("nan"), shape=[None, width])
 
 
 def decode(

@@ -90,7 +90,7 @@ class Layout:
         self._place([(COMMON, field.vocabulary) for field in unserved + source if field.vocabulary])
 
         self.statistic_blocks: dict[tuple[str, str], range] = {}
-        self.has_statistics = settings.network.statistics and not manifest.streams and bool(self.slots.scalars)
+        self.has_statistics = settings.network.statistics and not manifest.streamed and bool(self.slots.scalars)
         self.source_statistics = self.has_statistics and settings.source_statistics
         if self.has_statistics:
             self._place_statistics(TARGET, self.slots.scalars)

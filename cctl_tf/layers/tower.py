@@ -46,11 +46,12 @@ class _Pooling(keras.layers.Layer):
 class _SourceSide(keras.layers.Layer):
     """All that only source rows use, which an export leaves out."""
 
-    def __init__(self, layout: Layout, units: int, offset: float) -> None:
+    def __init__(self, layout: Layout, units: int, offset: float, linear: np.ndarray) -> None:
         super().__init__()
         self.pooling = _Pooling(layout.extra.lists, "extra_list", layout.size)
         self.san = SemanticAlign(*layout.tokens(), units) if units else None
         self.offset = self.add_weight("offset", [], initializer=keras.initializers.Constant(offset))
+        self.linear = self.add_weight("linear", linear.shape, initializer=keras.initializers.Constant(linear))
 
 
 class Tower(keras.layers.Layer):
@@ -59,8 +60,9 @@ class Tower(keras.layers.Layer):
         x     = SAN([vector of each id, pooled lists, numbers, id statistics])
         logit = backbone(x) + Σ bias of each id + w · [numbers, id statistics] + the domain's bias
 
-    A shared id's vector and bias are the sums of a common part and a part for the row's domain. `w` starts at 1 on
-    the ids' effects and the backbone near 0, so an untrained tower is already the additive model of the statistics.
+    A shared id's vector and bias are the sums of a common part and a part for the row's domain. Each domain has
+    its own `w`. It starts at 1 on the ids' effects and the backbone near 0, so an untrained tower is already the
+    additive model of the statistics.
 
     Takes `Embeddings(inputs.rows)` and `Inputs`, and returns the logits [batch] and `x`.
 
@@ -90,7 +92,8 @@ class Tower(keras.layers.Layer):
         rates = {domain: min(max(layout.manifest.splits[domain].rate, 1e-6), 1 - 1e-6) for domain in DOMAINS}
         odds = {domain: math.log(rate / (1 - rate)) for domain, rate in rates.items()}
         self._offset = self.add_weight("offset", [], initializer=keras.initializers.Constant(odds[TARGET]))
-        self.source = _SourceSide(layout, settings.transfer.san_units, odds[SOURCE] - odds[TARGET]) if source else None
+        units, gap = settings.transfer.san_units, odds[SOURCE] - odds[TARGET]
+        self.source = _SourceSide(layout, units, gap, linear) if source else None
 
     @property
     def served_weights(self) -> list[tf.Variable]:
@@ -124,6 +127,8 @@ class Tower(keras.layers.Layer):
         biases += [embedded[group].biases for group in ("ids", "private", "unserved") if group in embedded]
         if inputs.dense.shape[1]:
             biases.append(inputs.dense @ self._linear)
+            if source and self.source:
+                biases[-1] = tf.where(inputs.is_source[:, None] > 0, inputs.dense @ self.source.linear, biases[-1])
         if source:
             assert self.source is not None
             pooled, extra_biases = self.source.pooling(query, embedded, inputs.rows)

@@ -46,6 +46,11 @@ class Progress:
     timed_seconds: float = 0.0
     format: int = FORMAT
 
+    def share_taken(self) -> float:
+        """The mean share of the mixed tower in the syncs up to the best checkpoint."""
+        shares = [figures.get("sync", 1.0) for figures in self.history[: self.best_round]]
+        return float(np.mean(shares)) if shares else 0.0
+
 
 class Stored:
     """The arrays of a checkpoint, by name."""

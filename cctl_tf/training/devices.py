@@ -14,8 +14,8 @@ import numpy as np
 import tensorflow as tf
 
 from cctl_tf.errors import UserError, nearest
+from cctl_tf.settings import STRATEGIES
 
-STRATEGIES = ("auto", "single", "mirrored", "multi_worker", "parameter_server", "tpu")
 _LEAST_SHARD_ROWS = 2**16
 
 
@@ -123,6 +123,18 @@ class Devices:
         results = [self._coordinator.schedule(steps, (share, *others)) for share in shares]
         self._coordinator.join()
         return list(self._coordinator.fetch(results))
+
+    def on_chief(self, task: Callable[[], object]) -> None:
+        """The chief does the task while other workers wait. If it fails, they all do."""
+        failed = True
+        try:
+            if self.is_chief:
+                task()
+            failed = False
+        finally:
+            failed = self.agree([failed])[0] > 0
+        if failed:
+            raise UserError("the chief worker stopped with an error; see its output")
 
     def agree(self, values: Sequence[float]) -> np.ndarray:
         """The mean over all workers, so that they take each decision alike. It is also a barrier."""

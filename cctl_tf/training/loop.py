@@ -13,7 +13,7 @@ import tqdm
 
 from cctl_tf.data.prepared import Prepared
 from cctl_tf.data.records import Batch
-from cctl_tf.errors import UserError
+from cctl_tf.errors import Preempted, UserError
 from cctl_tf.evaluation import metrics
 from cctl_tf.layers.layout import Layout
 from cctl_tf.schema import DOMAINS, SOURCE, TARGET
@@ -25,11 +25,7 @@ from cctl_tf.training.plan import Plan, make_plan
 from cctl_tf.training.trainer import Trainer
 from cctl_tf.training.warm_start import Earlier, carry_over
 
-WITNESS_ROWS = 256
-
-
-class Preempted(Exception):
-    """SIGTERM arrived, and the state has been saved."""
+_WITNESS_ROWS = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,15 +118,15 @@ class _Loop:
             leave=False,
             disable=None if show_progress else True,
         )
-        saved, ticked = time.monotonic(), None
+        saved, ticked, warm = time.monotonic(), time.monotonic(), False
         with bar, contextlib.closing(_batches(job, plan, progress.round)) as rounds:
             for batches in rounds:
                 rows = plan.steps * sum(batch["label"].shape[1] for batch in batches.values())
                 figures = self.trainer.round(progress.round, batches, plan.passes(progress.round), progress.baseline)
-                if ticked:
+                if warm or plan.rounds - progress.round == 1:
                     progress.timed_rows += rows
                     progress.timed_seconds += time.monotonic() - ticked
-                ticked = time.monotonic()
+                ticked, warm = time.monotonic(), True
                 progress.round, progress.step = progress.round + 1, progress.step + plan.steps
                 progress.rows += rows
 
@@ -168,7 +164,7 @@ class _Loop:
         if auc > progress.best_auc or self.job.share is not None:
             progress.best_auc, progress.best_round, progress.stale = auc, progress.round, 0
             progress.best_passes = self.plan.passes(max(progress.round - 1, 0))
-            progress.witness = logits[:WITNESS_ROWS].tolist()
+            progress.witness = logits[:_WITNESS_ROWS].tolist()
         return auc
 
     def _save(self) -> None:

@@ -29,6 +29,9 @@ class Adam:
     def slots(self) -> list[tf.Variable]:
         return [self._steps, *(moment for pair in self._moments for moment in pair)]
 
+    def moments(self, weight: tf.Variable) -> list[tf.Variable]:
+        return next(pair for own, pair in zip(self.weights, self._moments, strict=True) if own is weight)
+
     def apply(self, gradients: Sequence[tf.Tensor | None], rate: float | tf.Tensor) -> None:
         assign(self._steps, steps := self._steps + 1)
         beta_1, beta_2, epsilon, rate = map(tf.convert_to_tensor, (self._beta_1, 0.999, 1e-7, rate))

@@ -1,5 +1,7 @@
 """Teaching the selector by REINFORCE."""
 
+import os
+
 import numpy as np
 import tensorflow as tf
 
@@ -9,7 +11,6 @@ from cctl_tf.schema import SOURCE
 from cctl_tf.training.credit import credit, weighted_mean
 from cctl_tf.training.model import Model
 
-import os
 # How hard a weight is drawn back to one half. A kind of row whose mean advantage is `a` settles at sigmoid(a / this).
 _TEMPERATURE = float(os.environ.get("TEMP", 0.01))
 

@@ -22,7 +22,8 @@ def _blend(pure: tf.Tensor, mixed: tf.Tensor, share: tf.Tensor) -> tf.Tensor:
 class Sync:
     """Restarts both towers, with their optimisers, from `(1 − share) · pure + share · mixed`.
 
-    The published sync takes a share of 1. The guard tries each of SHARES on validation rows.
+    The published sync takes a share of 1. The guard tries each of SHARES on validation rows. What only
+    source rows use is always taken whole, since it cannot change the target's scores.
     """
 
     def __init__(self, model: Model, devices: Devices) -> None:
@@ -56,13 +57,17 @@ class Sync:
         return tf.reduce_sum(weight * cross_entropy(guard["label"], logits + slope / (curvature + 1e-6)))
 
     def blend_dense(self, share: tf.Tensor) -> None:
-        for both in zip(self._model.pure.dense().values(), self._model.mixed.dense().values(), strict=True):
-            blended = _blend(*map(tf.convert_to_tensor, both), share)
+        pure, mixed = self._model.pure, self._model.mixed
+        source = [v for weight in mixed.tower.source_weights for v in (weight, *mixed.adam.moments(weight))]
+        for both in zip(pure.dense().values(), mixed.dense().values(), strict=True):
+            only_source = any(both[1] is variable for variable in source)
+            blended = _blend(*map(tf.convert_to_tensor, both), 1.0 if only_source else share)
             for variable in both:
                 assign(variable, blended)
 
     def blend_rows(self, rows: tf.Tensor, share: tf.Tensor) -> None:
+        shares = tf.where(rows < self._model.layout.served_rows, share, 1.0)
         for both in zip(self._model.pure.tables().values(), self._model.mixed.tables().values(), strict=True):
-            blended = _blend(*(read_rows(table, rows) for table in both), share)
+            blended = _blend(*(read_rows(table, rows) for table in both), shares[:, None] if both[0].shape.rank == 2 else shares)
             for table in both:
                 write_rows(table, rows, blended)

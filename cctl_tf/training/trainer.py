@@ -1,6 +1,7 @@
 """A round of training: k steps, then the selector's update and a sync."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -20,8 +21,6 @@ from cctl_tf.training.selection import reinforce, sample_by_class
 from cctl_tf.training.step import Figures, make_steps
 from cctl_tf.training.sync import Sync
 
-import os
-_VALIDATION_ROWS = 200_000  # The most that steer a run. Final metrics cover every row.
 _SCORING_ROWS = 8192
 _UPDATES = 4
 _REHEARSAL_PROBES, _REHEARSAL_UPDATES, _REHEARSAL_RATE = int(os.environ.get("RP",12)), int(os.environ.get("RU",6)), float(os.environ.get("RR",0.02))
@@ -55,7 +54,7 @@ class Trainer:
             self.model = Model(Layout(data.manifest, settings), settings, static=xla or devices.name == "tpu")
         self._steps = make_steps(self.model, devices, xla)
         self.logits = functools.partial(in_chunks, devices.everywhere(self.model.logits))
-        self.valid = data.sample("valid", _VALIDATION_ROWS)
+        self.valid = data.steering_rows()
         self.weigh = None
         if self.model.selector:
             self.weigh = functools.partial(in_chunks, devices.everywhere(self.model.source_weights))

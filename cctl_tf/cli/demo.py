@@ -1,0 +1,24 @@
+"""Train on simulated logs in which one source channel is harmful."""
+
+import argparse
+import tempfile
+
+import cctl_tf
+from cctl_tf.cli import flags as shared
+from cctl_tf.cli.runtime import say, start_tensorflow
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output_dir", default="cctl-demo", metavar="RUN", help="The run folder; cctl-demo by default.")
+    shared.add_method(parser)
+    shared.add_gin(parser)
+
+
+def run(flags: argparse.Namespace) -> None:
+    _, settings = shared.configure(flags)
+    start_tensorflow()
+    from cctl_tf.data.simulator import Simulation
+
+    say("Simulated logs of two surfaces. In the source, the channel `giveaway` is misleading.\n")
+    with tempfile.TemporaryDirectory(prefix="cctl-tf-") as folder:
+        cctl_tf.train(Simulation().write(folder), flags.output_dir, settings, say=say)

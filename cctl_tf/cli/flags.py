@@ -1,0 +1,67 @@
+"""Flags that several commands share, and what they parse to."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+from cctl_tf.errors import UserError
+from cctl_tf.settings import Logs, Reading, Settings, bindings
+
+
+def _add_fields(parser: argparse.ArgumentParser, cls: Any, title: str) -> None:
+    group = parser.add_argument_group(title)
+    for field in dataclasses.fields(cls):
+        if field.metadata:
+            how: dict[str, Any] = {"type": str if field.type is str else float, "metavar": "X"}
+            how = {"action": "store_true"} if field.type is bool else how
+            text = field.metadata["help"].replace("%", "%%")
+            group.add_argument(f"--{field.name}", default=argparse.SUPPRESS, help=text, **how)
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    _add_fields(parser, Reading, "reading files")
+
+
+def add_logs(parser: argparse.ArgumentParser, prepared: bool = True) -> None:
+    _add_fields(parser, Logs, "logs and columns")
+    add_reading(parser)
+    if prepared:
+        parser.add_argument("--prepared", metavar="DIR", help="A folder that `prepare` wrote, in place of the logs.")
+
+
+def add_gin(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("settings")
+    group.add_argument("--gin_file", action="append", default=[], metavar="F", help="A gin file, or a packaged one's name.")
+    group.add_argument("--gin_param", action="append", default=[], metavar="B", help="A binding: Schedule.passes=3.")
+
+
+def add_method(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--method", help="cctl (the default), paper, target_only, pooled or finetune.")
+    parser.add_argument("--seed", type=int, default=argparse.SUPPRESS, help="One seed gives one result. 0 by default.")
+
+
+def add_model(parser: argparse.ArgumentParser, rows: str, output: str | None = None) -> None:
+    parser.add_argument("--model", required=True, metavar="RUN", help="A run folder.")
+    parser.add_argument("--input", required=True, metavar="FILES", help=f"{rows}: files, globs or folders.")
+    if output:
+        parser.add_argument("--output", required=True, metavar="FILE", help=f"{output}: .csv, .tsv, .jsonl or .parquet.")
+    add_reading(parser)
+
+
+def reading(flags: argparse.Namespace) -> Reading:
+    return Reading(**{field.name: getattr(flags, field.name, field.default) for field in dataclasses.fields(Reading)})
+
+
+def configure(flags: argparse.Namespace, method: str | None = None) -> tuple[Logs, Settings]:
+    from cctl_tf.cli import config  # Gin is slow to import, and --help does not need it.
+
+    return config.load(method or getattr(flags, "method", None), flags.gin_file, flags.gin_param, vars(flags))
+
+
+def logs_or_prepared(flags: argparse.Namespace, logs: Logs) -> Logs | str:
+    if not getattr(flags, "prepared", None):
+        logs.schema()
+        return logs
+    if given := [name for key in bindings(logs) if hasattr(flags, name := key.split(".")[1])]:
+        raise UserError(f"--prepared stands for the logs and their columns, so --{given[0]} cannot go with it")
+    return str(flags.prepared)

@@ -1,0 +1,70 @@
+"""The `cctl-tf` binary."""
+
+import argparse
+import signal
+import sys
+from typing import Any, NoReturn
+
+from absl import app
+from absl import flags as absl_flags
+
+from cctl_tf.cli import compare, demo, evaluate, export, predict, prepare, train, weights
+from cctl_tf.errors import Preempted, UserError, nearest
+
+COMMANDS = (demo, train, predict, weights, evaluate, prepare, compare, export)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"cctl-tf: {message} (see {self.prog} --help)\n")
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    absl_flags.FLAGS.mark_as_parsed()
+    parser = _Parser("cctl-tf", description="Predict clicks on a small surface with the logs of a big one.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    parsers = {}
+    for module in COMMANDS:
+        name, text = module.__name__.rpartition(".")[2], module.__doc__
+        parsers[name] = commands.add_parser(name, help=text, description=text, allow_abbrev=False, usage="%(prog)s [flags]")
+        parsers[name].set_defaults(run=module.run)
+        module.add_flags(parsers[name])
+    if len(argv) > 1 and argv[1] in parsers:  # A misspelt flag is the likely cause of a missing one, so it comes first.
+        known = parsers[argv[1]]._option_string_actions
+        for name in (word.partition("=")[0] for word in argv[2:] if word.startswith("--")):
+            if name not in known:
+                parsers[argv[1]].error(f"there is no flag {name}; {nearest(name, known)}")
+    return parser.parse_args(argv[1:])
+
+
+def main(flags: Any) -> int:
+    try:
+        flags.run(flags)
+    except UserError as error:
+        return _fail(str(error), 1)
+    except Preempted as error:
+        return _fail(str(error), 128 + signal.SIGTERM)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 128 + signal.SIGINT)
+    except Exception as error:
+        if not _is_environmental(error):
+            raise
+        return _fail(getattr(error, "message", str(error)).split("}} ")[-1].split(" [Op:")[0].strip(), 1)
+    return 0
+
+
+def _is_environmental(error: Exception) -> bool:
+    """A full disk, a file that may not be read, a worker that has gone: none is a fault to show a traceback for."""
+    names = ("ResourceExhausted", "PermissionDenied", "NotFound", "Unavailable", "DataLoss", "FailedPrecondition")
+    return isinstance(error, OSError) or type(error).__name__.removesuffix("Error") in (*names, "Unimplemented")
+
+
+def _fail(message: str, status: int) -> int:
+    print("cctl-tf:", " ".join(message.splitlines()), file=sys.stderr)
+    return status
+
+
+def run() -> None:
+    # Outside training, which saves first, SIGTERM unwinds the stack so that scratch files go.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    app.run(main, flags_parser=parse)

@@ -1,0 +1,17 @@
+"""Score target rows through a run's export."""
+
+import argparse
+
+import cctl_tf
+from cctl_tf.cli import flags as shared
+from cctl_tf.cli.runtime import say, start_tensorflow
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    shared.add_model(parser, "Target rows", "The rows in order, plus `score`")
+
+
+def run(flags: argparse.Namespace) -> None:
+    reading = shared.reading(flags)
+    start_tensorflow()
+    say(f"Wrote {cctl_tf.predict(flags.model, flags.input, flags.output, reading):,} rows to {flags.output}")

@@ -1,0 +1,22 @@
+"""Read, check, split and encode logs, for several runs to share."""
+
+import argparse
+
+import cctl_tf
+from cctl_tf.cli import flags as shared
+from cctl_tf.cli.runtime import say, start_tensorflow
+from cctl_tf.report import words
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output_dir", required=True, metavar="DIR", help="The folder for the prepared data.")
+    shared.add_logs(parser, prepared=False)
+    shared.add_gin(parser)
+
+
+def run(flags: argparse.Namespace) -> None:
+    logs, settings = shared.configure(flags)
+    logs.schema()
+    start_tensorflow()
+    data = cctl_tf.prepare(logs, flags.output_dir, settings.preparation)
+    say(f"{words.data_summary(data.manifest.summary)}\nTrain on it with --prepared={data.folder}")

@@ -1,0 +1,36 @@
+"""Train on the logs of both domains, and export a model for TF Serving."""
+
+import argparse
+
+import cctl_tf
+from cctl_tf.cli import flags as shared
+from cctl_tf.cli.runtime import say, start_tensorflow
+from cctl_tf.settings import STRATEGIES
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output_dir", required=True, metavar="RUN", help="The run folder. An unfinished one is resumed.")
+    shared.add_method(parser)
+    parser.add_argument("--warm_start", metavar="RUN", help="A finished run to go on from, with newer logs alone.")
+    parser.add_argument("--refit", action="store_true", help="In the end, train on the held-out rows too.")
+    parser.add_argument("--export_dir", metavar="DIR", help="A base path to publish the next version under.")
+    parser.add_argument(
+        "--strategy",
+        default="auto",
+        choices=STRATEGIES,
+        metavar="NAME",
+        help=f"One of {', '.join(STRATEGIES)}. auto follows TF_CONFIG and the devices found.",
+    )
+    shared.add_logs(parser)
+    shared.add_gin(parser)
+
+
+def run(flags: argparse.Namespace) -> None:
+    logs, settings = shared.configure(flags)
+    data = shared.logs_or_prepared(flags, logs)
+    start_tensorflow()
+    from cctl_tf.training.devices import serve_if_told_to
+
+    serve_if_told_to(flags.strategy)
+    options = {name: getattr(flags, name) for name in ("warm_start", "refit", "export_dir", "strategy")}
+    cctl_tf.train(data, flags.output_dir, settings, say=say, **options)

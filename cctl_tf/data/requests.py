@@ -1,0 +1,49 @@
+"""Files of rows to score, in the form that a model takes."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+import pyarrow as pa
+import tensorflow as tf
+
+from cctl_tf.data import sql, tables
+from cctl_tf.data.cells import Parsed
+from cctl_tf.data.encoding import raw_tensors
+from cctl_tf.data.manifest import Field
+from cctl_tf.data.staging import staged_name
+from cctl_tf.settings import Logs
+
+_BATCH_ROWS = 16384
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The fields to read. `ids` names the user and item id, which tables are joined on."""
+
+    fields: list[Field]
+    ids: dict[str, str]
+    logs: Logs
+    renames: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def open(self, db: sql.Database, spec: str) -> list[tables.Table]:
+        reading, wanted = self.logs.reading, [*(field.name for field in self.fields), *self.renames.values()]
+        joins = tables.load_joins(db, reading, self.ids, wanted)
+        opened = [tables.Table(db, file, joins, self.renames) for file in tables.open_all(db, spec, reading, wanted)]
+        for table in opened:
+            for field in self.fields:
+                table.need(field.name)
+        return opened
+
+    def batches(
+        self, table: tables.Table, others: Mapping[str, Parsed | str], keep: str = "true", at_least_one: bool = False
+    ) -> Iterator[tuple[pa.RecordBatch, dict[str, tf.Tensor]]]:
+        """Rows with the `others` columns, and their fields as tensors. `at_least_one` yields a batch even of no rows."""
+        separator = self.logs.list_separator
+        features = {staged_name(f.name): table.feature(f.name, f.kind, separator, f.width) for f in self.fields}
+        with table.selecting(features | dict(others), keep) as query:
+            reader = table.db.batches(query, _BATCH_ROWS)
+            for rows in reader:
+                at_least_one = False
+                yield rows, raw_tensors(rows, self.fields)
+            if at_least_one:
+                yield pa.RecordBatch.from_pylist([], reader.schema), {}

@@ -1,0 +1,71 @@
+"""Writing rows back out with a column added, in the format that the file's name asks for."""
+
+import itertools
+import os
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from cctl_tf import files
+from cctl_tf.data import cells, readers, sql
+from cctl_tf.data.tables import Table
+from cctl_tf.errors import UserError
+from cctl_tf.schema import fold_name
+from cctl_tf.settings import Reading
+
+
+def _format(output: str) -> str:
+    kind = readers.format_of(output, Reading())
+    if kind not in ("csv", "json", "parquet") or output.lower().endswith((".bz2", ".xz")) or files.gfile.isdir(output):
+        raise UserError(f"{output}: the output must be a .csv, .tsv, .jsonl or .parquet file; text may add .gz or .zst")
+    return kind
+
+
+def kept_columns(tables: list[Table], output: str, added: str, separator: str) -> list[dict[str, str]]:
+    """For each table, SQL for the columns of all of them. A column named as the `added` one becomes input_<name>."""
+    kind = _format(output)
+    found = [{fold_name(cell.name): cell for cell in table.own} for table in tables]
+    kept: list[dict[str, str]] = [{} for _ in tables]
+    for key in dict.fromkeys(key for own in found for key in own):
+        present = [own[key] for own in found if key in own]
+        name = present[0].name
+        while fold_name(name) == added or (name != present[0].name and any(fold_name(name) in own for own in found)):
+            name = f"input_{name}"
+        alike = len(present) == len(found) and len({(cell.type, cell.element) for cell in present}) == 1
+        for own, columns in zip(found, kept, strict=True):
+            if not (cell := own.get(key)):
+                columns[name] = "NULL::VARCHAR"
+            elif alike and cell.type not in ("json", "blob") and cell.element != "blob" and kind != "csv":
+                columns[name] = cell.value
+            else:
+                columns[name] = cells.as_delimited(cell, separator)
+    return kept
+
+
+def write(db: sql.Database, batches: Iterator[pa.RecordBatch], output: str) -> int:
+    """Replaces `output` only once every row is written. Returns how many there were."""
+    kind, name, failure = _format(output), output.lower(), list[BaseException]()
+    options = "FORMAT parquet"
+    if kind != "parquet":
+        codec = {".gz": "gzip", ".zst": "zstd"}.get(os.path.splitext(name)[1], "none")
+        options = f"FORMAT {kind}, COMPRESSION {codec}" + (", DELIMITER '\t'" if ".tsv" in name else "")
+
+    def watched() -> Iterator[pa.RecordBatch]:
+        """DuckDB would wrap an error of ours in one of its own."""
+        try:
+            yield from batches
+        except BaseException as error:
+            failure.append(error)
+
+    first = next(batches)
+    with files.replacing(output) as partial:
+        local = db.scratch("output") if files.is_remote(output) else os.path.abspath(partial)
+        connection = db.connection.cursor()
+        connection.register("scored", pa.RecordBatchReader.from_batches(first.schema, itertools.chain([first], watched())))
+        with sql.blaming(output):
+            (count,) = connection.execute(f"COPY scored TO {sql.text(local)} ({options})").fetchall()[0]
+        if failure:
+            raise failure[0]
+        if files.is_remote(output):
+            files.gfile.copy(local, partial)
+    return int(count)

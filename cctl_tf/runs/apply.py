@@ -1,0 +1,100 @@
+"""Applying a finished run to files of rows: predict, weights and evaluate."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from cctl_tf import files
+from cctl_tf.data import cells, readers, sql, staging, writers
+from cctl_tf.data.encoding import fingerprint
+from cctl_tf.data.requests import Request
+from cctl_tf.errors import UserError
+from cctl_tf.evaluation import metrics
+from cctl_tf.runs.folder import MODEL, Run
+from cctl_tf.schema import SOURCE
+from cctl_tf.serving.models import Trained
+from cctl_tf.serving.scoring import DESCRIPTION, Export, live_version
+from cctl_tf.settings import Logs, Reading, from_dict
+
+
+def load(model: files.PathLike) -> Export:
+    """The newest export of a run folder or under a base path, or one version's folder."""
+    folder = os.fspath(model)
+    if files.gfile.exists(os.path.join(folder, DESCRIPTION)):
+        return Export(folder)
+    found = live_version(os.path.join(folder, "export")) or live_version(folder)
+    if not found:
+        Run(folder).metrics()  # Says what is wrong with a folder that is no finished run.
+        raise UserError(f"{folder} has no export; make one with `cctl-tf export`")
+    return Export(found)
+
+
+def predict(model: files.PathLike, input: files.PathLike, output: files.PathLike, reading: Reading | None = None) -> int:
+    """Writes the input's rows, in order, plus `score`. Returns how many there were."""
+    export = load(model)
+    description = export.description
+    request = Request(description.fields, description.ids, Logs(**description.logs, reading=reading or Reading()))
+    return _annotate(request, os.fspath(input), os.fspath(output), "score", export)
+
+
+def weights(model: files.PathLike, input: files.PathLike, output: files.PathLike, reading: Reading | None = None) -> int:
+    """Writes source rows, in order, plus the selector's `weight`, whichever model was exported."""
+    run = Run(model)
+    run.metrics()
+    settings, data = run.settings(), run.data()
+    if settings.transfer.rows != "selected":
+        raise UserError(f"{run.folder} was trained by {settings.method}, which has no selector; use cctl or paper")
+    selector, encoder = Trained(data, settings, run.checkpoints(MODEL), SOURCE), data.encoder(SOURCE, serving=True)
+    logs = dataclasses.replace(from_dict(Logs, data.manifest.origin["logs"]), reading=reading or Reading())
+    request = Request(data.manifest.inputs(SOURCE), data.manifest.ids[SOURCE], logs, logs.renames())
+    return _annotate(request, os.fspath(input), os.fspath(output), "weight", lambda raw: selector(encoder(raw)))
+
+
+def evaluate(model: files.PathLike, input: files.PathLike, reading: Reading | None = None) -> dict[str, float | None]:
+    """AUC, GAUC by user, log loss and predicted ÷ observed of an export, on labelled target rows."""
+    export = load(model)
+    description = export.description
+    logs = Logs(**description.logs, reading=reading or Reading())
+    request, user = Request(description.fields, description.ids, logs), description.ids.get("user")
+    parts = []
+    with sql.Database() as db:
+        for table in request.open(db, os.fspath(input)):
+            weight = table.find(logs.weight) if logs.weight else None
+            outcome = {
+                "label": cells.label(table.need(logs.label), logs.label_threshold),
+                "weight": cells.weight(weight) if weight else "1::DOUBLE",
+            }
+            for rows, raw in request.batches(table, outcome, staging.in_domain(table, "test", logs)):
+                users = fingerprint(raw[user]).numpy() if user else np.zeros(len(rows), int)
+                parts.append((rows["label"].to_numpy(False), rows["weight"].to_numpy(), users, export(raw)))
+    if not parts:
+        raise UserError(f"{input}: there are no target rows")
+    *columns, score = map(np.concatenate, zip(*parts, strict=True))
+    found = metrics.measure(metrics.Outcomes(*columns).undo_sampling(logs.negative_rate), score)
+    return found if user else found | {"gauc": None}
+
+
+def _annotate(
+    request: Request, spec: str, output: str, name: str, function: Callable[[Mapping[str, Any]], np.ndarray]
+) -> int:
+    reading = request.logs.reading
+    inputs = [path for given in (spec, reading.user_table, reading.item_table) if given for path in readers.expand(given)]
+    if os.path.realpath(output) in map(os.path.realpath, inputs):
+        raise UserError(f"{output} is also an input; choose another --output")
+    with sql.Database() as db:
+        tables = request.open(db, spec)
+        kept = writers.kept_columns(tables, output, name, request.logs.list_separator)
+
+        def annotated() -> Iterator[pa.RecordBatch]:
+            for table, columns in zip(tables, kept, strict=True):
+                # Stand-in names keep the file's columns apart from the staged ones.
+                own = {f"own {place}": value for place, value in enumerate(columns.values())}
+                for rows, raw in request.batches(table, own, at_least_one=True):
+                    values = function(raw) if len(rows) else np.zeros(0, np.float32)
+                    yield pa.record_batch([*rows.select(list(own)).columns, pa.array(values)], [*columns, name])
+
+        return writers.write(db, annotated(), output)

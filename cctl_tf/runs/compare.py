@@ -1,0 +1,102 @@
+"""Several methods and seeds on the same prepared data."""
+
+import csv
+import dataclasses
+import gc
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cctl_tf import files
+from cctl_tf.errors import UserError
+from cctl_tf.evaluation import intervals, metrics
+from cctl_tf.report import words
+from cctl_tf.runs import findings
+from cctl_tf.runs.folder import Run, identity
+from cctl_tf.runs.train import Say, finish, take_data
+from cctl_tf.settings import Logs, Settings
+from cctl_tf.training.devices import Devices
+from cctl_tf.training.loop import Job, fit
+
+BASELINE = "target_only"
+
+
+def compare(
+    logs: Logs | files.PathLike,
+    output_dir: files.PathLike,
+    methods: Mapping[str, Settings],
+    seeds: Sequence[int] = (0, 1, 2),
+    *,
+    say: Say | None = None,
+) -> list[dict[str, Any]]:
+    """Trains each method with each seed, and writes comparison.csv and report.html. It resumes like `train`.
+
+    Args:
+        methods: Settings by name. "target_only" is the baseline, and is added from the first if it is missing.
+            A method with a control falls back on the baseline of its seed just as `train` would.
+
+    Returns:
+        A row for each method: its mean AUC, and its gain over the baseline with a 95% interval.
+    """
+    if not methods or not seeds:
+        raise UserError("compare needs at least one method and one seed")
+    run, (lead, first), tell = Run(output_dir), next(iter(methods.items())), say or (lambda _: None)
+    methods, seeds = dict(methods) | {BASELINE: methods.get(BASELINE, first.target_only())}, list(dict.fromkeys(seeds))
+    wanted: dict[str, Any] = {"command": "compare", "--methods": list(methods), "--seeds": seeds}
+    for name, settings in methods.items():
+        wanted |= identity(settings, f"{name}: ")
+    with files.locked(run.folder):
+        run.claim(wanted, first)
+        take_data(run, logs, first)
+        if run.finished:
+            table = list(files.read_json(run.path("metrics.json"))["comparison"])
+            tell(f"{run.folder} is already finished; nothing was changed.\n\n{words.comparison(table)}")
+            return table
+        data, devices = run.data(), Devices("single")
+        tell(words.data_summary(data.manifest.summary))
+        held_out = findings.HeldOut(data)
+        scored: dict[str, list[findings.Scored]] = {name: [] for name in methods}
+        for seed in seeds:
+            for name, settings in methods.items():
+                own, label = dataclasses.replace(settings, seed=seed), f"{name}-{seed}"
+                fit(Job(data, own, run.checkpoints(label), run.path("tensorboard", label)), devices, bool(say))
+                scored[name].append(findings.Scored.of(held_out, own, run.checkpoints(label)))
+                gc.collect()
+
+        table = [_row(name, held_out, scored[name], scored[BASELINE]) for name in methods]
+        writer = csv.DictWriter(text := io.StringIO(), list(table[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(table)
+        files.write_text(run.path("comparison.csv"), text.getvalue())
+        found = findings.gather(held_out, scored[lead][0], scored[BASELINE][0] if lead != BASELINE else None)
+        finish(run, found | {"comparison": table}, first)
+        tell(f"{words.comparison(table)}\n\nReport: {run.path('report.html')}")
+        return table
+
+
+def _row(
+    name: str, held_out: findings.HeldOut, trained: list[findings.Scored], baselines: list[findings.Scored]
+) -> dict[str, Any]:
+    split = held_out.verdict_split
+    chosen = [
+        findings.choose(held_out, model, baseline if model.settings.transfer.control else None)
+        for model, baseline in zip(trained, baselines, strict=True)
+    ]
+    outcomes, scores = held_out.outcomes[split], [model.scores[split] for model in chosen]
+    measured = [metrics.measure(outcomes, score) for score in scores]
+    gain = intervals.difference(outcomes, scores, [baseline.scores[split] for baseline in baselines])
+    assert gain
+    aucs, losses = (np.array([found[key] for found in measured]) for key in ("auc", "log_loss"))
+    return {
+        "method": name,
+        "rows": split,
+        "seeds": len(chosen),
+        "auc": float(aucs.mean()),
+        "auc_sd": float(aucs.std(ddof=1)) if len(aucs) > 1 else 0.0,
+        "log_loss": float(losses.mean()),
+        "gain": gain.value,
+        "gain_low": gain.low,
+        "gain_high": gain.high,
+    }

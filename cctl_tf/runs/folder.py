@@ -1,0 +1,99 @@
+"""A run folder, and whether a command may work in it."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from typing import Any, Final
+
+from cctl_tf import files
+from cctl_tf.data import origin
+from cctl_tf.data.prepared import Prepared
+from cctl_tf.errors import UserError
+from cctl_tf.settings import Logs, Settings, bindings, from_dict
+from cctl_tf.training.checkpoints import Checkpoints
+
+FORMAT: Final = 1
+MODEL: Final = "model"
+CONTROL: Final = "control"
+_MAY_CHANGE = ("Schedule.checkpoint_seconds",)
+
+
+def models(settings: Settings) -> dict[str, Settings]:
+    """The models that a run trains."""
+    control = settings.transfer.control and settings.uses_source
+    return {MODEL: settings} | ({CONTROL: settings.target_only()} if control else {})
+
+
+def identity(settings: Settings, prefix: str = "") -> dict[str, Any]:
+    return {prefix + name: value for name, value in bindings(settings).items() if name not in _MAY_CHANGE}
+
+
+class Run:
+    """The folder of a `train` or `compare` command. It is finished once it has metrics.json."""
+
+    def __init__(self, folder: files.PathLike) -> None:
+        self.folder = os.fspath(folder)
+
+    def path(self, *names: str) -> str:
+        return os.path.join(self.folder, *names)
+
+    @property
+    def finished(self) -> bool:
+        return bool(files.gfile.exists(self.path("metrics.json")))
+
+    def record(self) -> dict[str, Any]:
+        return dict(files.read_json(self.path("run.json"), FORMAT))
+
+    def metrics(self) -> dict[str, Any]:
+        """Of a finished `train` command."""
+        if not files.gfile.exists(self.path("run.json")):
+            raise UserError(f"{self.folder} is not a run folder: it has no run.json")
+        if self.record()["identity"]["command"] != "train":
+            raise UserError(f"{self.folder} holds a comparison, which exports no model; run train")
+        if not self.finished:
+            raise UserError(f"{self.folder} is unfinished; run its train command again to resume it")
+        return dict(files.read_json(self.path("metrics.json")))
+
+    def settings(self) -> Settings:
+        return from_dict(Settings, self.record()["settings"])
+
+    def digest(self) -> str:
+        both = self.record()["identity"], self.data().manifest.origin["identity"]
+        return hashlib.sha256(json.dumps(both).encode()).hexdigest()[:16]
+
+    def data(self, refit: bool = False) -> Prepared:
+        return Prepared(self.path("refit-data" if refit else "data"))
+
+    def checkpoints(self, name: str, refit: bool = False) -> Checkpoints:
+        return Checkpoints(self.path("checkpoints", f"{name}-refit" if refit else name))
+
+    def claim(self, wanted: Mapping[str, Any], settings: Settings) -> None:
+        """Starts a run, or makes sure that the one here is the same. Until it has data, it holds nothing to lose."""
+        found = files.entries(self.folder)
+        if found and "run.json" not in found:
+            raise UserError(f"{self.folder} is neither empty nor a run folder. Choose another --output_dir")
+        if "data" in found:
+            if changed := origin.difference(self.record()["identity"], dict(wanted)):
+                raise UserError(f"{self.folder} holds another run: {changed}. Choose another --output_dir")
+        else:
+            record = {"format": FORMAT, "identity": wanted, "settings": dataclasses.asdict(settings)}
+            files.write_json(self.path("run.json"), record)
+
+    def adopt(self, data: Prepared, settings: Settings) -> Prepared:
+        """Takes in data that `prepare` wrote elsewhere: by hard links where that works, else by copying."""
+        if changed := origin.difference(data.manifest.origin["identity"], bindings(settings.preparation)):
+            raise UserError(f"{data.folder} was prepared with other settings: {changed}")
+        if not files.gfile.exists(self.path("data")):
+            with files.replacing(self.path("data")) as partial:
+                files.copy_folder(data.folder, partial, link=True)
+        if changed := origin.difference(self.data().manifest.origin["identity"], data.manifest.origin["identity"]):
+            raise UserError(f"{self.folder} holds a run on other data: {changed}. Choose another --output_dir")
+        return self.data()
+
+    def write_config(self, settings: Settings) -> None:
+        """Every value in force, so that `train --gin_file=config.gin` repeats the run."""
+        logs = from_dict(Logs, self.data().manifest.origin["logs"])
+        lines = (f"{name} = {value!r}\n" for name, value in (bindings(logs) | bindings(settings)).items())
+        files.write_text(self.path("config.gin"), "".join(lines))

@@ -1,0 +1,119 @@
+"""Exporting a run's model, checking it, and publishing it under a base path."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cctl_tf import files
+from cctl_tf.data import records
+from cctl_tf.data.encoding import PADDING, raw_tensors
+from cctl_tf.evaluation import intervals, metrics
+from cctl_tf.evaluation.calibration import Calibration
+from cctl_tf.runs.folder import Run, models
+from cctl_tf.schema import TARGET
+from cctl_tf.serving import signatures
+from cctl_tf.serving.models import Trained
+from cctl_tf.serving.scoring import DESCRIPTION, Description, Export, live_version
+from cctl_tf.settings import Serving
+from cctl_tf.training.loop import outcomes
+
+_TOLERANCE = {"float32": 1e-4, "mixed_bfloat16": 5e-2}
+_CLEARLY_WORSE_AUC = 0.002  # Behind by more than this, with the whole interval below zero.
+_CLEARLY_WORSE_LOSS = 1.25
+
+
+def export(
+    model: files.PathLike, export_dir: files.PathLike | None = None, serving: Serving | None = None
+) -> dict[str, Any]:
+    """Exports a finished run once more, as its next version.
+
+    Args:
+        export_dir: A base path to publish under as well, unless the version that is live there is clearly better.
+        serving: In place of the run's own settings for the export.
+
+    Returns:
+        The "export" folder and, with `export_dir`, the "published" folder (None if held back) and a "note".
+    """
+    run = Run(model)
+    found = run.metrics()
+    with files.locked(run.folder):
+        return export_run(run, found, export_dir, serving or run.settings().serving, again=True)
+
+
+def export_run(
+    run: Run, found: Mapping[str, Any], export_dir: files.PathLike | None, serving: Serving, again: bool
+) -> dict[str, Any]:
+    """Unless `again`, a version that this run wrote before it was interrupted is kept rather than doubled."""
+    folder = live_version(run.path("export"))
+    if again or not folder:
+        folder = _next_version(run.path("export"))
+        with files.replacing(folder) as partial:
+            _write(run, found, serving, partial)
+    if export_dir is None:
+        return {"export": folder}
+    with files.locked(base := os.fspath(export_dir)):
+        live = live_version(base)
+        ours = live and files.gfile.exists(os.path.join(live, DESCRIPTION))
+        if live and ours and not again and Description.read(live).run == run.digest():
+            return {"export": folder, "published": live, "note": ""}
+        worse, note = _against_live(run, found, live) if live and ours else (False, "")
+        if worse:
+            return {"export": folder, "published": None, "note": note}
+        with files.replacing(published := _next_version(base)) as partial:
+            files.copy_folder(folder, partial)
+        note = f"{live} is not an export of cctl-tf, so it was not compared." if live and not ours else note
+        return {"export": folder, "published": published, "note": note}
+
+
+def _next_version(base: str) -> str:
+    live = live_version(base)
+    return os.path.join(base, str(int(os.path.basename(live)) + 1 if live else 1))
+
+
+def _write(run: Run, found: Mapping[str, Any], serving: Serving, folder: str) -> None:
+    name, refit = found["exported"], bool(found["refit"])
+    data, checkpoints, settings = run.data(refit), run.checkpoints(name, refit), models(run.settings())[name]
+    calibration = Calibration(**(found["refit"] or found["models"][name])["calibration"])
+    trained, manifest, progress = Trained(data, settings, checkpoints), data.manifest, checkpoints.progress()
+    assert progress
+    signatures.save(trained, calibration, serving.histories, folder)
+    columns = [{key: getattr(f, key) for key in ("name", "kind", "token", "width")} for f in manifest.inputs(TARGET)]
+    kept = ("label", "label_threshold", "weight", "list_separator", "negative_rate", "domain_column", "target_values")
+    logs = {key: manifest.origin["logs"][key] for key in kept}
+    description = Description(columns, manifest.ids[TARGET], logs, run.digest())
+    files.write_json(os.path.join(folder, DESCRIPTION), dataclasses.asdict(description))
+
+    rows = records.take(data.steering_rows(), np.arange(len(progress.witness)))
+    logits = np.array(progress.witness)
+    if not serving.histories:  # The trainer scored with histories, so the same weights score again without them.
+        for field in manifest.fields[TARGET]:
+            if field.derived:
+                rows["ids"][:, manifest.cells(TARGET, field.name)] = PADDING
+        logits = trained(rows)
+    del trained
+    served = Export(folder)(raw_tensors(data.raw_rows("valid", rows["row"]), description.fields))
+    if not (gap := np.abs(served - calibration(logits)).max()) <= _TOLERANCE[settings.network.precision]:
+        raise RuntimeError(f"the export's scores differ from the trainer's by {gap:.2g}, so it was not published")
+
+
+def _against_live(run: Run, found: Mapping[str, Any], live: str) -> tuple[bool, str]:
+    """Whether the run's model, before any refit, is clearly worse on its validation rows, and a sentence on it."""
+    data, name, theirs = run.data(), found["exported"], Export(live)
+    kinds = {(field.name, field.kind) for field in data.manifest.inputs(TARGET)}
+    if not {(field.name, field.kind) for field in theirs.description.fields} <= kinds:
+        return False, f"{live} takes other columns, so it was not compared."
+    rows = data.steering_rows()
+    trained = Trained(data, models(run.settings())[name], run.checkpoints(name))
+    new = Calibration(**found["models"][name]["calibration"])(trained(rows))
+    old = theirs(raw_tensors(data.raw_rows("valid", rows["row"]), theirs.description.fields))
+    held = outcomes(rows).undo_sampling(data.manifest.origin["logs"]["negative_rate"])
+    gap, losses = intervals.difference(held, [new], [old]), [metrics.log_loss(held, score) for score in (new, old)]
+    assert gap
+    worse = (gap.high < 0 and gap.value < -_CLEARLY_WORSE_AUC) or losses[0] > _CLEARLY_WORSE_LOSS * losses[1]
+    return worse, (
+        f"Against {live} on today's validation rows: AUC {gap.value:+.4f} ({gap.low:+.4f} to {gap.high:+.4f}), "
+        f"log loss {losses[0]:.4f} against {losses[1]:.4f}."
+    )

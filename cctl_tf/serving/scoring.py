@@ -1,0 +1,67 @@
+"""Finding an export and scoring through it."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any, Final
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+from cctl_tf import files
+from cctl_tf.data.manifest import Field
+from cctl_tf.errors import UserError
+from cctl_tf.serving.signatures import DEFAULT, SCORE, argument_name
+
+FORMAT: Final = 1
+DESCRIPTION: Final = "assets.extra/cctl_tf.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """What it takes to read files of rows for an export. Serving itself does not need it.
+
+    Attributes:
+        columns: The name, kind, token and width of each input.
+        ids: The user and item id columns.
+        logs: How the training logs gave their label, weight and so on.
+        run: Tells which run this came from.
+    """
+
+    columns: list[dict[str, Any]]
+    ids: dict[str, str]
+    logs: dict[str, Any]
+    run: str
+    format: int = FORMAT
+
+    @property
+    def fields(self) -> list[Field]:
+        return [Field(**column) for column in self.columns]
+
+    @classmethod
+    def read(cls, folder: str) -> "Description":
+        if not files.gfile.exists(path := os.path.join(folder, DESCRIPTION)):
+            raise UserError(f"{folder} is not an export of cctl-tf: it has no {DESCRIPTION}")
+        return cls(**files.read_json(path, FORMAT))
+
+
+def live_version(base: str) -> str | None:
+    """The folder that TF Serving would serve from a base path."""
+    names = [name for name in files.entries(base) if name.isdecimal()]
+    return os.path.join(base, max(names, key=int)) if names else None
+
+
+class Export:
+    """An export's `serving_default`: from raw columns to scores."""
+
+    def __init__(self, folder: str) -> None:
+        self.description = Description.read(folder)
+        try:
+            self._loaded = tf.saved_model.load(folder)
+        except (tf.errors.OpError, OSError, ValueError, IndexError, DecodeError) as error:
+            raise UserError(f"{folder}: the export is damaged: {str(error).strip().splitlines()[0][:300]}") from error
+
+    def __call__(self, raw: Mapping[str, tf.Tensor]) -> np.ndarray:
+        arguments = {argument_name(field.name): raw[field.name] for field in self.description.fields}
+        return self._loaded.signatures[DEFAULT](**arguments)[SCORE].numpy()
