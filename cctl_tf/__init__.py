@@ -1,10 +1,10 @@
 """Cross-domain click prediction that learns which source rows help.
 
-    import cctl_tf
+import cctl_tf
 
-    logs = cctl_tf.Logs(source="feed.csv", target="shop.csv", label="click", user="user_id", item="item_id")
-    cctl_tf.train(logs, "run")
-    cctl_tf.predict("run", "candidates.csv", "scored.csv")
+logs = cctl_tf.Logs(source="feed.csv", target="shop.csv", label="click", user="user_id", item="item_id")
+cctl_tf.train(logs, "run")
+cctl_tf.predict("run", "candidates.csv", "scored.csv")
 """
 
 import importlib

@@ -235,8 +235,10 @@ def from_dict(cls: Any, values: dict[str, Any]) -> Any:
 
 def bindings(section: Any) -> dict[str, Any]:
     """Every value in `Logs` or `Settings`, under its gin name."""
-    found = {}
+    found: dict[str, Any] = {}
     for field in dataclasses.fields(section):
         value = getattr(section, field.name)
-        found |= bindings(value) if dataclasses.is_dataclass(value) else {f"{type(section).__name__}.{field.name}": value}
+        found |= (
+            bindings(value) if dataclasses.is_dataclass(value) else {f"{type(section).__name__}.{field.name}": value}
+        )
     return found

@@ -9,7 +9,9 @@ from cctl_tf.cli.runtime import say, start_tensorflow
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--output_dir", default="cctl-demo", metavar="RUN", help="The run folder; cctl-demo by default.")
+    parser.add_argument(
+        "--output_dir", default="cctl-demo", metavar="RUN", help="The run folder; cctl-demo by default."
+    )
     shared.add_method(parser)
     shared.add_gin(parser)
 

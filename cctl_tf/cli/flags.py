@@ -31,7 +31,9 @@ def add_logs(parser: argparse.ArgumentParser, prepared: bool = True) -> None:
 
 def add_gin(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("settings")
-    group.add_argument("--gin_file", action="append", default=[], metavar="F", help="A gin file, or a packaged one's name.")
+    group.add_argument(
+        "--gin_file", action="append", default=[], metavar="F", help="A gin file, or a packaged one's name."
+    )
     group.add_argument("--gin_param", action="append", default=[], metavar="B", help="A binding: Schedule.passes=3.")
 
 
@@ -44,12 +46,14 @@ def add_model(parser: argparse.ArgumentParser, rows: str, output: str | None = N
     parser.add_argument("--model", required=True, metavar="RUN", help="A run folder.")
     parser.add_argument("--input", required=True, metavar="FILES", help=f"{rows}: files, globs or folders.")
     if output:
-        parser.add_argument("--output", required=True, metavar="FILE", help=f"{output}: .csv, .tsv, .jsonl or .parquet.")
+        parser.add_argument(
+            "--output", required=True, metavar="FILE", help=f"{output}: .csv, .tsv, .jsonl or .parquet."
+        )
     add_reading(parser)
 
 
 def reading(flags: argparse.Namespace) -> Reading:
-    return Reading(**{field.name: getattr(flags, field.name, field.default) for field in dataclasses.fields(Reading)})
+    return Reading(**{name: value for name, value in vars(flags).items() if name in Reading.__dataclass_fields__})
 
 
 def configure(flags: argparse.Namespace, method: str | None = None) -> tuple[Logs, Settings]:

@@ -26,7 +26,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parsers = {}
     for module in COMMANDS:
         name, text = module.__name__.rpartition(".")[2], module.__doc__
-        parsers[name] = commands.add_parser(name, help=text, description=text, allow_abbrev=False, usage="%(prog)s [flags]")
+        parsers[name] = commands.add_parser(
+            name, help=text, description=text, allow_abbrev=False, usage="%(prog)s [flags]"
+        )
         parsers[name].set_defaults(run=module.run)
         module.add_flags(parsers[name])
     if len(argv) > 1 and argv[1] in parsers:  # A misspelt flag is the likely cause of a missing one, so it comes first.

@@ -4,6 +4,8 @@ import logging
 import os
 import sys
 
+from absl import logging as absl_logging
+
 
 def start_tensorflow() -> None:
     """Its first lines are written straight to the error stream before any setting is read, so that is closed off."""
@@ -18,8 +20,8 @@ def start_tensorflow() -> None:
     finally:
         os.dup2(errors, 2)
         os.close(errors)
-    for name in ("tensorflow", "absl"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    logging.getLogger("tensorflow").setLevel(logging.ERROR)
+    absl_logging.set_verbosity(absl_logging.ERROR)
 
 
 def say(text: str) -> None:

@@ -9,7 +9,9 @@ from cctl_tf.settings import STRATEGIES
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--output_dir", required=True, metavar="RUN", help="The run folder. An unfinished one is resumed.")
+    parser.add_argument(
+        "--output_dir", required=True, metavar="RUN", help="The run folder. An unfinished one is resumed."
+    )
     shared.add_method(parser)
     parser.add_argument("--warm_start", metavar="RUN", help="A finished run to go on from, with newer logs alone.")
     parser.add_argument("--refit", action="store_true", help="In the end, train on the held-out rows too.")

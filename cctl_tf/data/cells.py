@@ -68,7 +68,9 @@ def as_text(cell: Cell) -> str:
         return f"decode({value})"
     if cell.is_number and not cell.is_integer:
         whole = f"TRY_CAST({value} AS HUGEINT)"
-        return f"CASE WHEN isnan({value}) THEN NULL WHEN {whole} = {value} THEN {whole}::VARCHAR ELSE {value}::VARCHAR END"
+        return (
+            f"CASE WHEN isnan({value}) THEN NULL WHEN {whole} = {value} THEN {whole}::VARCHAR ELSE {value}::VARCHAR END"
+        )
     return f"{value}::VARCHAR"
 
 
@@ -162,7 +164,9 @@ def vector(cell: Cell, separator: str, length: int | None) -> Parsed:
 def label(cell: Cell, threshold: float | None) -> Parsed:
     value = number(cell).value
     if threshold is not None:
-        return Parsed(cell, f"{value} >= {threshold}", ((f"NOT coalesce(isfinite({value}), false)", "is not a rating"),))
+        return Parsed(
+            cell, f"{value} >= {threshold}", ((f"NOT coalesce(isfinite({value}), false)", "is not a rating"),)
+        )
     value = f"coalesce({value}, CASE lower(trim({as_text(cell)})) WHEN 'yes' THEN 1 WHEN 'no' THEN 0 END)"
     reason = "is not 0, 1, true or false; for a rating, give --label_threshold"
     return Parsed(cell, f"{value} = 1", ((f"coalesce({value}, -1) NOT IN (0, 1)", reason),))

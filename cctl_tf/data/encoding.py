@@ -82,7 +82,7 @@ class Encoder(tf.Module):
         self._manifest, self._domain = manifest, domain
         self._tables = {}
         for key, texts in ids.items():
-            buckets = 2 ** (int(len(texts) / 0.8) + 1).bit_length()
+            buckets = 2 ** (int(len(texts) / 0.8) + 2).bit_length()
             table = tf.lookup.experimental.DenseHashTable(tf.int64, tf.int32, 0, -1, -2, initial_num_buckets=buckets)
             for start in range(0, len(texts), 2**20):
                 chunk = texts[start : start + 2**20]
@@ -108,7 +108,9 @@ class Encoder(tf.Module):
                 encoded[field.name] = tf.fill([1, field.width], PADDING)
         parts = {"ids": [tf.zeros([rows, 0], tf.int32)], "numbers": [tf.zeros([rows, 0])]}
         for field in manifest.fields[self._domain]:
-            parts["numbers" if field.is_number else "ids"].append(tf.broadcast_to(encoded[field.name], [rows, field.width]))
+            parts["numbers" if field.is_number else "ids"].append(
+                tf.broadcast_to(encoded[field.name], [rows, field.width])
+            )
         return {name: tf.concat(columns, axis=1) for name, columns in parts.items()}
 
     def encode(self, field: Field, values: tf.Tensor) -> tf.Tensor:
@@ -131,7 +133,9 @@ class Encoder(tf.Module):
             place += field.width - tf.searchsorted(row, row, side="right")
         fits = tf.where((place >= 0) & (place < field.width))[:, 0]
         where = tf.gather(tf.stack([tf.cast(row, tf.int32), place], axis=1), fits)
-        return tf.tensor_scatter_nd_update(tf.fill([tf.size(values), field.width], PADDING), where, tf.gather(index, fits))
+        return tf.tensor_scatter_nd_update(
+            tf.fill([tf.size(values), field.width], PADDING), where, tf.gather(index, fits)
+        )
 
     def _tidy(self, texts: tf.Tensor) -> tf.Tensor:
         return tf.strings.regex_replace(texts, cells.UNTIDY_ID, cells.TIDY_ID) if self._manifest.tidy_ids else texts

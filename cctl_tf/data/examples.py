@@ -52,7 +52,9 @@ def to_parquet(file: str, types: dict[str, str], parquet: str, limit: int | None
     with blaming(file), pq.ParquetWriter(parquet, schema) as writer:
         for batch in records([file], file).take(limit or -1).batch(16384):
             columns = {
-                name: pa.ListArray.from_arrays(cells.row_splits.numpy(), pa.array(cells.values.numpy(), arrow[types[name]]))
+                name: pa.ListArray.from_arrays(
+                    cells.row_splits.numpy(), pa.array(cells.values.numpy(), arrow[types[name]])
+                )
                 for name, cells in tf.io.parse_example(batch, spec).items()
             }
             several |= {name for name, cells in columns.items() if pc.max(cells.value_lengths()).as_py() > 1}

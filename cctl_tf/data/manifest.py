@@ -110,7 +110,7 @@ class Manifest:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Manifest":
-        nested = {
+        nested: dict[str, Any] = {
             "fields": {domain: [Field(**field) for field in fields] for domain, fields in values["fields"].items()},
             "vocabularies": {key: Vocabulary(**value) for key, value in values["vocabularies"].items()},
             "splits": {name: Split(**value) for name, value in values["splits"].items()},

@@ -131,6 +131,6 @@ class Prepared:
 
     @contextlib.contextmanager
     def _blaming(self, split: str) -> Iterator[None]:
-        paths = self.manifest.streams.get(split, {}).get("files", [self.path(split) + "-*.tfrecord"])
-        with examples.blaming(paths[0] if len(paths) == 1 else os.path.commonprefix(paths) + "*"):
+        streamed = self.manifest.origin["logs"][split] if split in self.manifest.streams else ""
+        with examples.blaming(streamed or f"{self.path(split)}-*.tfrecord"):
             yield

@@ -98,7 +98,9 @@ def shuffled(prefix: str, split: Split, widths: Mapping[str, int], seed: int, st
     def read(path: tf.Tensor, seed: tf.Tensor, skip: tf.Tensor) -> Batch:
         batch = read_shard(path, widths, TRAINING_COLUMNS)
         order = tf.raw_ops.StatelessShuffle(
-            value=tf.range(tf.size(batch["label"])), key=tf.cast(seed[:1], tf.uint64), alg=1,
+            value=tf.range(tf.size(batch["label"])),
+            key=tf.cast(seed[:1], tf.uint64),
+            alg=1,
             counter=tf.cast([0, seed[1]], tf.uint64),
         )[skip:]
         return {name: tf.gather(column, order) for name, column in batch.items()}

@@ -37,7 +37,10 @@ class Request:
     def batches(
         self, table: tables.Table, others: Mapping[str, Parsed | str], keep: str = "true", at_least_one: bool = False
     ) -> Iterator[tuple[pa.RecordBatch, dict[str, tf.Tensor]]]:
-        """Rows with the `others` columns, and their fields as tensors. `at_least_one` yields a batch even of no rows."""
+        """Rows with the `others` columns, and their fields as tensors.
+
+        With `at_least_one`, a file of no rows yields one empty batch.
+        """
         separator = self.logs.list_separator
         features = {staged_name(f.name): table.feature(f.name, f.kind, separator, f.width) for f in self.fields}
         with table.selecting(features | dict(others), keep) as query:

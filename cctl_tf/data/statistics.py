@@ -50,12 +50,16 @@ class Tally:
         lift = (self.clicks - rate * self.rows) / (self.rows * rate * (1 - rate) + 1)
         typical = self.company.sum(axis=0, dtype=float) / np.maximum(self.rows.sum(axis=0, dtype=float), 1)
         company = (self.company - typical.astype(np.float32) * self.rows) / (self.rows + 2)
-        found = np.stack([np.arcsinh(lift).T, np.log1p(self.rows).T / 4, (self.effect + self.borrowed).T, company.T / 2], -1)
+        found = np.stack(
+            [np.arcsinh(lift).T, np.log1p(self.rows).T / 4, (self.effect + self.borrowed).T, company.T / 2], -1
+        )
         found[:, 0] = 0  # Missing ids have nothing in common with the unknown ones that share their index.
         return found
 
     def rate(self) -> np.ndarray:
-        return ((self.clicks.sum(axis=0, dtype=float) + 0.5) / (self.rows.sum(axis=0, dtype=float) + 1)).astype(np.float32)
+        return ((self.clicks.sum(axis=0, dtype=float) + 0.5) / (self.rows.sum(axis=0, dtype=float) + 1)).astype(
+            np.float32
+        )
 
     def sums(self) -> np.ndarray:
         return np.stack([getattr(self, name)[:, 0] for name in SUMS], axis=1)
@@ -113,7 +117,7 @@ def tally(
             weights = tf.gather(views, fold_of(batch["position"], folds)) * batch["weight"][:, None]
             yield batch["ids"], batch["label"][:, None], weights
 
-    named = [name for token in ("item", "user") if (name := manifest.ids[domain].get(token)) in tallies]
+    named = [name for name in reversed(manifest.ids[domain].values()) if name in tallies]
     with tf.device("CPU"):
         lent = [source[name].effect if name in source else None for name in named]
         _fit_effects([tallies[name] for name in named], lent, viewed)

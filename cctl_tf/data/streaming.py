@@ -52,7 +52,9 @@ def decode(
         elif field.kind == "numeric":
             raw[field.name] = _as_numbers(feature, 1)[:, 0]
         else:
-            rows = tf.raw_ops.RaggedTensorToSparse(rt_nested_splits=[feature.row_splits], rt_dense_values=feature.values)
+            rows = tf.raw_ops.RaggedTensorToSparse(
+                rt_nested_splits=[feature.row_splits], rt_dense_values=feature.values
+            )
             raw[field.name] = tf.strings.unsorted_segment_join(
                 _as_text(feature.values), rows.sparse_indices[:, 0], tf.size(serialized), separator
             )
@@ -68,7 +70,9 @@ def describe(spec: str, logs: Logs, domain: str, fields: list[Field]) -> dict[st
     def feature(name: str) -> str | None:
         return spelt.get(fold_name(renames.get(fold_name(name), name)))
 
-    roles = {role: [name, types[name]] for role in ("label", "weight", "time") if (name := feature(getattr(logs, role)))}
+    roles = {
+        role: [name, types[name]] for role in ("label", "weight", "time") if (name := feature(getattr(logs, role)))
+    }
     for role, (name, dtype) in roles.items():
         if dtype == "string":
             raise UserError(f"{paths[0]}, column {name!r}: --stream needs the {role} as an int64 or float feature")

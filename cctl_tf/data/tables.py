@@ -35,6 +35,7 @@ class Table:
         self.db, self.file, self._renames = db, file, renames or {}
         self._types = dict(file.types)
         self.own = [Cell.of(name, sql.name(name), kind) for name, kind in file.types.items()]
+        self._is_text = all(cell.type == "varchar" for cell in self.own)
         self._unmatched: dict[str, str] = {}
         added, clauses = [], ""
         for join in joins:
@@ -61,7 +62,9 @@ class Table:
             if fold_name(actual) == fold_name(wanted):
                 return cell
             if fold_name(wanted).startswith(fold_name(actual) + ".") and cell.type in ("json", "struct", "map"):
-                pointer = "/" + wanted[len(actual.strip()) + 1 :].replace("~", "~0").replace("/", "~1").replace(".", "/")
+                pointer = "/" + wanted[len(actual.strip()) + 1 :].replace("~", "~0").replace("/", "~1").replace(
+                    ".", "/"
+                )
                 inner = f"json_extract(to_json({cell.value}), {sql.text(pointer)})"
                 with sql.blaming(self.file.path):
                     if self.db.run(f"SELECT 1 FROM ({self.file.query}) WHERE {inner} IS NOT NULL LIMIT 1"):
@@ -72,9 +75,10 @@ class Table:
         if cell := self.find(name):
             return cell
         wanted = self._renames.get(fold_name(name), name)
-        if len(self._types) == 1:
+        found = nearest(wanted, self._types)
+        if not found.endswith("?") and self._is_text:
             hint += " (for an unusual separator give --delimiter, and for a file with no header --column_names)"
-        raise UserError(f"{self.file.path}: no column {wanted!r}; {nearest(wanted, self._types)}{hint}")
+        raise UserError(f"{self.file.path}: no column {wanted!r}; {found}{hint}")
 
     def feature(self, name: str, kind: str, separator: str, length: int | None = None) -> Parsed:
         cell = self.need(name)
@@ -96,7 +100,7 @@ class Table:
     @contextlib.contextmanager
     def selecting(self, columns: Mapping[str, Parsed | str], keep: str = "true") -> Iterator[str]:
         """Yields a query of the rows that are not blank and pass `keep`. A bad cell met in the block is explained."""
-        if all(cell.type == "varchar" for cell in self.own):
+        if self._is_text:
             keep += " AND coalesce(" + ", ".join(f"nullif(trim({cell.value}), '')" for cell in self.own) + ") NOT NULL"
         parsed = [column for column in columns.values() if isinstance(column, Parsed)]
         faults = [(column.cell, *fault) for column in parsed for fault in column.faults]
@@ -146,11 +150,12 @@ def load_joins(db: sql.Database, reading: Reading, keys: Mapping[str, str], want
             with table.selecting({" key": cells.identifier(table.need(key)), **kept}) as query:
                 db.save(query, part := db.scratch("table.parquet"))
             queries.append(f"FROM read_parquet({sql.path(part)})")
-        db.run(f"""CREATE TABLE {name} AS SELECT DISTINCT * FROM ({' UNION ALL BY NAME '.join(queries)}) WHERE " key" <> ''""")
+        rows = " UNION ALL BY NAME ".join(queries)
+        db.run(f"""CREATE TABLE {name} AS SELECT DISTINCT * FROM ({rows}) WHERE " key" <> ''""")
         if repeated := db.run(f'SELECT " key", count(*) FROM {name} GROUP BY 1 HAVING count(*) > 1 ORDER BY 1 LIMIT 1'):
             value, count = repeated[0]
             raise UserError(
-                f"{spec}, column {key!r}: {value!r} has {count} different rows, so joining would multiply the log's rows"
+                f"{spec}, column {key!r}: {value!r} has {count} different rows, so the join would multiply rows"
             )
         joins.append(Join(key, name))
     return joins

@@ -104,9 +104,8 @@ def count_ids(
             if field.vocabulary == key and not field.derived:
                 name = staged_name(field.name)
                 cell = f"unnest(string_split({name}, {sql.text(separator)}))" if field.is_list else name
-                parts.append(
-                    f"SELECT id, count(*) AS {domain}, 0 AS idle FROM (SELECT {cell} AS id FROM ({rows[domain]})) GROUP BY id"
-                )
+                ids = f"SELECT {cell} AS id FROM ({rows[domain]})"
+                parts.append(f"SELECT id, count(*) AS {domain}, 0 AS idle FROM ({ids}) GROUP BY id")
     if earlier is not None:
         db.connection.register("earlier", earlier.append_column("index", pa.array(np.arange(1, len(earlier) + 1))))
         parts.append("SELECT id, target, source, idle + 1 AS idle, index AS was FROM earlier")

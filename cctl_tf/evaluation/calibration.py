@@ -26,7 +26,9 @@ class Calibration:
         return sigmoid(self.slope * logits.astype(float) + self.intercept)
 
 
-def calibrate(outcomes: Outcomes, logits: np.ndarray, negative_rate: float = 1.0, slope: float | None = None) -> Calibration:
+def calibrate(
+    outcomes: Outcomes, logits: np.ndarray, negative_rate: float = 1.0, slope: float | None = None
+) -> Calibration:
     """Platt scaling by Newton's method, on rows whose non-clicks were kept at `negative_rate`.
 
     A `slope` that is given stays, and only the intercept is fitted.
@@ -41,7 +43,8 @@ def calibrate(outcomes: Outcomes, logits: np.ndarray, negative_rate: float = 1.0
         gradient = design.T @ (weight * (outcomes.label - score)) - prior * (fitted - start)
         step = np.linalg.solve((design.T * (weight * score * (1 - score))) @ design + np.diag(prior), gradient)
         fitted += step / max(np.abs(step).max(), 1)
-        fitted[0] = np.clip(fitted[0], *_SLOPES)
         if np.abs(step).max() < 1e-8:
             break
+    if not slope and not _SLOPES[0] <= fitted[0] <= _SLOPES[1]:
+        return calibrate(outcomes, logits, negative_rate, float(np.clip(fitted[0], *_SLOPES)))
     return Calibration(float(fitted[0]), float(fitted[1] - fitted[0] * centre + math.log(negative_rate)))

@@ -60,7 +60,9 @@ def gauc(outcomes: Outcomes, score: np.ndarray) -> float | None:
     wins = np.add.reduceat(clicks * (below - below[starts][owner] + others / 2), starts)
     clicks, others = np.add.reduceat(clicks, starts), np.add.reduceat(others, starts)
     both = clicks * others > 0
-    return float(np.average(wins[both] / (clicks * others)[both], weights=(clicks + others)[both])) if both.any() else None
+    return (
+        float(np.average(wins[both] / (clicks * others)[both], weights=(clicks + others)[both])) if both.any() else None
+    )
 
 
 def log_loss(outcomes: Outcomes, score: np.ndarray) -> float:

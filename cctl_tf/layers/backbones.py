@@ -23,7 +23,9 @@ class MLP(keras.layers.Layer):
         super().__init__()
         self.fields, self.size = fields, size
         self.hidden = tfrs.layers.blocks.MLP(list(units), final_activation="relu")
-        self.top = keras.layers.Dense(1, use_bias=False, kernel_initializer=keras.initializers.RandomNormal(stddev=0.05))
+        self.top = keras.layers.Dense(
+            1, use_bias=False, kernel_initializer=keras.initializers.RandomNormal(stddev=0.05)
+        )
 
     def embeddings(self, inputs: tf.Tensor) -> tf.Tensor:
         """[batch, fields, size]"""

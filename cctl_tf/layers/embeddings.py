@@ -48,7 +48,9 @@ class _SmallRandom(keras.initializers.Initializer):
     def __init__(self, seed: int) -> None:
         self._seed = seed
 
-    def __call__(self, shape: Any, dtype: Any = None, partition_shape: Any = None, partition_offset: Any = (0,)) -> tf.Tensor:
+    def __call__(
+        self, shape: Any, dtype: Any = None, partition_shape: Any = None, partition_offset: Any = (0,)
+    ) -> tf.Tensor:
         def draw() -> tf.Tensor:
             seed = [self._seed, partition_offset[0]]
             return tf.random.stateless_uniform(partition_shape or shape, seed, -_INITIAL_SCALE, _INITIAL_SCALE)

@@ -144,7 +144,10 @@ class Layout:
 
     def inputs(self, batch: Batch, domain: str, table: IdStatistics, training: bool) -> Inputs:
         """Lays out records. Training rows read the statistics without their own fold, and unserved columns."""
-        groups = {"ids": self._lookups(domain, self.slots.scalars), "private": self._lookups(domain, self.shared, domain)}
+        groups = {
+            "ids": self._lookups(domain, self.slots.scalars),
+            "private": self._lookups(domain, self.shared, domain),
+        }
         groups |= {f"list{n}": self._lookups(domain, [field]) for n, field in enumerate(self.slots.lists)}
         if training:
             groups["unserved"] = self._lookups(domain, self._unserved)
@@ -180,7 +183,9 @@ class Layout:
 
     def _cells(self, domain: str, slot: Field) -> list[int | None]:
         field = self.manifest.field(domain, slot.name)
-        return list(self.manifest.cells(domain, slot.name)) if field and field.width == slot.width else [None] * slot.width
+        return (
+            list(self.manifest.cells(domain, slot.name)) if field and field.width == slot.width else [None] * slot.width
+        )
 
     def _lookups(self, domain: str, slots: list[Field], part: str = COMMON) -> list[tuple[int | None, range | None]]:
         """For each cell of the slots, its column in the domain's `ids` and its block, or None if there is none."""

@@ -31,5 +31,7 @@ class RepresentationEnhancement(keras.layers.Layer):
             loss += tf.reduce_mean(cosine(embedded["source_ids"].vectors, embedded["target_ids"].vectors), axis=1)
         if "source_history" in rows:
             names = "source_history", "target_history"
-            loss -= cosine(*(masked_mean(embedded[name].vectors, tf.cast(rows[name] > 0, tf.float32)) for name in names))
+            loss -= cosine(
+                *(masked_mean(embedded[name].vectors, tf.cast(rows[name] > 0, tf.float32)) for name in names)
+            )
         return loss

@@ -103,7 +103,9 @@ class Tower(keras.layers.Layer):
     def source_weights(self) -> list[tf.Variable]:
         return self.source.weights if self.source else []
 
-    def call(self, embedded: Mapping[str, Embedded], inputs: Inputs, source: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
+    def call(
+        self, embedded: Mapping[str, Embedded], inputs: Inputs, source: bool = False
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         """`source` says whether any of the rows may be the source's."""
         layout, size, batch = self._layout, self._layout.size, tf.shape(inputs.is_source)[0]
 

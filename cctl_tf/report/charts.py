@@ -51,7 +51,9 @@ def over_training(history: Sequence[Mapping[str, Any]], y_label: str, lines: Map
     axes = _axes("step", y_label)
     for (key, label), colour in zip(lines.items(), (_BLUE, _ORANGE), strict=False):
         points = [(figures["step"], figures[key]) for figures in history if key in figures]
-        axes.plot(*zip(*points, strict=True), color=colour, label=label, marker=".", linestyle="" if key == "sync" else "-")
+        axes.plot(
+            *zip(*points, strict=True), color=colour, label=label, marker=".", linestyle="" if key == "sync" else "-"
+        )
     if "reward" in lines:
         axes.axhline(0, color=_GREY, linewidth=0.8)
         axes.ticklabel_format(axis="y", scilimits=(-2, 3), useMathText=False)

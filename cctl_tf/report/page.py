@@ -27,7 +27,11 @@ def render(found: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
             images["over_time"] = charts.weight_over_time(trust["over_time"])
         for name, entries in trust["columns"].items():
             spread = sum(entry["share"] * (entry["weight"] - trust["mean"]) ** 2 for entry in entries)
-            shown = entries if len(entries) <= _MOST_VALUES else entries[: _MOST_VALUES // 2] + entries[-_MOST_VALUES // 2 :]
+            shown = (
+                entries
+                if len(entries) <= _MOST_VALUES
+                else entries[: _MOST_VALUES // 2] + entries[-_MOST_VALUES // 2 :]
+            )
             columns.append({"name": name, "spread": spread, "entries": shown, "left_out": len(entries) - len(shown)})
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("cctl_tf.report", "."), autoescape=True, undefined=jinja2.StrictUndefined

@@ -33,7 +33,9 @@ def load(model: files.PathLike) -> Export:
     return Export(found)
 
 
-def predict(model: files.PathLike, input: files.PathLike, output: files.PathLike, reading: Reading | None = None) -> int:
+def predict(
+    model: files.PathLike, input: files.PathLike, output: files.PathLike, reading: Reading | None = None
+) -> int:
     """Writes the input's rows, in order, plus `score`. Returns how many there were."""
     export = load(model)
     description = export.description
@@ -41,7 +43,9 @@ def predict(model: files.PathLike, input: files.PathLike, output: files.PathLike
     return _annotate(request, os.fspath(input), os.fspath(output), "score", export)
 
 
-def weights(model: files.PathLike, input: files.PathLike, output: files.PathLike, reading: Reading | None = None) -> int:
+def weights(
+    model: files.PathLike, input: files.PathLike, output: files.PathLike, reading: Reading | None = None
+) -> int:
     """Writes source rows, in order, plus the selector's `weight`, whichever model was exported."""
     run = Run(model)
     run.metrics()
@@ -82,7 +86,9 @@ def _annotate(
     request: Request, spec: str, output: str, name: str, function: Callable[[Mapping[str, Any]], np.ndarray]
 ) -> int:
     reading = request.logs.reading
-    inputs = [path for given in (spec, reading.user_table, reading.item_table) if given for path in readers.expand(given)]
+    inputs = [
+        path for given in (spec, reading.user_table, reading.item_table) if given for path in readers.expand(given)
+    ]
     if os.path.realpath(output) in map(os.path.realpath, inputs):
         raise UserError(f"{output} is also an input; choose another --output")
     with sql.Database() as db:

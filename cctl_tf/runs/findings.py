@@ -36,7 +36,8 @@ class HeldOut:
         self.negative_rate = float(manifest.origin["logs"]["negative_rate"])
         user = manifest.id_field(TARGET, "user")
         cell = manifest.cells(TARGET, user.name)[0] if user else None
-        self.logged, self._users = {}, {}
+        self.logged: dict[str, metrics.Outcomes] = {}
+        self._users: dict[str, np.ndarray] = {}
         for split in ("valid", "test"):
             if split in manifest.splits:
                 rows = records.concatenate(

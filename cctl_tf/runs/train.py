@@ -159,7 +159,7 @@ def _refit(run: Run, devices: Devices, show_progress: bool) -> None:
 def _assess(run: Run, refit: bool) -> dict[str, Any]:
     held_out, trained = findings.HeldOut(run.data()), models(run.settings())
     scored = {name: findings.Scored.of(held_out, own, run.checkpoints(name)) for name, own in trained.items()}
-    found = findings.gather(held_out, scored[MODEL], scored.get(CONTROL)) | {"refit": None}
+    found: dict[str, Any] = findings.gather(held_out, scored[MODEL], scored.get(CONTROL)) | {"refit": None}
     if refit:
         # The rows are in-sample by now, which would flatter the slope, so only the intercept is fitted anew.
         name = found["exported"]

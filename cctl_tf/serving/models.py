@@ -36,7 +36,10 @@ class Trained:
         checkpoints.statistics().load({"statistics": self._statistics.table})
         self.variables = [*dense.values(), *self._embeddings.weights, *self._statistics.weights]
         widths = data.manifest.widths(domain)
-        signature = {"ids": tf.TensorSpec([None, widths["ids"]], tf.int32), "numbers": tf.TensorSpec([None, widths["numbers"]])}
+        signature = {
+            "ids": tf.TensorSpec([None, widths["ids"]], tf.int32),
+            "numbers": tf.TensorSpec([None, widths["numbers"]]),
+        }
         self.function = tf.function(self._forward, input_signature=[signature], autograph=False)
 
     def _forward(self, batch: Batch) -> tf.Tensor:

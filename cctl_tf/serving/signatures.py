@@ -53,7 +53,9 @@ def save(model: Trained, calibration: Calibration, histories: bool, folder: str)
 
     @tf.function(input_signature=[[raw_spec(field) for field in taken if field]], autograph=False)
     def score(columns: list[tf.Tensor]) -> tf.Tensor:
-        logits = model.function(encoder({field.name: column for field, column in zip(taken, columns, strict=True) if field}))
+        logits = model.function(
+            encoder({field.name: column for field, column in zip(taken, columns, strict=True) if field})
+        )
         return tf.sigmoid(calibration.slope * logits + calibration.intercept)
 
     def from_columns(raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:

@@ -41,7 +41,9 @@ def descent(model: Model, probe: Batch, rows: dict[str, tf.Tensor], passes: tf.T
     past = tf.unstack(read_rows(learner.sparse.slots, table_rows) / passes, axis=1)
     squares = tf.reduce_mean(tf.square(found.vectors), axis=1), tf.square(found.biases)
     vector_rate, bias_rate = (
-        -_STEP * tf.cast(table_rows > 0, tf.float32) / (before + total(tf.math.divide_no_nan(now, found.occurrences)) + prior)
+        -_STEP
+        * tf.cast(table_rows > 0, tf.float32)
+        / (before + total(tf.math.divide_no_nan(now, found.occurrences)) + prior)
         for before, now, prior in zip(past, squares, learner.sparse.priors(table_rows), strict=False)
     )
     step = Embedded(vector_rate[:, None] * total(found.vectors), bias_rate * total(found.biases))

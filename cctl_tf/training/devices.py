@@ -81,7 +81,9 @@ class Devices:
             self._workers = len(cluster["worker"])
         elif self.name == "tpu":
             try:
-                resolver = tf.distribute.cluster_resolver.TPUClusterResolver.connect(os.environ.get("TPU_NAME", "local"))
+                resolver = tf.distribute.cluster_resolver.TPUClusterResolver.connect(
+                    os.environ.get("TPU_NAME", "local")
+                )
             except (tf.errors.OpError, ValueError, ImportError) as error:
                 raise UserError(f"no TPU could be reached: {str(error).splitlines()[0]}") from error
             self.strategy = tf.distribute.TPUStrategy(resolver)

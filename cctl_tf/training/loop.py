@@ -5,7 +5,7 @@ import dataclasses
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import psutil
 import tensorflow as tf
@@ -16,7 +16,7 @@ from cctl_tf.data.records import Batch
 from cctl_tf.errors import Preempted, UserError
 from cctl_tf.evaluation import metrics
 from cctl_tf.layers.layout import Layout
-from cctl_tf.schema import DOMAINS, SOURCE, TARGET
+from cctl_tf.schema import SOURCE, TARGET
 from cctl_tf.settings import Settings
 from cctl_tf.training import tallies
 from cctl_tf.training.checkpoints import Checkpoints, Progress
@@ -87,7 +87,9 @@ def fit(job: Job, devices: Devices, show_progress: bool = False) -> Progress:
 class _Loop:
     def __init__(self, job: Job, devices: Devices, progress: Progress | None) -> None:
         self.job, self.devices, self.progress = job, devices, progress or Progress()
-        self.plan = make_plan(job.settings, *map(job.data.training_rows, DOMAINS), devices.replicas)
+        self.plan = make_plan(
+            job.settings, job.data.training_rows(TARGET), job.data.training_rows(SOURCE), devices.replicas
+        )
         self.trainer = Trainer(job.data, job.settings, devices, job.share)
         model = self.trainer.model
         if progress:
@@ -159,7 +161,9 @@ class _Loop:
         progress, logits = self.progress, self.trainer.logits(self.trainer.valid)
         auc = float(self.devices.agree([metrics.auc(outcomes(self.trainer.valid), logits) or 0.5])[0])
         if not tf.reduce_all(tf.math.is_finite(logits)):
-            raise UserError("the scores stopped being finite; the last good checkpoint is kept. Lower the learning rates")
+            raise UserError(
+                "the scores stopped being finite; the last good checkpoint is kept. Lower the learning rates"
+            )
         progress.stale += 1
         if auc > progress.best_auc or self.job.share is not None:
             progress.best_auc, progress.best_round, progress.stale = auc, progress.round, 0
@@ -172,7 +176,7 @@ class _Loop:
             self.job.checkpoints.save(self.trainer.model.variables(self.trainer.model.pure), self.progress)
 
 
-def _batches(job: Job, plan: Plan, first: int) -> Iterator[dict[str, Batch]]:
+def _batches(job: Job, plan: Plan, first: int) -> Generator[dict[str, Batch], None, None]:
     """Each round's batches. Pre-training gives target rows no weight, and source rows are left out after it."""
     seed, source_end = job.settings.seed, plan.pretraining or plan.rounds
     if not plan.source_batch or not job.data.training_rows(SOURCE):

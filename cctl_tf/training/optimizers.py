@@ -62,7 +62,11 @@ class RowGradients(NamedTuple):
 
     @classmethod
     def of(
-        cls, rows: Mapping[str, tf.Tensor], gradients: Mapping[str, Embedded], weights: Mapping[str, tf.Tensor], size: int
+        cls,
+        rows: Mapping[str, tf.Tensor],
+        gradients: Mapping[str, Embedded],
+        weights: Mapping[str, tf.Tensor],
+        size: int,
     ) -> "RowGradients":
         """Flattens groups of lookups. `weights` has each group's weight for each row of the batch."""
         parts = [cls(tf.zeros([0], tf.int32), tf.zeros([0, size]), tf.zeros([0]), tf.zeros([0]))]

@@ -45,10 +45,14 @@ def make_plan(settings: Settings, target_rows: int, source_rows: int, replicas: 
     source = shared_out(target * ratio, schedule.source_batch)
     steps_per_pass = math.ceil(target_rows / target)
     steps_per_evaluation = math.ceil(steps_per_pass / schedule.evaluations)
-    steps = schedule.sync_every or math.ceil(steps_per_evaluation / math.ceil(steps_per_evaluation / _MOST_STEPS_PER_ROUND))
+    steps = schedule.sync_every or math.ceil(
+        steps_per_evaluation / math.ceil(steps_per_evaluation / _MOST_STEPS_PER_ROUND)
+    )
     per_evaluation = max(round(steps_per_evaluation / steps), 1)
     per_pass = steps_per_pass / steps
     passes = schedule.passes or min(max(_ROW_BUDGET // (steps_per_pass * (target + source)), 1), _MOST_PASSES)
     pretraining = math.ceil(min(passes, 2) * per_pass) if settings.transfer.rows == "pretrained" else 0
     rounds = pretraining + math.ceil(passes * per_pass - 1e-9)
-    return Plan(target, source * (settings.transfer.rows != "none"), steps, rounds, per_evaluation, per_pass, pretraining)
+    return Plan(
+        target, source * (settings.transfer.rows != "none"), steps, rounds, per_evaluation, per_pass, pretraining
+    )

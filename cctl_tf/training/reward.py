@@ -25,6 +25,10 @@ class Baseline:
     def advantage(self, accumulated: np.ndarray) -> np.ndarray:
         """`r_accu − baseline` in standard deviations, the scale that credits have. Moves the baseline on."""
         gap = accumulated - self.mean
-        self.variance = _MEMORY * self.variance + (1 - _MEMORY) * float(np.mean(gap**2)) if self.variance else float(np.mean(gap**2))
+        self.variance = (
+            _MEMORY * self.variance + (1 - _MEMORY) * float(np.mean(gap**2))
+            if self.variance
+            else float(np.mean(gap**2))
+        )
         self.mean += (1 - _MEMORY) * float(np.mean(gap))
         return gap / (np.sqrt(self.variance) + 1e-12)

@@ -89,7 +89,9 @@ class Step:
                 tape.watch(embedded := model.pure.embeddings(rows))
                 logits, _ = model.pure.tower(embedded, target_inputs)
                 loss_pure = tf.reduce_sum(weight * cross_entropy(target["label"], logits))
-            gradients.append(self._differentiate(tape, loss_pure, model.pure, embedded, rows, dict.fromkeys(rows, weight)))
+            gradients.append(
+                self._differentiate(tape, loss_pure, model.pure, embedded, rows, dict.fromkeys(rows, weight))
+            )
         reward = loss_pure - loss_tgt
         return Figures(loss_pure / count, loss_tgt / count, reward / count, tf.reduce_mean(p)), gradients
 
@@ -127,7 +129,10 @@ def make_steps(model: Model, devices: Devices, xla: bool) -> Callable[..., tuple
             rows = rows if model.selector else rows[:0]
             return place + 1, figures.write(place, tf.stack(found)), touched.write(place, rows)
 
-        arrays = tf.TensorArray(tf.float32, count), tf.TensorArray(tf.int32, count, infer_shape=False, element_shape=[None])
+        arrays = (
+            tf.TensorArray(tf.float32, count),
+            tf.TensorArray(tf.int32, count, infer_shape=False, element_shape=[None]),
+        )
         _, figures, touched = tf.while_loop(lambda place, *_: place < count, one, (0, *arrays), parallel_iterations=1)
         return Figures(*tf.unstack(figures.stack(), axis=1)), touched.concat()
 

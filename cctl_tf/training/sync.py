@@ -1,5 +1,8 @@
 """Bringing the two towers together at the end of a round."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
@@ -15,7 +18,8 @@ SHARES = (1.0, 0.5, 0.0)
 _CHUNK_ROWS = 2**16
 
 
-def _blend(pure: tf.Tensor, mixed: tf.Tensor, share: tf.Tensor) -> tf.Tensor:
+def _blend(both: Iterable[Any], share: tf.Tensor | float) -> tf.Tensor:
+    pure, mixed = map(tf.convert_to_tensor, both)
     return (1 - share) * pure + share * mixed
 
 
@@ -30,7 +34,8 @@ class Sync:
         self._model, self._devices = model, devices
         with devices.strategy.scope():
             self._trial = Tower(model.layout, model.settings, source=False)
-        self._loss, self._dense, self._rows = map(devices.everywhere, (self.loss, self.blend_dense, self.blend_rows))
+        self._loss = devices.everywhere(self.loss)
+        self._dense, self._rows = devices.everywhere(self.blend_dense), devices.everywhere(self.blend_rows)
 
     def choose(self, guard: Batch) -> float:
         losses = self._devices.agree([float(self._loss(guard, share)) for share in SHARES])
@@ -48,26 +53,26 @@ class Sync:
         """The blend's loss, less what a shift of all logits would mend, since calibration will see to that."""
         pure, mixed = self._model.pure, self._model.mixed
         for trial, *both in zip(*(t.served_weights for t in (self._trial, pure.tower, mixed.tower)), strict=True):
-            assign(trial, _blend(*map(tf.convert_to_tensor, both), share))
+            assign(trial, _blend(both, share))
         inputs, weight = self._model.inputs(guard, TARGET, training=False), guard["weight"]
-        both = pure.embeddings(inputs.rows), mixed.embeddings(inputs.rows)
-        logits, _ = self._trial(tf.nest.map_structure(lambda *rows: _blend(*rows, share), *both), inputs)
+        embedded = pure.embeddings(inputs.rows), mixed.embeddings(inputs.rows)
+        logits, _ = self._trial(tf.nest.map_structure(lambda *rows: _blend(rows, share), *embedded), inputs)
         score = tf.sigmoid(logits)
         slope, curvature = tf.reduce_sum(weight * (guard["label"] - score)), tf.reduce_sum(weight * score * (1 - score))
         return tf.reduce_sum(weight * cross_entropy(guard["label"], logits + slope / (curvature + 1e-6)))
 
     def blend_dense(self, share: tf.Tensor) -> None:
         pure, mixed = self._model.pure, self._model.mixed
-        source = [v for weight in mixed.tower.source_weights for v in (weight, *mixed.adam.moments(weight))]
+        source = {id(own) for weight in mixed.tower.source_weights for own in (weight, *mixed.adam.moments(weight))}
         for both in zip(pure.dense().values(), mixed.dense().values(), strict=True):
-            only_source = any(both[1] is variable for variable in source)
-            blended = _blend(*map(tf.convert_to_tensor, both), 1.0 if only_source else share)
+            blended = _blend(both, 1.0 if id(both[1]) in source else share)
             for variable in both:
                 assign(variable, blended)
 
     def blend_rows(self, rows: tf.Tensor, share: tf.Tensor) -> None:
         shares = tf.where(rows < self._model.layout.served_rows, share, 1.0)
         for both in zip(self._model.pure.tables().values(), self._model.mixed.tables().values(), strict=True):
-            blended = _blend(*(read_rows(table, rows) for table in both), shares[:, None] if both[0].shape.rank == 2 else shares)
+            found = [read_rows(table, rows) for table in both]
+            blended = _blend(found, shares[:, None] if found[0].shape.rank == 2 else shares)
             for table in both:
                 write_rows(table, rows, blended)

@@ -45,7 +45,9 @@ def compute(
     def read(domain: str) -> Iterator[Batch]:
         for place, batch in enumerate(data.shards(domain)):
             weight = batch["weight"] / np.float32(data.manifest.splits[domain].mean_weight)
-            yield batch | {"weight": weight * np.minimum(trust[place] / best, 1) if trust and domain == SOURCE else weight}
+            yield batch | {
+                "weight": weight * np.minimum(trust[place] / best, 1) if trust and domain == SOURCE else weight
+            }
 
     table = np.zeros((layout.folds + 1, layout.statistic_rows, len(statistics.FEATURES)), np.float32)
     found: dict[str, np.ndarray] = {}

@@ -23,7 +23,11 @@ from cctl_tf.training.sync import Sync
 
 _SCORING_ROWS = 8192
 _UPDATES = 4
-_REHEARSAL_PROBES, _REHEARSAL_UPDATES, _REHEARSAL_RATE = int(os.environ.get("RP",12)), int(os.environ.get("RU",6)), float(os.environ.get("RR",0.02))
+_REHEARSAL_PROBES, _REHEARSAL_UPDATES, _REHEARSAL_RATE = (
+    int(os.environ.get("RP", 12)),
+    int(os.environ.get("RU", 6)),
+    float(os.environ.get("RR", 0.02)),
+)
 _REHEARSAL_POOL = 500_000
 
 
@@ -77,7 +81,9 @@ class Trainer:
             samples = sample_by_class(target, rows, random), sample_by_class(source, rows, random)
             self._reinforce(*samples, 1.0, rate, _REHEARSAL_UPDATES)
 
-    def round(self, number: int, batches: Mapping[str, Batch], passes: int, baseline: reward.Baseline) -> dict[str, float]:
+    def round(
+        self, number: int, batches: Mapping[str, Batch], passes: int, baseline: reward.Baseline
+    ) -> dict[str, float]:
         """Trains on batches of shape [k, rows, ...], and returns the round's figures."""
         results = self._devices.run_steps(self._steps, batches, tf.constant(float(passes)))
         figures, touched = tf.nest.map_structure(lambda *parts: np.concatenate(parts), *results)

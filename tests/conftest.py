@@ -1,0 +1,25 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# Test files run side by side, where threads would only get in each other's way.
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import hypothesis
+import pytest
+
+import cctl_tf  # noqa: F401 - chooses Keras 2 before a test imports TensorFlow
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def small_logs(tmp_path_factory):
+    """Simulated logs with times, tags, numbers and a harmful channel."""
+    from cctl_tf.data.simulator import Simulation
+
+    return Simulation(6000, 2500, users=150, items=60).write(tmp_path_factory.mktemp("logs"))

@@ -1,0 +1,185 @@
+"""Splits, vocabularies, histories, statistics, encoding and records."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import ids_only, in_order, read_csv, write_csv
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cctl_tf import Logs, UserError, prepare
+from cctl_tf.data import records, sql, statistics
+from cctl_tf.data.encoding import scale_number
+from cctl_tf.data.histories import Clicks
+from cctl_tf.data.manifest import HISTORY
+from cctl_tf.data.prepared import Prepared
+from cctl_tf.data.staging import staged_name
+
+
+@pytest.fixture(scope="module")
+def data(small_logs, tmp_path_factory):
+    return prepare(small_logs, tmp_path_factory.mktemp("data"))
+
+
+def test_one_cut_in_time_serves_both_domains(data):
+    times = {split: in_order(data, split)["time"] for split in data.manifest.splits}
+    assert [len(times[split]) for split in ("target", "valid", "test")] == [2000, 250, 250]
+    assert max(times["target"].max(), times["source"].max()) < times["valid"].min()
+    assert times["valid"].max() < times["test"].min()
+    assert f"{6000 - len(times['source']):,} source rows" in data.manifest.summary["notes"][0]
+
+
+def test_given_validation_rows_cut_the_source_too(small_logs, tmp_path):
+    rows = read_csv(small_logs.target)
+    parts = {"target": write_csv(tmp_path / "t.csv", rows[:1000]), "valid": write_csv(tmp_path / "v.csv", rows[1000:])}
+    data = prepare(dataclasses.replace(small_logs, **parts), tmp_path / "data")
+    assert in_order(data, "source")["time"].max() < int(rows[1000]["time"])
+    assert "test" not in data.manifest.splits
+
+
+def test_a_random_split_keeps_a_pair_together_even_in_the_source(small_logs, tmp_path):
+    logs = ids_only(small_logs, source=small_logs.target, context="", shared="user_id,item_id")
+    data = prepare(logs, tmp_path / "data")
+    pairs = {}
+    for split in data.manifest.splits:
+        rows = in_order(data, split)
+        pairs[split] = {(user, item) for user, item in zip(rows["user"], rows["ids"][:, 1], strict=True)}
+    assert 0.75 < data.manifest.splits["target"].rows / 2500 < 0.85
+    assert not (pairs["target"] | pairs["source"]) & (pairs["valid"] | pairs["test"])
+    assert not pairs["valid"] & pairs["test"]
+
+
+def test_vocabularies_come_from_training_rows_and_the_summary_points_things_out(tmp_path):
+    def rows(prefix):
+        return [
+            {"u": f"{prefix}{n % 5}", "i": n % 7 if n < 160 else "new", "tell": n % 2, "t": n, "y": n % 2}
+            for n in range(200)
+        ]
+
+    source, target = write_csv(tmp_path / "s.csv", rows("s")), write_csv(tmp_path / "t.csv", rows("t"))
+    logs = Logs(source, target, label="y", user="u", item="i", context="tell:numeric", shared="u", time="t")
+    data = prepare(logs, tmp_path / "data")
+    assert sorted(data.vocabulary("target-1")["id"].to_pylist()) == list("0123456")
+    assert not in_order(data, "valid")["ids"][:, 1].any()
+    assert data.manifest.summary["columns"][1]["unknown"] == 1
+    notes = " ".join(data.manifest.summary["notes"])
+    assert "u is --shared, but" in notes and "i is not --shared" in notes and "tell all but gives the label" in notes
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(-2, 3), st.integers(1, 9)), min_size=1, max_size=20))
+def test_histories_hold_strictly_earlier_clicks_of_the_same_user(clicks):
+    user, time, item = np.array(clicks).T
+    with sql.Database() as db:
+        found = Clicks(db, [(user, time.astype(float), item)], length=3).before(user, time)
+    for (who, when, _), history in zip(clicks, found, strict=True):
+        earlier = [i for u, t, i in sorted(clicks) if u == who and t < when and who]
+        assert history.tolist() == ([-1] * 3 + earlier)[-3:]
+
+
+def test_held_out_rows_get_the_history_that_the_export_holds(data):
+    rows = in_order(data, "test")
+    histories = rows["ids"][:, data.manifest.cells("target", HISTORY)]
+    assert (histories > 0).any()
+    np.testing.assert_array_equal(histories, data.history("target")[rows["ids"][:, 0]])
+
+
+def tally(data, rows):
+    sizes = {f.name: data.manifest.vocabularies[f.vocabulary].size for f in data.manifest.inputs("target") if f.is_scalar}
+    return statistics.tally(data.manifest, "target", sizes, lambda: [rows], 4, {}, {})
+
+
+def test_no_label_reaches_the_statistics_of_its_own_fold(data):
+    rows = in_order(data, "target")
+    fold = statistics.fold_of(rows["position"], 4) == 2
+    before, after = tally(data, rows), tally(data, rows | {"label": np.where(fold, 1 - rows["label"], rows["label"])})
+    for name in before:
+        np.testing.assert_array_equal(before[name].features()[1 + 2], after[name].features()[1 + 2])
+        assert not np.allclose(before[name].features()[0], after[name].features()[0])
+
+
+def test_statistics_on_paper(data):
+    ids = np.ones((8, data.manifest.widths("target")["ids"]), np.int32)
+    ids[4:, 0] = 2
+    label = np.array([1, 1, 1, 0, 0, 0, 0, 1], np.float32)
+    rows = {"ids": ids, "label": label, "weight": np.ones(8, np.float32), "position": np.zeros(8, np.float32)}
+    found = tally(data, rows)["user_id"].features()
+    lift, count, effect = found[0, 1, :3]
+    assert lift == pytest.approx(np.arcsinh(4 * (3 - 2) / (4 + 4)))
+    assert count == pytest.approx(np.log(5) / 4)
+    assert 3 - 4 / (1 + np.exp(-effect)) == pytest.approx(effect, abs=1e-3)  # The slope balances the prior.
+    assert not found[1].any()
+
+
+def test_numbers_on_paper():
+    found = scale_number(tf.constant([0.0, 5.0, 1e30, -np.inf, np.nan]), [[0, 10], [0.25, 0.75]])
+    assert found.numpy().tolist() == [[-1, 0], [0, 0], [1, 0], [-1, 0], [0, 1]]
+
+
+def test_tags_keep_their_first_parts_and_sequences_their_last(data):
+    field, encoder = data.manifest.field("source", "topics"), data.encoder("source")
+    a, b, c = data.vocabulary(field.vocabulary)["id"].to_pylist()[:3]
+    cells = tf.constant([f"{a}|{b}|{c}", "", f"|{c}|", "unknown"])
+    assert encoder.encode(field, cells).numpy().tolist() == [[1, 2], [-1, -1], [3, -1], [0, -1]]
+    sequence = dataclasses.replace(field, kind="sequence")
+    assert encoder.encode(sequence, cells).numpy().tolist() == [[2, 3], [-1, -1], [-1, 3], [-1, 0]]
+
+
+IDS = st.sampled_from(["7", "7.0", " 7", "07", "", "é", "a b", "1.50"])
+CELLS = st.fixed_dictionaries(
+    {
+        "id": IDS,
+        "hashed": IDS,
+        "numeric": st.floats(width=32),
+        "tags": st.lists(IDS, max_size=4).map("|".join),
+        "sequence": st.lists(IDS, max_size=40).map("|".join),
+    }
+)
+
+
+@settings(max_examples=6)
+@given(st.lists(CELLS, min_size=6, max_size=12))
+def test_a_request_is_encoded_just_as_its_row_in_a_log_was(tmp_path_factory, rows):
+    folder = tmp_path_factory.mktemp("encoded")
+    paths = [write_csv(folder / f"{name}.csv", [r | {"y": n % 2} for n, r in enumerate(rows)]) for name in "stv"]
+    data = prepare(Logs(*paths, label="y", context=",".join(f"{kind}:{kind}" for kind in rows[0])), folder / "data")
+    served = data.encoder("target", serving=True)({name: tf.constant([row[name] for row in rows]) for name in rows[0]})
+    for name, values in served.items():
+        assert np.isfinite(values).all()
+        np.testing.assert_array_equal(values, in_order(data, "target")[name])
+
+
+def test_shuffled_passes_cover_every_row_and_can_start_anywhere(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "_SHARD_ROWS", 16)
+    batch = {name: np.arange(50) for name in records.COLUMNS} | {"ids": np.arange(50)[:, None], "numbers": np.ones((50, 0))}
+    split = records.write(str(tmp_path / "r"), iter([batch]), 50)
+
+    def read(start, seed=0):
+        chunks = records.shuffled(str(tmp_path / "r"), split, {"ids": 1, "numbers": 0}, seed, start, 100 - start)
+        return np.concatenate([chunk["ids"][:, 0] for chunk in chunks]).tolist()
+
+    whole = read(0)
+    assert len(split.shards) == 4 and sorted(whole[:50]) == sorted(whole[50:]) == list(range(50))
+    assert whole[:50] != whole[50:] and whole != read(0, seed=1)
+    assert read(37) == whole[37:] and read(63) == whole[63:]
+
+
+def test_raw_rows_match_their_records(data):
+    rows = data.sample("valid", 40)
+    users = np.array(["", *data.vocabulary("shared-0")["id"].to_pylist()])[rows["ids"][:, 0]]
+    assert data.raw_rows("valid", rows["row"])[staged_name("user_id")].to_pylist() == users.tolist()
+
+
+def test_a_folder_is_never_mixed_or_misread(data, small_logs, tmp_path):
+    assert prepare(small_logs, data.folder).manifest == data.manifest
+    with pytest.raises(UserError, match=r"holds other data: Logs.time was 'time' and is now ''"):
+        prepare(dataclasses.replace(small_logs, time=""), data.folder)
+    (tmp_path / "mine.txt").write_text("mine")
+    with pytest.raises(UserError, match="not an empty folder"):
+        prepare(small_logs, tmp_path)
+    (tmp_path / "manifest.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(UserError, match="has format 99"):
+        Prepared(tmp_path)
