@@ -16,6 +16,7 @@ gfile = tf.io.gfile
 PathLike = str | os.PathLike[str]
 LOCK = ".lock"
 PARTIAL = ".partial"
+_MARKS_WHOLE = ("manifest.json", "saved_model.pb")
 
 
 def is_remote(path: str) -> bool:
@@ -35,16 +36,26 @@ def entries(folder: str) -> list[str]:
     return sorted(name for name in names if name != LOCK and not name.endswith(PARTIAL))
 
 
+def partial_path(path: str) -> str:
+    folder, name = os.path.split(path.rstrip("/"))
+    return os.path.join(folder, f".{name}{PARTIAL}")
+
+
 @contextlib.contextmanager
 def replacing(path: str) -> Iterator[str]:
-    """Yields a path to write a file or folder at, and renames it to `path` if all goes well."""
-    folder, name = os.path.split(path.rstrip("/"))
-    partial = os.path.join(folder, f".{name}{PARTIAL}")
-    gfile.makedirs(folder or ".")
+    """Yields a path to write a file or folder at, and renames it to `path` if all goes well.
+
+    Object stores cannot rename a folder, so there it is copied, with the file that marks it as whole last.
+    """
+    partial = partial_path(path)
+    gfile.makedirs(os.path.dirname(partial) or ".")
     remove(partial)
     try:
         yield partial
-        gfile.rename(partial, path, overwrite=True)
+        if is_remote(path) and gfile.isdir(partial):
+            copy_folder(partial, path)
+        else:
+            gfile.rename(partial, path, overwrite=True)
     finally:
         remove(partial)
 
@@ -99,11 +110,11 @@ def locked(folder: str) -> Iterator[None]:
 def copy_folder(source: str, destination: str, link: bool = False) -> None:
     """With `link`, files on the same local disk are hard-linked, which suits those that never change."""
     gfile.makedirs(destination)
-    for name in entries(source):
+    for name in sorted(entries(source), key=_MARKS_WHOLE.__contains__):
         paths = os.path.join(source, name), os.path.join(destination, name)
         if gfile.isdir(paths[0]):
             copy_folder(*paths, link)
         elif link and not is_remote(source + destination) and os.stat(source).st_dev == os.stat(destination).st_dev:
             os.link(*paths)
         else:
-            gfile.copy(*paths)
+            gfile.copy(*paths, overwrite=True)

@@ -151,8 +151,8 @@ class Network(_Checked):
 class Optimizer(_Checked):
     """Adam for dense weights; Adagrad with a prior for embeddings."""
 
-    dense_rate: float = _option(1e-3, "Adam's learning rate.")
-    embedding_rate: float = _option(0.1, "Adagrad's learning rate.")
+    dense_rate: float = _option(2e-3, "Adam's learning rate.")
+    embedding_rate: float = _option(0.05, "Adagrad's learning rate.")
     bias_prior: float = _option(3.0, "L2 on each id's bias, against the loss summed over one pass.", above=0)
     vector_prior: float = _option(30.0, "L2 on each id's vector, likewise.", above=0)
     domain_prior: float = _option(4.0, "How many times stronger both are on a shared id's per-domain parts.", above=0)

@@ -12,7 +12,7 @@ import cctl_tf
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "cctl_tf"]
-ENVIRONMENT = {key: value for key, value in os.environ.items() if key != "TF_CPP_MIN_LOG_LEVEL"}
+ENVIRONMENT = {key: value for key, value in os.environ.items() if not key.startswith("TF_")}
 QUICK = ["Schedule.passes=2", "Network.units=[8]", "Network.folds=4", "Transfer.probe_rows=256"]
 
 

@@ -88,7 +88,9 @@ def test_held_out_rows_get_the_history_that_the_export_holds(data):
 
 
 def tally(data, rows):
-    sizes = {f.name: data.manifest.vocabularies[f.vocabulary].size for f in data.manifest.inputs("target") if f.is_scalar}
+    sizes = {
+        f.name: data.manifest.vocabularies[f.vocabulary].size for f in data.manifest.inputs("target") if f.is_scalar
+    }
     return statistics.tally(data.manifest, "target", sizes, lambda: [rows], 4, {}, {})
 
 
@@ -154,7 +156,10 @@ def test_a_request_is_encoded_just_as_its_row_in_a_log_was(tmp_path_factory, row
 
 def test_shuffled_passes_cover_every_row_and_can_start_anywhere(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "_SHARD_ROWS", 16)
-    batch = {name: np.arange(50) for name in records.COLUMNS} | {"ids": np.arange(50)[:, None], "numbers": np.ones((50, 0))}
+    batch = {name: np.arange(50) for name in records.COLUMNS} | {
+        "ids": np.arange(50)[:, None],
+        "numbers": np.ones((50, 0)),
+    }
     split = records.write(str(tmp_path / "r"), iter([batch]), 50)
 
     def read(start, seed=0):

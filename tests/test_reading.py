@@ -104,7 +104,9 @@ def test_parquet_and_examples(tmp_path):
     table = pa.Table.from_pylist(ROWS)
     pq.write_table(table, tmp_path / "a.parquet")
     types = {"item": pa.float64(), "when": pa.timestamp("s", "Asia/Tokyo"), "click": pa.bool_()}
-    pq.write_table(table.cast(pa.schema({f.name: types.get(f.name, f.type) for f in table.schema})), tmp_path / "b.parquet")
+    pq.write_table(
+        table.cast(pa.schema({f.name: types.get(f.name, f.type) for f in table.schema})), tmp_path / "b.parquet"
+    )
     for name in ("c.tfrecord", "d.tfrecord.gz"):
         write_examples(tmp_path / name, ROWS)
     for path in sorted(tmp_path.iterdir()):

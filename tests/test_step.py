@@ -89,7 +89,9 @@ def test_the_reward_is_the_gap_in_target_loss_and_the_selector_gets_no_gradient(
     Step(model)(batches, ONE)
     inputs = model.inputs(batches["target"], "target")
     losses = [
-        float(tf.reduce_mean(cross_entropy(batches["target"]["label"], own.tower(own.embeddings(inputs.rows), inputs)[0])))
+        float(
+            tf.reduce_mean(cross_entropy(batches["target"]["label"], own.tower(own.embeddings(inputs.rows), inputs)[0]))
+        )
         for own in (model.pure, model.mixed)
     ]
     figures, _ = Step(model)(batches, ONE)
@@ -134,7 +136,9 @@ def test_credit_is_positive_where_a_source_row_agrees_with_the_target(data, batc
     assert np.sign(found).tolist() == [1, -1, -1, 1]
     assert np.mean(found**2) == pytest.approx(1, abs=1e-3)
     against = rows("source", [0, 0, 1, 1])
-    assert (credit(model, rows("target", [1, 1, 0, 0]), against, model.inputs(against, "source"), ONE) < 0).numpy().all()
+    assert (
+        (credit(model, rows("target", [1, 1, 0, 0]), against, model.inputs(against, "source"), ONE) < 0).numpy().all()
+    )
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -188,7 +192,9 @@ def test_no_op_in_the_step_outputs_a_table(small_logs, tmp_path):
     batches = {domain: next(data.rounds(domain, 2, 64, 0, range(1))) for domain in ("target", "source")}
     graph = make_steps(model, Devices(), xla=False).get_concrete_function(batches, ONE).graph
     (body,) = [op._body_graph for op in graph.get_operations() if op.type == "While"]
-    sizes = [size or 0 for op in body.get_operations() for output in op.outputs if output.shape.rank for size in output.shape]
+    sizes = [
+        size or 0 for op in body.get_operations() for output in op.outputs if output.shape.rank for size in output.shape
+    ]
     assert model.layout.rows > 10_000 > max(sizes) > 64
 
 

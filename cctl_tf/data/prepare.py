@@ -42,7 +42,8 @@ def prepare(
         if changed := origin.difference(data.manifest.origin["identity"], described["identity"]):
             raise UserError(f"{folder} holds other data: {changed}. Choose another --output_dir")
         return data
-    if files.entries(folder) or (files.gfile.exists(folder) and not files.gfile.isdir(folder)):
+    interrupted = files.is_remote(folder) and files.gfile.exists(files.partial_path(folder))
+    if (files.entries(folder) and not interrupted) or (files.gfile.exists(folder) and not files.gfile.isdir(folder)):
         raise UserError(f"{folder} is not an empty folder. Choose another --output_dir")
 
     with sql.Database() as db, files.replacing(folder) as partial:
@@ -134,6 +135,8 @@ class _Writer:
                 self.preparation.expire_after,
             )
             vocabulary = vocabularies.describe(key, ids, hashed, self.preparation.hash_buckets)
+            if (user := manifest.id_field(SOURCE, "user")) and user.vocabulary == key:
+                vocabulary = dataclasses.replace(vocabulary, few=False)  # The report would name single users.
             if before:
                 vocabulary = before if hashed else dataclasses.replace(vocabulary, few=before.few)
             manifest.vocabularies[key] = vocabulary

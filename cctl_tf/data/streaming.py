@@ -124,7 +124,7 @@ def shuffled(manifest: Manifest, domain: str, encoder: Encoder, seed: int, start
         serialized = tf.data.Dataset.from_tensor_slices(tf.gather(paths, order)).interleave(
             lambda path: examples.records(path, paths[0]), cycle_length=_OPEN_FILES
         )
-        return serialized.shuffle(_SHUFFLE_ROWS, seed=number * 65537 + seed + 1, reshuffle_each_iteration=False)
+        return serialized.shuffle(_SHUFFLE_ROWS, seed=seed + 1, reshuffle_each_iteration=False)
 
     chunks = tf.data.Dataset.counter().flat_map(one_pass).batch(4096)
     if domain == SOURCE and "time" in roles:

@@ -9,7 +9,7 @@ from typing import Any, Final
 
 from cctl_tf import files
 from cctl_tf.data import origin
-from cctl_tf.data.prepared import Prepared
+from cctl_tf.data.prepared import MANIFEST, Prepared
 from cctl_tf.errors import UserError
 from cctl_tf.settings import Logs, Settings, bindings, from_dict
 from cctl_tf.training.checkpoints import Checkpoints
@@ -85,7 +85,7 @@ class Run:
         """Takes in data that `prepare` wrote elsewhere: by hard links where that works, else by copying."""
         if changed := origin.difference(data.manifest.origin["identity"], bindings(settings.preparation)):
             raise UserError(f"{data.folder} was prepared with other settings: {changed}")
-        if not files.gfile.exists(self.path("data")):
+        if not files.gfile.exists(self.path("data", MANIFEST)):
             with files.replacing(self.path("data")) as partial:
                 files.copy_folder(data.folder, partial, link=True)
         if changed := origin.difference(self.data().manifest.origin["identity"], data.manifest.origin["identity"]):

@@ -69,8 +69,8 @@ def export_run(
 
 
 def _next_version(base: str) -> str:
-    live = live_version(base)
-    return os.path.join(base, str(int(os.path.basename(live)) + 1 if live else 1))
+    taken = (int(name) for name in files.entries(base) if name.isdecimal())
+    return os.path.join(base, str(max(taken, default=0) + 1))
 
 
 def _write(run: Run, found: Mapping[str, Any], serving: Serving, folder: str) -> None:

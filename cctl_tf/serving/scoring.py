@@ -47,9 +47,10 @@ class Description:
 
 
 def live_version(base: str) -> str | None:
-    """The folder that TF Serving would serve from a base path."""
-    names = [name for name in files.entries(base) if name.isdecimal()]
-    return os.path.join(base, max(names, key=int)) if names else None
+    """The newest whole version under a base path."""
+    names = sorted((name for name in files.entries(base) if name.isdecimal()), key=int, reverse=True)
+    folders = (os.path.join(base, name) for name in names)
+    return next((folder for folder in folders if files.gfile.exists(os.path.join(folder, "saved_model.pb"))), None)
 
 
 class Export:

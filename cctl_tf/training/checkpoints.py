@@ -56,7 +56,7 @@ class Stored:
     """The arrays of a checkpoint, by name."""
 
     def __init__(self, prefix: str) -> None:
-        self._reader = tf.train.load_checkpoint(prefix)
+        self._reader = tf.compat.v1.train.NewCheckpointReader(prefix)
 
     def __contains__(self, name: str) -> bool:
         return bool(self._reader.has_tensor(f"{name}/.ATTRIBUTES/VARIABLE_VALUE"))

@@ -23,7 +23,10 @@ class Adam:
     def __init__(self, weights: Sequence[tf.Variable], beta_1: float = 0.9) -> None:
         self.weights, self._beta_1 = list(weights), beta_1
         self._steps = tf.Variable(0.0, trainable=False)
-        self._moments = [[tf.Variable(tf.zeros(weight.shape), trainable=False) for _ in range(2)] for weight in weights]
+        self._moments = []
+        for weight in weights:
+            with tf.distribute.get_strategy().extended.colocate_vars_with(getattr(weight, "_variable", weight)):
+                self._moments.append([tf.Variable(tf.zeros(weight.shape), trainable=False) for _ in range(2)])
 
     @property
     def slots(self) -> list[tf.Variable]:

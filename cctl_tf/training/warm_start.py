@@ -5,6 +5,7 @@ import functools
 from collections.abc import Mapping
 
 import numpy as np
+import tensorflow as tf
 
 from cctl_tf.data.prepared import Prepared
 from cctl_tf.layers.layout import Layout
@@ -41,7 +42,7 @@ def carry_over(earlier: Earlier, data: Prepared, model: Model) -> dict[str, np.n
         old = stored[name]
         if name == "slots":
             old = old / progress.best_passes  # Earlier rows count once, however many passes were made over them.
-        values = moved(np.array(table), old, blocks)
+        values = moved(tf.convert_to_tensor(table).numpy(), old, blocks)
         for learner in learners:
             learner.tables()[name].assign(values)
     for learner in learners:
@@ -51,7 +52,7 @@ def carry_over(earlier: Earlier, data: Prepared, model: Model) -> dict[str, np.n
         blocks = {(key, block): old_blocks[key] for key, block in model.selector.blocks.items()}
         for place, weight in enumerate(model.selector.weights):
             old = stored[f"selector_{place}"]
-            weight.assign(moved(np.array(weight), old, blocks) if weight is model.selector.table else old)
+            weight.assign(moved(tf.convert_to_tensor(weight).numpy(), old, blocks) if weight is model.selector.table else old)
 
     sums, stored = {}, earlier.checkpoints.statistics()
     for domain, fields in tallies.tallied(model.layout).items():

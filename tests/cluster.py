@@ -1,0 +1,40 @@
+"""Runs a command as a cluster of local processes: cluster.py '{"worker": 2}' KILL_FILE COMMAND...
+
+TensorFlow's servers listen on every interface, so this is to be run in a network namespace with loopback alone.
+Once KILL_FILE exists the last worker is killed. Prints each task's exit status and output as JSON.
+"""
+
+import itertools
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+
+counts, kill_file, command = json.loads(sys.argv[1]), sys.argv[2], sys.argv[3:]
+assert not [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))]
+subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+ports = itertools.count(20000)
+cluster = {kind: [f"127.0.0.1:{next(ports)}" for _ in range(count)] for kind, count in counts.items()}
+tasks = {}
+for kind, count in counts.items():
+    for index in range(count):
+        config = json.dumps({"cluster": cluster, "task": {"type": kind, "index": index}})
+        output = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        process = subprocess.Popen(command, env=os.environ | {"TF_CONFIG": config}, stdout=output, stderr=output)
+        tasks[f"{kind}{index}"] = process, output
+awaited = [tasks["chief0"][0]] if "ps" in counts else [process for process, _ in tasks.values()]
+deadline = time.monotonic() + 150
+try:
+    while any(process.poll() is None for process in awaited) and time.monotonic() < deadline:
+        if os.path.exists(kill_file):
+            awaited[-1].kill()
+            deadline = min(deadline, time.monotonic() + 3)  # As a job's manager would, stop the others too.
+        time.sleep(0.02)
+finally:
+    for process, output in tasks.values():
+        process.kill()
+        output.seek(0)
+print(json.dumps({name: [process.wait(), output.read()] for name, (process, output) in tasks.items()}))

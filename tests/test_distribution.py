@@ -1,0 +1,122 @@
+"""Mirrored replicas on logical CPUs, and clusters of real processes."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import COMMAND, ENVIRONMENT, QUICK, ids_only, quick
+
+import cctl_tf
+from cctl_tf import UserError
+from cctl_tf.runs.folder import Run
+from cctl_tf.training.devices import resolve
+
+BINDINGS = ["Transfer.control=False", "Schedule.patience=0", "Schedule.checkpoint_seconds=0"]
+ISOLATED = ["unshare", "--net", *["--user", "--map-root-user"] * (os.geteuid() != 0)]
+TWO_CPUS = """
+import cctl_tf.cli.main, tensorflow as tf
+tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2)
+cctl_tf.cli.main.run()
+"""
+
+
+def can_isolate():
+    try:
+        return subprocess.run([*ISOLATED, "ip", "link", "set", "lo", "up"], capture_output=True).returncode == 0
+    except FileNotFoundError:
+        return False
+
+
+needs_namespace = pytest.mark.skipif(not can_isolate(), reason="cannot make a network namespace with unshare and ip")
+
+
+@pytest.fixture(scope="module")
+def data(small_logs, tmp_path_factory):
+    return cctl_tf.prepare(ids_only(small_logs), tmp_path_factory.mktemp("data")).folder
+
+
+@pytest.fixture(scope="module")
+def alone(data, tmp_path_factory):
+    run = Run(tmp_path_factory.mktemp("alone"))
+    cctl_tf.train(data, run.folder, quick("cctl", *BINDINGS))
+    return run
+
+
+def train(data, run, *bindings):
+    return [
+        "train",
+        f"--prepared={data}",
+        f"--output_dir={run}",
+        *(f"--gin_param={b}" for b in [*QUICK, *BINDINGS, *bindings]),
+    ]
+
+
+def cluster(counts, arguments, kill_file=""):
+    script = [sys.executable, Path(__file__).with_name("cluster.py"), json.dumps(counts), kill_file]
+    command = [*ISOLATED, *script, *COMMAND, *arguments]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, env=ENVIRONMENT).stdout)
+
+
+def assert_matches(run, alone):
+    """In both losses, the reward, the selector's weights and each sync's share, round by round."""
+    assert run.metrics()["history"] == [pytest.approx(figures, abs=1e-3) for figures in alone.metrics()["history"]]
+    assert run.metrics()["trust"]["mean"] == pytest.approx(alone.metrics()["trust"]["mean"], abs=1e-3)
+    np.testing.assert_allclose(*(one.checkpoints("model").progress().witness for one in (run, alone)), atol=1e-3)
+
+
+def test_two_mirrored_replicas_under_xla_match_one(data, alone, tmp_path):
+    arguments = [*train(data, tmp_path, "Schedule.xla=True"), "--strategy=mirrored"]
+    subprocess.run([sys.executable, "-c", TWO_CPUS, *arguments], check=True)
+    assert_matches(Run(tmp_path), alone)
+
+
+def test_mixed_precision_comes_close(data, alone, tmp_path):
+    found = cctl_tf.train(data, tmp_path, quick("cctl", *BINDINGS, "Network.precision='mixed_bfloat16'"))
+    assert found["history"] != alone.metrics()["history"]
+    assert found["valid_auc"] == pytest.approx(alone.metrics()["valid_auc"], abs=0.01)
+    assert tf.keras.mixed_precision.global_policy().name == "float32"
+
+
+@needs_namespace
+def test_two_workers_resume_after_one_is_killed_and_match_one(data, alone, tmp_path):
+    run = Run(tmp_path)
+    cluster({"worker": 2}, train(data, tmp_path), kill_file=run.path("checkpoints", "model", "round-1.index"))
+    assert not run.finished
+    tasks = cluster({"worker": 2}, train(data, tmp_path))
+    assert tasks["worker0"][0] == 0 and "Resuming from step" in tasks["worker0"][1], tasks
+    assert tasks["worker1"] == [0, ""]
+    assert_matches(run, alone)
+
+
+@needs_namespace
+def test_parameter_servers_shard_the_tables(small_logs, tmp_path):
+    big = "Preparation.hash_buckets=150000"
+    logs = ids_only(small_logs, context="channel,time:hashed")
+    data = cctl_tf.prepare(logs, tmp_path / "data", quick("cctl", big).preparation).folder
+    tasks = cluster({"chief": 1, "worker": 2, "ps": 2}, train(data, tmp_path / "run", big))
+    assert tasks["chief0"][0] == 0, tasks
+    assert Run(tmp_path / "run").metrics()["valid_auc"] > 0.62
+    assert len(list(tmp_path.glob("run/checkpoints/model/round-*.data-*"))) > 1
+
+
+@pytest.mark.parametrize(
+    ("cluster", "expected"),
+    [
+        ({}, "single"),
+        ({"worker": ["a", "b"]}, "multi_worker"),
+        ({"chief": ["a"], "worker": ["b"], "ps": ["c"]}, "parameter_server"),
+    ],
+)
+def test_the_default_strategy_follows_tf_config(cluster, expected, monkeypatch):
+    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster}))
+    assert resolve("auto") == expected
+
+
+def test_a_cluster_strategy_needs_a_cluster():
+    with pytest.raises(UserError, match="needs a cluster in TF_CONFIG"):
+        resolve("multi_worker")

@@ -1,0 +1,140 @@
+"""Warm starts, refits, publishing, and training straight from tf.Example."""
+
+import dataclasses
+import os
+
+import numpy as np
+import pytest
+from helpers import column, ids_only, in_order, quick, read_csv, write_csv, write_examples
+
+import cctl_tf
+from cctl_tf import UserError
+from cctl_tf.data.prepare import prepare
+from cctl_tf.layers.layout import Layout
+from cctl_tf.runs.folder import Run
+from cctl_tf.training.model import Model
+from cctl_tf.training.warm_start import Earlier, carry_over
+
+SETTINGS = quick("cctl", "Transfer.control=False", "Preparation.history_length=3")
+
+
+@pytest.fixture(scope="module")
+def days(small_logs, tmp_path_factory):
+    """The logs as two days. The user "gone" is seen only on the first, and "new" only on the second."""
+    folder, paths = tmp_path_factory.mktemp("days"), [{}, {}]
+    for domain in ("source", "target"):
+        rows = read_csv(getattr(small_logs, domain))
+        cut = len(rows) * 3 // 5
+        rows[0]["user_id"], rows[cut]["user_id"] = "gone", "new"
+        for day, part in enumerate((rows[:cut], rows[cut:])):
+            paths[day][domain] = write_csv(folder / f"{domain}{day}.csv", part)
+    return [ids_only(small_logs, time="time", **day) for day in paths]
+
+
+@pytest.fixture(scope="module")
+def yesterday(days, tmp_path_factory):
+    run = Run(tmp_path_factory.mktemp("yesterday"))
+    cctl_tf.train(days[0], run.folder, SETTINGS, export_dir=run.path("base"))
+    return run
+
+
+def ids(data):
+    return ["", *data.vocabulary("shared-0")["id"].to_pylist()]
+
+
+def test_rows_histories_and_statistics_carry_on_and_stale_ids_expire(days, yesterday, small_logs, tmp_path):
+    old = yesterday.data()
+    new = prepare(days[1], tmp_path / "new", SETTINGS.preparation, old)
+    assert new.manifest.splits["target"].rows == 800 + 300  # With yesterday's held-out rows.
+    assert {"gone", "new"} <= set(ids(new)) and "new" not in ids(old)
+    expiring = dataclasses.replace(SETTINGS.preparation, expire_after=1)
+    assert "gone" not in ids(prepare(days[1], tmp_path / "expired", expiring, old))
+
+    earlier = Earlier(yesterday.checkpoints("model"), Layout(old.manifest, SETTINGS))
+    model = Model(Layout(new.manifest, SETTINGS), SETTINGS)
+    sums, stored = carry_over(earlier, new, model), earlier.checkpoints.best()
+    for user in ids(old)[1::10]:
+        for part in ("common", "source"):
+            was = earlier.layout.blocks[part, "shared-0"][ids(old).index(user)]
+            now = model.layout.blocks[part, "shared-0"][ids(new).index(user)]
+            np.testing.assert_array_equal(model.mixed.embeddings.vectors[now], stored["vectors"][was])
+    assert sums["sums_target_0"][ids(new).index("gone"), 0] == 1 and sums["sums_target_0"][:, 0].sum() == 1200
+
+    rows = read_csv(days[0].target) + read_csv(days[1].target)[:800]
+    items = ["", *new.vocabulary("target-1")["id"].to_pylist()]
+    for user, history in list(zip(ids(new), new.history("target"), strict=True))[1:]:
+        clicked = [row["item_id"] for row in rows if row["user_id"] == user and row["click"] == "1"]
+        assert [items[index] for index in history if index >= 0] == clicked[-3:]
+
+
+def test_rows_that_are_held_out_again_are_not_learnt(days, tmp_path):
+    rows = read_csv(days[1].target)
+    fixed = dataclasses.replace(days[0], valid=write_csv(tmp_path / "valid.csv", rows[500:]))
+    today = dataclasses.replace(fixed, target=write_csv(tmp_path / "today.csv", rows[:500]))
+    data = prepare(today, tmp_path / "b", earlier=prepare(fixed, tmp_path / "a"))
+    assert in_order(data, "target")["time"].max() < in_order(data, "valid")["time"].min()
+
+
+def test_a_warm_start_with_a_refit_is_published_as_the_next_version(days, yesterday, tmp_path):
+    base = yesterday.path("base")
+    found = cctl_tf.train(days[1], tmp_path, SETTINGS, warm_start=yesterday.folder, refit=True, export_dir=base)
+    assert found["published"] == os.path.join(base, "2") and "today's validation rows" in found["note"]
+    assert found["valid_auc"] > 0.62
+    refit = Run(tmp_path).checkpoints("model", refit=True).statistics()
+    assert refit["sums_target_0"][:, 0].sum() == 2500  # Every target row of both days, once.
+    newest = write_csv(tmp_path / "newest.csv", read_csv(days[1].target)[-100:])
+    assert cctl_tf.evaluate(tmp_path, newest)["auc"] > found["test_auc"]
+    with pytest.raises(UserError, match=r"must keep the model .* Network.embedding_size"):
+        other = dataclasses.replace(SETTINGS, network=dataclasses.replace(SETTINGS.network, embedding_size=4))
+        cctl_tf.train(days[1], tmp_path / "other", other, warm_start=yesterday.folder)
+    with pytest.raises(UserError, match="needs the earlier run's columns"):
+        prepare(dataclasses.replace(days[1], context="device"), tmp_path / "d", SETTINGS.preparation, yesterday.data())
+
+
+def test_a_clearly_worse_model_is_not_published(days, yesterday, tmp_path):
+    rows = read_csv(days[1].target)
+    spoiled = write_csv(tmp_path / "spoiled.csv", [row | {"click": 1 - int(row["click"])} for row in rows[:300]])
+    logs = dataclasses.replace(days[1], target=spoiled, valid=write_csv(tmp_path / "valid.csv", rows[300:]))
+    before, said = os.listdir(yesterday.path("base")), []
+    found = cctl_tf.train(
+        logs, tmp_path / "run", quick("target_only"), export_dir=yesterday.path("base"), say=said.append
+    )
+    assert found["published"] is None and "NOT published" in said[-1] and os.listdir(yesterday.path("base")) == before
+
+
+@pytest.fixture(scope="module")
+def streamed(small_logs, tmp_path_factory):
+    """Uneven shards, one of them empty, with users as integers."""
+    folder = tmp_path_factory.mktemp("shards")
+    for domain in ("source", "target"):
+        rows = [
+            row | {"user_id": int(row["user_id"][1:]), "click": int(row["click"]), "time": int(row["time"])}
+            for row in read_csv(getattr(small_logs, domain))
+        ]
+        if domain == "target":
+            rows, valid = rows[:2000], write_examples(folder / "valid.tfrecord", rows[2000:])
+        for shard, part in enumerate((rows[:100], [], rows[100:])):
+            write_examples(folder / f"{domain}-{shard}.tfrecord", part)
+    paths = {domain: f"{folder}/{domain}-*" for domain in ("source", "target")}
+    return ids_only(small_logs, **paths, valid=valid, time="time", stream=True)
+
+
+def test_streaming_into_a_remote_folder(streamed, tmp_path):
+    said, settings = [], quick("cctl", "Transfer.control=False", "Preparation.hash_buckets=2000", "Schedule.passes=4")
+    found = cctl_tf.train(streamed, "ram://runs/streamed", settings, say=said.append)
+    assert "statistics and histories are off" in said[0] and not found["routes"]["statistics"]
+    assert found["valid_auc"] > 0.6 and found["data"]["splits"]["target"]["rows"] == pytest.approx(2000, rel=0.02)
+    cctl_tf.predict("ram://runs/streamed", streamed.valid, tmp_path / "scores.csv")
+    assert len(column(tmp_path / "scores.csv", "score")) == 500
+
+
+def test_a_stream_matches_the_prepared_encoding_and_can_start_anywhere(streamed, tmp_path):
+    data = prepare(streamed, tmp_path / "data")
+
+    def read(rounds):
+        return np.concatenate([batch["ids"][0] for batch in data.rounds("source", 1, rows, 0, rounds)])
+
+    rows = data.manifest.splits["source"].rows  # The sample is all of this small source, up to the cut.
+    whole = read(range(3))
+    assert rows < 5000 and sorted(whole[:rows].tolist()) == sorted(in_order(data, "source")["ids"].tolist())
+    np.testing.assert_array_equal(read(range(2, 3)), whole[2 * rows :])
