@@ -36,32 +36,32 @@ def entries(folder: str) -> list[str]:
     return sorted(name for name in names if name != LOCK and not name.endswith(PARTIAL))
 
 
-def partial_path(path: str) -> str:
-    folder, name = os.path.split(path.rstrip("/"))
-    return os.path.join(folder, f".{name}{PARTIAL}")
-
-
 @contextlib.contextmanager
 def replacing(path: str) -> Iterator[str]:
-    """Yields a path to write a file or folder at, and renames it to `path` if all goes well.
+    """Yields a local path to write a file or folder at, and moves that to `path` if all goes well.
 
-    Object stores cannot rename a folder, so there it is copied, with the file that marks it as whole last.
+    Locally that is one rename. Object stores cannot rename, so there the file that marks a folder as whole goes last.
     """
-    partial = partial_path(path)
-    gfile.makedirs(os.path.dirname(partial) or ".")
-    remove(partial)
+    folder, name = os.path.split(path.rstrip("/"))
+    gfile.makedirs(folder or ".")
+    if is_remote(path):
+        with tempfile.TemporaryDirectory(prefix="cctl-tf-") as scratch:
+            yield (partial := os.path.join(scratch, name))
+            if os.path.isdir(partial):
+                copy_folder(partial, path)
+            else:
+                gfile.copy(partial, path, overwrite=True)
+        return
+    remove(partial := os.path.join(folder, f".{name}{PARTIAL}"))
     try:
         yield partial
-        if is_remote(path) and gfile.isdir(partial):
-            copy_folder(partial, path)
-        else:
-            gfile.rename(partial, path, overwrite=True)
+        os.replace(partial, path)
     finally:
         remove(partial)
 
 
 def write_text(path: str, text: str) -> None:
-    with replacing(path) as partial, gfile.GFile(partial, "w") as file:
+    with replacing(path) as partial, open(partial, "w", encoding="utf-8") as file:
         file.write(text)
 
 

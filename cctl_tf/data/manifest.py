@@ -122,6 +122,10 @@ class Manifest:
         """Whether the model goes without a preparing pass. That holds for a refit of it too, which has no `streams`."""
         return bool(self.origin["logs"]["stream"])
 
+    @property
+    def timed(self) -> bool:
+        return self.source_cut is not None
+
     def field(self, domain: str, name: str | None) -> Field | None:
         return next((field for field in self.fields[domain] if field.name == name), None)
 

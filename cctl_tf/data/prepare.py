@@ -14,7 +14,7 @@ from cctl_tf.data import origin, records, splits, sql, staging, streaming, summa
 from cctl_tf.data.encoding import PADDING, Encoder, fingerprint, history_domain, raw_tensors
 from cctl_tf.data.histories import Clicks
 from cctl_tf.data.manifest import HISTORY, Manifest, domain_of
-from cctl_tf.data.prepared import MANIFEST, Prepared
+from cctl_tf.data.prepared import MANIFEST, OWN_FILE, Prepared
 from cctl_tf.errors import UserError
 from cctl_tf.schema import DOMAINS, SOURCE, TARGET
 from cctl_tf.settings import Logs, Preparation
@@ -42,8 +42,9 @@ def prepare(
         if changed := origin.difference(data.manifest.origin["identity"], described["identity"]):
             raise UserError(f"{folder} holds other data: {changed}. Choose another --output_dir")
         return data
-    interrupted = files.is_remote(folder) and files.gfile.exists(files.partial_path(folder))
-    if (files.entries(folder) and not interrupted) or (files.gfile.exists(folder) and not files.gfile.isdir(folder)):
+    # An upload to an object store may have been cut short, and can simply be made again.
+    found = [name for name in files.entries(folder) if not (files.is_remote(folder) and OWN_FILE.fullmatch(name))]
+    if found or (files.gfile.exists(folder) and not files.gfile.isdir(folder)):
         raise UserError(f"{folder} is not an empty folder. Choose another --output_dir")
 
     with sql.Database() as db, files.replacing(folder) as partial:
@@ -111,8 +112,7 @@ class _Writer:
             batches = self._encode(name, query, encoders[domain_of(name)], clicks, knots)
             manifest.splits[name] = records.write(data.path(name), batches, count)
         for name, query in held_out.items():
-            self.db.save(query, local := self.db.scratch("rows.parquet"))
-            files.gfile.copy(local, data.held_out_path(name))
+            self.db.save(query, os.path.abspath(data.held_out_path(name)))
         described = manifest.summary or summary.summarise(self.db, data, rows, notes)
         files.write_json(data.path(MANIFEST), dataclasses.asdict(manifest) | {"summary": described})
 
@@ -141,8 +141,7 @@ class _Writer:
                 vocabulary = before if hashed else dataclasses.replace(vocabulary, few=before.few)
             manifest.vocabularies[key] = vocabulary
             ids = ids[: 16 * vocabularies.FEW_VALUES] if hashed else ids
-            pq.write_table(ids, local := self.db.scratch("ids.parquet"), use_dictionary=False)
-            files.gfile.copy(local, self.data.vocabulary_path(key))
+            pq.write_table(ids, self.data.vocabulary_path(key), use_dictionary=False)
 
     def _clicks(self, domain: str, query: str, encoder: Encoder) -> Clicks:
         manifest = self.data.manifest
@@ -163,13 +162,12 @@ class _Writer:
         names = ", ".join(staging.staged_name(field.name) for field in (user, item))
         batches = self.db.batches(f"SELECT {names}, time FROM ({query}) WHERE label", 2**18)
         clicks = Clicks(self.db, map(encode, batches), history.width, carried)
-        np.save(local := self.db.scratch("history.npy"), clicks.latest(manifest.vocabularies[user.vocabulary].size))
-        files.gfile.copy(local, self.data.history_path(domain))
+        np.save(self.data.history_path(domain), clicks.latest(manifest.vocabularies[user.vocabulary].size))
         return clicks
 
     def _time_knots(self, target: str) -> np.ndarray | None:
         """Folds are spans of time, where the target's times are varied enough for that."""
-        if self.data.manifest.source_cut is None:
+        if not self.data.manifest.timed:
             return None
         knots = np.quantile(splits.sample_times(self.db, target), np.linspace(0, 1, _POSITIONS + 1))
         return knots if len(np.unique(knots)) > _POSITIONS // 2 else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,6 +18,7 @@ from cctl_tf.data.records import Batch
 from cctl_tf.errors import UserError
 
 MANIFEST = "manifest.json"
+OWN_FILE = re.compile(r"(ids|held-out)-.*\.parquet|history-.*\.npy|(source|target|valid|test)-\d{5}\.tfrecord")
 _STEERING_ROWS = 200_000
 
 

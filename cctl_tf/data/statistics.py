@@ -1,17 +1,19 @@
 """Out-of-fold statistics of each id, which the tower reads as dense inputs.
 
 Every statistic is worked out once from all training rows (view 0, for held-out rows and serving) and once without
-each fold (view 1 + fold, for that fold's own rows). Nothing in a view depends on a label of its fold.
+each fold (view 1 + fold, for that fold's own rows). Nothing in a view depends on a label of its fold. Where rows
+have times the folds are spans of time, and a view counts later folds for less, as serving will have none.
 
 For an id with n rows, in a domain whose click rate is ȳ:
 
-    lift     Σ(y − ȳ) / (n·ȳ(1 − ȳ) + 1), about its log-odds against the domain's
-    count    log(1 + n)
-    effect   its term in the logistic model `logit = μ + effect(user) + effect(item)`, which unlike the lift does
-             not credit a user with the appeal of the items they happened to see
-    company  the mean log count of its partners: a user's items, an item's users
+    lift        Σ(y − ȳ) / (n·ȳ(1 − ȳ) + 1), about its log-odds against the domain's
+    count       log(1 + n)
+    effect      its term in the logistic model `logit = μ + effect(user) + effect(item)`, which unlike the lift does
+                not credit a user with the appeal of the items they happened to see
+    popularity  the mean log count of its partners: a user's items, an item's users
+    company     the mean effect of its partners
 
-The last two are for the user id and the item id only. The target's effects start from a multiple of the source's.
+The last three are for the user id and the item id only. The target's effects start from a multiple of the source's.
 """
 
 import dataclasses
@@ -20,20 +22,30 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
-from cctl_tf.data.manifest import Field, Manifest
+from cctl_tf.data.manifest import Manifest
 from cctl_tf.data.records import Batch
 
-FEATURES = ("lift", "count", "effect", "company")
+FEATURES = ("lift", "count", "effect", "popularity", "company")
 # What a warm start carries on, for each id.
-SUMS = ("rows", "clicks", "effect", "precision", "company")
+SUMS = ("rows", "clicks", "effect", "precision", "popularity", "company")
+_LATER_WEIGHT = 0.3
 _SWEEPS = 3
 _EFFECT_PRIOR = 1.0
 _BORROWED_PRIOR = 2.0  # On the part of a target's effect that the source's does not explain.
 
+# Yields chunks of ids [rows, cells], labels [rows, 1] and each row's weight in each view [rows, views].
+_Viewed = Callable[[], Iterable[tuple[np.ndarray, np.ndarray, tf.Tensor]]]
+
 
 @dataclasses.dataclass
 class Tally:
-    """A field's statistics. Arrays are [ids, views], and `carried` is [ids, len(SUMS)]."""
+    """A field's sums, each [ids, views].
+
+    Attributes:
+        cell: Its column in the records' ids.
+        carried: [ids, len(SUMS)], the part of the sums that earlier logs gave.
+        borrowed: The part of its effect that comes from the source's.
+    """
 
     cell: int
     carried: np.ndarray
@@ -41,25 +53,27 @@ class Tally:
     clicks: np.ndarray
     effect: np.ndarray
     precision: np.ndarray
+    popularity: np.ndarray
     company: np.ndarray
     borrowed: np.ndarray | float = 0.0
 
     def features(self) -> np.ndarray:
-        """[views, ids, len(FEATURES)]"""
-        rate = self.rate()
-        lift = (self.clicks - rate * self.rows) / (self.rows * rate * (1 - rate) + 1)
-        typical = self.company.sum(axis=0, dtype=float) / np.maximum(self.rows.sum(axis=0, dtype=float), 1)
-        company = (self.company - typical.astype(np.float32) * self.rows) / (self.rows + 2)
-        found = np.stack(
-            [np.arcsinh(lift).T, np.log1p(self.rows).T / 4, (self.effect + self.borrowed).T, company.T / 2], -1
+        """[views, ids, len(FEATURES)], each scaled to lie roughly within ±2."""
+        rate = self.mean(self.clicks)
+        found = (
+            np.arcsinh((self.clicks - rate * self.rows) / (self.rows * rate * (1 - rate) + 1)),
+            np.log1p(self.rows) / 4,
+            self.effect + self.borrowed,
+            (self.popularity - self.mean(self.popularity) * self.rows) / (self.rows + 2) / 2,
+            2 * self.company / (self.rows + 2),
         )
-        found[:, 0] = 0  # Missing ids have nothing in common with the unknown ones that share their index.
-        return found
+        stacked = np.stack([feature.T for feature in found], axis=-1)
+        stacked[:, 0] = 0  # Missing ids have nothing in common with the unknown ones that share their index.
+        return stacked
 
-    def rate(self) -> np.ndarray:
-        return ((self.clicks.sum(axis=0, dtype=float) + 0.5) / (self.rows.sum(axis=0, dtype=float) + 1)).astype(
-            np.float32
-        )
+    def mean(self, total: np.ndarray) -> np.ndarray:
+        """Over all rows of each view. A half is added, so that a rate is never 0 or 1."""
+        return ((total.sum(axis=0, dtype=float) + 0.5) / (self.rows.sum(axis=0, dtype=float) + 1)).astype(np.float32)
 
     def sums(self) -> np.ndarray:
         return np.stack([getattr(self, name)[:, 0] for name in SUMS], axis=1)
@@ -70,12 +84,6 @@ class Tally:
 
 def fold_of(position: np.ndarray, folds: int) -> np.ndarray:
     return (position * np.float32(folds)).astype(np.int32)
-
-
-def _add(totals: list[np.ndarray], index: np.ndarray, values: list[tf.Tensor]) -> None:
-    ids, places = tf.unique(index)
-    for total, value in zip(totals, values, strict=True):
-        total[ids.numpy()] += tf.math.unsorted_segment_sum(value, places, len(ids)).numpy()
 
 
 def tally(
@@ -95,7 +103,9 @@ def tally(
         carried: The `Tally.sums` of earlier logs, for the fields that have them.
         source: For the target, the source's tallies of shared fields.
     """
-    views = np.concatenate([np.ones((folds, 1)), 1 - np.eye(folds)], axis=1).astype(np.float32)
+    later = np.tri(folds, k=-1)
+    views = np.concatenate([np.ones((folds, 1)), later.T + later * (_LATER_WEIGHT if manifest.timed else 1)], axis=1)
+    views = views.astype(np.float32)  # The weight of each fold's rows in each view.
     cells = {name: manifest.cells(domain, name)[0] for name in sizes}
     counts = {name: np.zeros((2, size * folds)) for name, size in sizes.items()}
     for batch in shards():
@@ -117,31 +127,28 @@ def tally(
             weights = tf.gather(views, fold_of(batch["position"], folds)) * batch["weight"][:, None]
             yield batch["ids"], batch["label"][:, None], weights
 
-    named = [name for name in reversed(manifest.ids[domain].values()) if name in tallies]
-    with tf.device("CPU"):
-        lent = [source[name].effect if name in source else None for name in named]
-        _fit_effects([tallies[name] for name in named], lent, viewed)
+    if named := [name for name in reversed(manifest.ids[domain].values()) if name in tallies]:
+        pair = [tallies[name] for name in named]
+        with tf.device("CPU"):
+            _fit_effects(pair, [source[name].effect if name in source else None for name in named], viewed)
+            if len(pair) == 2:
+                _sum_partners(pair, viewed)
     return tallies
 
 
-def _fit_effects(
-    pair: list[Tally],
-    lent: list[np.ndarray | None],
-    viewed: Callable[[], Iterable[tuple[np.ndarray, np.ndarray, tf.Tensor]]],
-) -> None:
+def _add(totals: list[np.ndarray], index: np.ndarray, values: list[tf.Tensor]) -> None:
+    ids, places = tf.unique(index)
+    for total, value in zip(totals, values, strict=True):
+        total[ids.numpy()] += tf.math.unsorted_segment_sum(value, places, len(ids)).numpy()
+
+
+def _fit_effects(pair: list[Tally], lent: list[np.ndarray | None], viewed: _Viewed) -> None:
     """Newton steps on one id column at a time, in all views at once."""
-    if not pair:
-        return
-    rate = pair[0].rate()
+    rate = pair[0].mean(pair[0].clicks)
     base = np.log(rate / (1 - rate))
-    if len(pair) == 2:
-        log_counts = [np.log1p(one.rows) for one in pair]
-        for ids, _, weights in viewed():
-            for one, other, log_count in zip(pair, pair[::-1], log_counts[::-1], strict=True):
-                _add([one.company], ids[:, one.cell], [weights * np.take(log_count, ids[:, other.cell], axis=0)])
     for one, effect in zip(pair, lent, strict=True):
         if effect is not None:
-            # How far the source's effects hold in the target: one Newton step from none at all.
+            # How far the source's effects hold in the target: one Newton step from not at all.
             agreement = np.sum((one.clicks - rate * one.rows) * effect, axis=0, dtype=float)
             spread = rate * (1 - rate) * np.sum(one.rows * effect**2, axis=0, dtype=float)
             one.borrowed = (agreement / (spread + 10)).astype(np.float32) * effect
@@ -160,5 +167,9 @@ def _fit_effects(
             one.precision = one.before("precision") + curvature
 
 
-def tallied_fields(manifest: Manifest, domain: str) -> list[Field]:
-    return [field for field in manifest.fields[domain] if field.is_scalar and field.served]
+def _sum_partners(pair: list[Tally], viewed: _Viewed) -> None:
+    traits = [(tf.math.log1p(one.rows), tf.constant(one.effect + one.borrowed)) for one in pair]
+    for ids, _, weights in viewed():
+        for one, other, theirs in zip(pair, pair[::-1], traits[::-1], strict=True):
+            values = [weights * tf.gather(trait, ids[:, other.cell]) for trait in theirs]
+            _add([one.popularity, one.company], ids[:, one.cell], values)

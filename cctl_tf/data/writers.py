@@ -59,15 +59,14 @@ def write(db: sql.Database, batches: Iterator[pa.RecordBatch], output: str) -> i
 
     first = next(batches)
     with files.replacing(output) as partial:
-        local = db.scratch("output") if files.is_remote(output) else os.path.abspath(partial)
         connection = db.connection.cursor()
         connection.register(
             "scored", pa.RecordBatchReader.from_batches(first.schema, itertools.chain([first], watched()))
         )
         with sql.blaming(output):
-            (count,) = connection.execute(f"COPY scored TO {sql.text(local)} ({options})").fetchall()[0]
+            (count,) = connection.execute(
+                f"COPY scored TO {sql.text(os.path.abspath(partial))} ({options})"
+            ).fetchall()[0]
         if failure:
             raise failure[0]
-        if files.is_remote(output):
-            files.gfile.copy(local, partial)
     return int(count)

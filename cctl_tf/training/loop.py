@@ -52,7 +52,7 @@ def outcomes(batch: Batch) -> metrics.Outcomes:
 
 def check_memory(layout: Layout, settings: Settings) -> None:
     towers = 2 if settings.transfer.rows == "selected" else 1
-    needed = 4 * towers * layout.rows * (layout.size + 4) + 16 * (layout.folds + 1) * layout.statistic_rows
+    needed = 4 * towers * layout.rows * (layout.size + 4) + 20 * (layout.folds + 1) * layout.statistic_rows
     if needed > psutil.virtual_memory().total or max(layout.rows, layout.statistic_rows * (layout.folds + 1)) >= 2**31:
         raise UserError(
             f"the tables have {layout.rows:,} rows and need {needed / 1e9:.0f} GB, which is more than this machine "

@@ -1,7 +1,5 @@
 """Teaching the selector by REINFORCE."""
 
-import os
-
 import numpy as np
 import tensorflow as tf
 
@@ -12,7 +10,10 @@ from cctl_tf.training.credit import credit, weighted_mean
 from cctl_tf.training.model import Model
 
 # How hard a weight is drawn back to one half. A kind of row whose mean advantage is `a` settles at sigmoid(a / this).
-_TEMPERATURE = float(os.environ.get("TEMP", 0.01))
+_TEMPERATURE = 0.01
+# Keeping a row costs this share of the mean advantage, where that is positive. Rows of pure noise have a credit of 0,
+# and would otherwise stay at one half.
+_COST = 0.5
 
 
 def sample_by_class(batch: Batch, rows: int, random: np.random.Generator) -> Batch:
@@ -45,6 +46,7 @@ def reinforce(
     advantage = source["reward"]
     if transfer.credit:
         advantage = credit(model, probe, source, inputs, passes) + transfer.alpha * advantage
+        advantage -= _COST * tf.nn.relu(weighted_mean(advantage, source["weight"]))
 
     def update(done: tf.Tensor) -> tuple[tf.Tensor]:
         with tf.GradientTape() as tape:

@@ -1,7 +1,6 @@
 """A round of training: k steps, then the selector's update and a sync."""
 
 import functools
-import os
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -23,11 +22,8 @@ from cctl_tf.training.sync import Sync
 
 _SCORING_ROWS = 8192
 _UPDATES = 4
-_REHEARSAL_PROBES, _REHEARSAL_UPDATES, _REHEARSAL_RATE = (
-    int(os.environ.get("RP", 12)),
-    int(os.environ.get("RU", 6)),
-    float(os.environ.get("RR", 0.02)),
-)
+_REHEARSAL_PROBES = 28
+_REHEARSAL_RATE = 0.025
 _REHEARSAL_POOL = 500_000
 
 
@@ -79,7 +75,7 @@ class Trainer:
         for probe in range(_REHEARSAL_PROBES):
             rate = _REHEARSAL_RATE * min(2 - 2 * probe / _REHEARSAL_PROBES, 1)
             samples = sample_by_class(target, rows, random), sample_by_class(source, rows, random)
-            self._reinforce(*samples, 1.0, rate, _REHEARSAL_UPDATES)
+            self._reinforce(*samples, 1.0, rate, _UPDATES)
 
     def round(
         self, number: int, batches: Mapping[str, Batch], passes: int, baseline: reward.Baseline

@@ -52,7 +52,9 @@ def carry_over(earlier: Earlier, data: Prepared, model: Model) -> dict[str, np.n
         blocks = {(key, block): old_blocks[key] for key, block in model.selector.blocks.items()}
         for place, weight in enumerate(model.selector.weights):
             old = stored[f"selector_{place}"]
-            weight.assign(moved(tf.convert_to_tensor(weight).numpy(), old, blocks) if weight is model.selector.table else old)
+            weight.assign(
+                moved(tf.convert_to_tensor(weight).numpy(), old, blocks) if weight is model.selector.table else old
+            )
 
     sums, stored = {}, earlier.checkpoints.statistics()
     for domain, fields in tallies.tallied(model.layout).items():

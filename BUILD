@@ -1,0 +1,50 @@
+load("//:pytest.bzl", "pytest_test")
+
+filegroup(
+    name = "cctl_tf",
+    srcs = glob([
+        "cctl_tf/**/*.py",
+        "cctl_tf/**/*.html",
+        "gin/*.gin",
+    ]),
+)
+
+filegroup(
+    name = "test_support",
+    srcs = glob(
+        [
+            "data/*",
+            "docs/*.md",
+            "tests/**",
+        ],
+        exclude = [
+            "**/__pycache__/**",
+            "tests/test_*.py",
+        ],
+    ) + [
+        "README.md",
+        "pyproject.toml",
+    ],
+)
+
+# A test file that is not listed here is medium.
+SIZES = {
+    "tests/test_distribution.py": "large",
+    "tests/test_evaluation.py": "small",
+    "tests/test_layers.py": "small",
+    "tests/test_settings.py": "small",
+    "tests/test_transfer.py": "large",
+}
+
+[
+    pytest_test(
+        name = path[len("tests/"):-len(".py")],
+        size = SIZES.get(path, "medium"),
+        src = path,
+        data = [
+            ":cctl_tf",
+            ":test_support",
+        ],
+    )
+    for path in glob(["tests/test_*.py"])
+]

@@ -1,0 +1,74 @@
+"""The reference workload, and running `cctl-tf` under a clock."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+SMALL = [f"field{n}" for n in range(8)]
+_CHUNK = 1_000_000
+
+
+def reference_rows(rows: int, ids: int, seed: int) -> dict[str, np.ndarray]:
+    """Simulated rows with two columns of `ids` ids and eight of a thousand, all skewed."""
+    random = np.random.default_rng(seed)
+    sizes = {"user_id": ids, "item_id": ids} | dict.fromkeys(SMALL, 1000)
+    columns = {name: (size * random.random(rows) ** 3).astype(np.int32) for name, size in sizes.items()}
+    logit = sum(np.sin(values * (1.0 + place)) for place, values in enumerate(columns.values())) / 2 - 2
+    return columns | {"click": (random.random(rows) < 1 / (1 + np.exp(-logit))).astype(np.int8)}
+
+
+def write_reference(folder: Path, rows: int, ids: int, kind: str = "id") -> list[str]:
+    """Writes `rows` training rows, four of the source to one of the target, and returns the flags for them."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for place, (name, count) in enumerate({"source": rows * 4 // 5, "target": rows // 5, "valid": 20_000}.items()):
+        schema = pa.table(reference_rows(1, ids, 0)).schema
+        with pq.ParquetWriter(folder / f"{name}.parquet", schema) as writer:
+            for start in range(0, count, _CHUNK):
+                writer.write_table(pa.table(reference_rows(min(_CHUNK, count - start), ids, start + place)))
+    return [
+        *(f"--{name}={folder / name}.parquet" for name in ("source", "target", "valid")),
+        f"--user=user_id:{kind},{','.join(SMALL[:3])}",
+        f"--item=item_id:{kind},{','.join(SMALL[3:6])}",
+        f"--context={','.join(SMALL[6:])}",
+        "--shared=user_id",
+        "--label=click",
+    ]
+
+
+@dataclasses.dataclass(frozen=True)
+class Timed:
+    seconds: float
+    gigabytes: float
+
+
+def cctl(*arguments: object) -> Timed:
+    """From the start of the process to its end, with its peak resident memory."""
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", "cctl_tf", *map(str, arguments)], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"cctl-tf {arguments[0]} failed")
+    return Timed(time.perf_counter() - start, usage.ru_maxrss / 1e6)
+
+
+def metrics(run: Path) -> dict:
+    return json.loads((run / "metrics.json").read_text())
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(cells: Sequence[str]) -> None:
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
