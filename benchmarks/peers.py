@@ -85,7 +85,7 @@ def keras_fit(ids: np.ndarray, label: np.ndarray, sizes: list[int]) -> float:
     model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))
     ticks: list[float] = []
 
-    def tick(*_: object) -> None:
+    def tick(*_: object, **__: object) -> None:
         ticks.append(time.perf_counter())
         model.stop_training = len(ticks) > 3 and ticks[-1] - ticks[2] > _SECONDS
 

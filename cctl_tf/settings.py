@@ -153,7 +153,7 @@ class Optimizer(_Checked):
 
     dense_rate: float = _option(2e-3, "Adam's learning rate.")
     embedding_rate: float = _option(0.05, "Adagrad's learning rate.")
-    bias_prior: float = _option(3.0, "L2 on each id's bias, against the loss summed over one pass.", above=0)
+    bias_prior: float = _option(1.5, "L2 on each id's bias, against the loss summed over one pass.", above=0)
     vector_prior: float = _option(30.0, "L2 on each id's vector, likewise.", above=0)
     domain_prior: float = _option(4.0, "How many times stronger both are on a shared id's per-domain parts.", above=0)
 
@@ -188,7 +188,7 @@ class Schedule(_Checked):
     sync_every: int = _option(0, "k, the steps from one sync and selector update to the next.")
     passes: int = _option(0, "The most passes over the target.")
     evaluations: int = _option(4, "Evaluations in each pass.", least=1)
-    patience: int = _option(6, "Stop after this many evaluations with no new best. 0 never stops early.")
+    patience: int = _option(10, "Stop after this many evaluations with no new best. 0 never stops early.")
     checkpoint_seconds: float = _option(120.0, "The time between checkpoints, besides those of a new best.")
     xla: bool = _option(False, "Compile the step with XLA. A TPU always does.")
 

@@ -20,7 +20,8 @@ BINDINGS = ["Transfer.control=False", "Schedule.patience=0", "Schedule.checkpoin
 ISOLATED = ["unshare", "--net", *["--user", "--map-root-user"] * (os.geteuid() != 0)]
 TWO_CPUS = """
 import cctl_tf.cli.main, tensorflow as tf
-tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2)
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 cctl_tf.cli.main.run()
 """
 

@@ -161,7 +161,7 @@ def test_every_signature_under_the_graph_mode_loader(run, rows, scores, tmp_path
     np.testing.assert_allclose(found[3], found[2], atol=1e-6)
     assert (np.abs(found[4] - found[2]) > 1e-7).tolist() == [False, True, True, True, False]
     assert found[5][1] == pytest.approx(found[4][1], abs=1e-6)
-    assert all(((0 < score) & (score < 1)).all() for score in found[6:])
+    assert all(((score > 0) & (score < 1)).all() for score in found[6:])
 
 
 def test_the_export_holds_the_served_weights_once_and_nothing_else(run):
@@ -230,8 +230,8 @@ def test_the_report_in_a_browser(run, tmp_path, width):
     # The page allows no script, so a frame around it does the measuring.
     (tmp_path / "frame.html").write_text(
         f'<iframe src="{(run / "report.html").as_uri()}" width={width} onload="const d = this.contentDocument;'
-        " document.body.textContent = JSON.stringify({title: d.title, text: d.body.innerText, scripts: d.scripts.length,"
-        " overflow: d.documentElement.scrollWidth - d.documentElement.clientWidth,"
+        " document.body.textContent = JSON.stringify({title: d.title, text: d.body.innerText,"
+        " scripts: d.scripts.length, overflow: d.documentElement.scrollWidth - d.documentElement.clientWidth,"
         ' images: [...d.images].map(i => i.naturalWidth)})"></iframe>'
     )
     quiet = ("gpu", "quic", "background-networking", "component-update", "sync")

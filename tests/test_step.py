@@ -47,7 +47,9 @@ def build(data, *bindings, static=False):
 
 
 def state(model, learner):
-    return {name: variable.numpy() for name, variable in model.variables(learner).items()}
+    """All that the target's rows use."""
+    tables = {name: table.numpy()[: model.layout.served_rows] for name, table in learner.tables().items()}
+    return tables | {name: learner.dense()[name].numpy() for name in model.pure.dense()}
 
 
 def assert_same(left, right, **tolerance):
@@ -66,7 +68,7 @@ def test_with_no_source_weight_and_no_ren_the_towers_stay_equal(data, batches):
         figures, _ = Step(model)(without_weight(batches), ONE)
         assert float(figures.reward) == pytest.approx(0, abs=1e-6)
     assert_same(state(model, model.pure), state(model, model.mixed), atol=1e-5, rtol=1e-4)
-    assert not np.allclose(start["biases"], model.pure.embeddings.biases)
+    assert not np.allclose(start["biases"], state(model, model.pure)["biases"])
 
 
 def test_the_source_reaches_the_pure_tower_only_through_a_sync(data, batches):
@@ -76,7 +78,7 @@ def test_the_source_reaches_the_pure_tower_only_through_a_sync(data, batches):
     Step(other)(flipped, ONE)
     assert_same(state(ours, ours.pure), state(other, other.pure))
     mixed = state(ours, ours.mixed)
-    assert not np.allclose(mixed["biases"], other.mixed.embeddings.biases)
+    assert not np.allclose(mixed["biases"], state(other, other.mixed)["biases"])
     Sync(ours, Devices())(touched.numpy(), 1.0)
     assert_same(state(ours, ours.pure), mixed)
 
@@ -113,7 +115,7 @@ def test_the_selectors_weight_scales_a_source_rows_gradient(data, batches):
 
 def test_a_guarded_sync_takes_the_share_that_suits_the_validation_rows(data, batches):
     model, target = build(data), batches["target"]
-    sync, rows = Sync(model, Devices()), model.inputs(target, "target").rows["ids"][:, :1]
+    sync, rows = Sync(model, Devices()), model.inputs(target, "target").rows["shared"][:, :1]
     push = np.zeros(model.layout.rows, np.float32)
     push[rows[:, 0]] = 2 * target["label"] - 1
     push[-1] = 3  # A row that only the source uses.
@@ -121,8 +123,8 @@ def test_a_guarded_sync_takes_the_share_that_suits_the_validation_rows(data, bat
     assert sync.choose(target) == 1
     assert sync.choose(target | {"label": 1 - target["label"]}) == 0
     sync(np.flatnonzero(push).astype(np.int32), 0.5)
-    for learner in (model.pure, model.mixed):
-        np.testing.assert_array_equal(learner.embeddings.biases, np.append(push[:-1] / 2, 3))
+    np.testing.assert_array_equal(model.pure.embeddings.biases, np.append(push[:-1] / 2, 0))
+    np.testing.assert_array_equal(model.mixed.embeddings.biases, np.append(push[:-1] / 2, 3))
 
 
 def test_credit_is_positive_where_a_source_row_agrees_with_the_target(data, batches):
@@ -147,7 +149,7 @@ def test_the_published_rule_ascends_log_p_times_the_reward(data, batches, sign):
     reinforce(model, batches["target"], batches["source"] | {"reward": tf.fill([64], 2.0 * sign)}, ONE, 0.01, 1)
     offset = model.selector.weights[-1]
     # ∂ log p / ∂ offset = 1 − p = 0.5. Adam's first moment is half of the loss's gradient.
-    assert float(model.selector_adam.moments(offset)[0]) == pytest.approx(-0.5 * 0.5 * 2 * sign)
+    assert float(model.selector_adam.slots[-2]) == pytest.approx(-0.5 * 0.5 * 2 * sign)
     assert float(offset) == pytest.approx(0.01 * sign, rel=1e-3)
 
 

@@ -39,7 +39,7 @@ def test_cctl_beats_the_alternatives_where_pairs_of_fields_mark_the_harm(tmp_pat
 
 
 def test_labels_of_pure_noise_give_an_auc_of_one_half(tmp_path):
-    """Each user's label is one coin toss a day, the same in both domains, so any look at the same time or later pays."""
+    """A user's label is one coin toss a day, the same in both domains, so any look at the same day would pay."""
     random = np.random.default_rng(0)
     coins = random.integers(0, 2, (300, 100))
 

@@ -14,6 +14,7 @@ from cctl_tf.data import origin, records, splits, sql, staging, streaming, summa
 from cctl_tf.data.encoding import PADDING, Encoder, fingerprint, history_domain, raw_tensors
 from cctl_tf.data.histories import Clicks
 from cctl_tf.data.manifest import HISTORY, Manifest, domain_of
+from cctl_tf.data.parallel import map_ahead
 from cctl_tf.data.prepared import MANIFEST, OWN_FILE, Prepared
 from cctl_tf.errors import UserError
 from cctl_tf.schema import DOMAINS, SOURCE, TARGET
@@ -179,7 +180,8 @@ class _Writer:
         fields = [f for f in manifest.fields[domain] if not f.derived and (f.served or training)]
         user = manifest.id_field(domain, "user")
         size = max(_CHUNK_CELLS // sum(manifest.widths(domain).values()), 1024)
-        for rows in self.db.batches(query, min(size, 2**17)):
+
+        def encode(rows: pa.RecordBatch) -> records.Batch:
             raw, key, time = raw_tensors(rows, fields), rows["key"].to_numpy(), rows["time"].to_numpy(False)
             batch: dict[str, Any] = {name: column.numpy() for name, column in encoder(raw).items()}
             for field in manifest.fields[domain]:
@@ -188,10 +190,12 @@ class _Writer:
                     history = clicks[history_domain(domain, field)].before(users, time if training else 1e11)
                     batch["ids"][:, manifest.cells(domain, field.name)] = history
             position = (key >> 40) / 2**24 if knots is None else np.interp(time, knots, np.linspace(0, 1, len(knots)))
-            yield batch | {
+            return batch | {
                 "label": rows["label"].to_numpy(False),
                 "weight": rows["weight"].to_numpy(),
                 "position": np.minimum(position, 1 - 1e-6),
                 "user": (fingerprint(raw[user.name]).numpy() if user else key) % 2**31,
                 "time": time,
             }
+
+        return map_ahead(encode, self.db.batches(query, min(size, 2**17)))

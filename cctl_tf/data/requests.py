@@ -4,11 +4,9 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 
 import pyarrow as pa
-import tensorflow as tf
 
 from cctl_tf.data import sql, tables
 from cctl_tf.data.cells import Parsed
-from cctl_tf.data.encoding import raw_tensors
 from cctl_tf.data.manifest import Field
 from cctl_tf.data.staging import staged_name
 from cctl_tf.settings import Logs
@@ -35,18 +33,12 @@ class Request:
         return opened
 
     def batches(
-        self, table: tables.Table, others: Mapping[str, Parsed | str], keep: str = "true", at_least_one: bool = False
-    ) -> Iterator[tuple[pa.RecordBatch, dict[str, tf.Tensor]]]:
-        """Rows with the `others` columns, and their fields as tensors.
-
-        With `at_least_one`, a file of no rows yields one empty batch.
-        """
+        self, table: tables.Table, others: Mapping[str, Parsed | str], keep: str = "true"
+    ) -> Iterator[pa.RecordBatch]:
+        """Staged rows with the `others` columns. A file of no rows yields one empty batch."""
         separator = self.logs.list_separator
         features = {staged_name(f.name): table.feature(f.name, f.kind, separator, f.width) for f in self.fields}
         with table.selecting(features | dict(others), keep) as query:
             reader = table.db.batches(query, _BATCH_ROWS)
-            for rows in reader:
-                at_least_one = False
-                yield rows, raw_tensors(rows, self.fields)
-            if at_least_one:
-                yield pa.RecordBatch.from_pylist([], reader.schema), {}
+            yield next(reader, pa.RecordBatch.from_pylist([], reader.schema))
+            yield from reader

@@ -1,4 +1,4 @@
-"""One pass over the raw logs, which checks every cell and leaves Parquet in one form for all later steps.
+"""One pass over the raw logs, which checks every cell and leaves DuckDB tables of one form for all later steps.
 
 Staged rows have `label`, `weight`, `time` (epoch seconds, or null), `untidy`, and a column for each feature.
 """
@@ -62,17 +62,18 @@ def stage(db: sql.Database, logs: Logs) -> Staged:
         for role, spec in specs(logs).items()
     }
     staged = Staged({}, _present(schema, opened))
+    paths = dict.fromkeys(os.path.realpath(table.file.path) for parts in opened.values() for table in parts)
+    numbers = {path: number for number, path in enumerate(paths)}
     for role, parts in opened.items():
-        folder = os.path.dirname(db.scratch(""))
-        count = sum(_stage(table, role, logs, staged, f"{folder}/{place}.parquet") for place, table in enumerate(parts))
+        count = 0
+        for table in parts:
+            # Added to a row's number in the staged table, this tells the file and the row's number in that.
+            start = (numbers[os.path.realpath(table.file.path)] << 40) - count
+            count += _stage(table, role, logs, staged, start, first=table is parts[0])
         if not count:
             why = f" with the {domain_of(role)}'s values in column {logs.domain_column!r}" if logs.domain_column else ""
             raise UserError(f"{specs(logs)[role]}: there are no rows{why}")
-        staged.rows[role] = (
-            "SELECT * EXCLUDE (filename, file_row_number), hash(parse_filename(filename), file_row_number) AS place"
-            f" FROM read_parquet([{', '.join(sql.path(f'{folder}/{place}.parquet') for place in range(len(parts)))}],"
-            " filename = true, file_row_number = true, hive_partitioning = false)"
-        )
+        staged.rows[role] = f"SELECT * EXCLUDE (start), hash(start + rowid) AS place FROM staged_{role}"
     for domain in DOMAINS:
         table = opened[domain][0]
         found = {column.name: table.find(column.name) for column in staged.columns[domain]}
@@ -130,7 +131,7 @@ def in_domain(table: tables.Table, role: str, logs: Logs) -> str:
     return f"NOT {among(logs.target_values)}" + (f" AND {among(logs.source_values)}" if logs.source_values else "")
 
 
-def _stage(table: tables.Table, role: str, logs: Logs, staged: Staged, part: str) -> int:
+def _stage(table: tables.Table, role: str, logs: Logs, staged: Staged, start: int, first: bool) -> int:
     domain, db = domain_of(role), table.db
     features: dict[str, Parsed | str] = {}
     for column in staged.columns[domain]:
@@ -140,10 +141,10 @@ def _stage(table: tables.Table, role: str, logs: Logs, staged: Staged, part: str
         if column.kind == "vector" and (domain, column.name) not in staged.lengths:
             vector = table.feature(column.name, column.kind, logs.list_separator).value
             with sql.blaming(table.file.path):
-                first = db.run(f"SELECT len({vector}) {table.rows} WHERE len({vector}) > 0 LIMIT 1")
-            if not first:
+                found = db.run(f"SELECT len({vector}) {table.rows} WHERE len({vector}) > 0 LIMIT 1")
+            if not found:
                 raise UserError(f"{table.file.path}, column {column.name!r}: no row holds a vector")
-            staged.lengths[domain, column.name] = first[0][0]
+            staged.lengths[domain, column.name] = found[0][0]
         length = staged.lengths.get((domain, column.name))
         features[staged_name(column.name)] = table.feature(column.name, column.kind, logs.list_separator, length)
     weight = table.find(logs.weight) if logs.weight else None
@@ -153,10 +154,12 @@ def _stage(table: tables.Table, role: str, logs: Logs, staged: Staged, part: str
         "weight": cells.weight(weight) if weight else "1::DOUBLE",
         "time": table.time(logs.time, logs.reading.time_format) if logs.time else "NULL::DOUBLE",
         "untidy": f"coalesce({untidy}, false)",
+        "start": f"{start}::BIGINT",
     }
     keep = in_domain(table, role, logs)
     with table.selecting(columns, keep) as query:
-        count = db.save(query, part)
+        into = f"CREATE TABLE staged_{role} AS" if first else f"INSERT INTO staged_{role}"
+        count = int(db.row(f"{into} {query}")[0])
         for key, rows in table.count_unmatched(keep).items():
             if rows:
                 staged.notes.append(f"{rows:,} {role} rows of {table.file.path} have a {key} that its table lacks.")

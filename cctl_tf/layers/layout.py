@@ -62,7 +62,7 @@ class Layout:
 
     Attributes:
         blocks: The table's rows for each (part, vocabulary). A part is COMMON, or a domain for the per-domain part
-            of a shared id. The first `served_rows` rows are all that scoring the target needs.
+            of a shared id. The first `served_rows` rows are all that the target's rows use.
         statistic_blocks: Likewise for each (domain, field) in one view of the statistics table.
     """
 
@@ -81,13 +81,13 @@ class Layout:
         self.empty_tokens = sorted({f.token for f in manifest.fields[SOURCE] if f.served} - {f.token for f in served})
 
         self.blocks: dict[tuple[str, str], range] = {}
-        self._place([(COMMON, field.vocabulary) for field in served if field.vocabulary])
+        self._place([(COMMON, field.vocabulary) for field in served + unserved if field.vocabulary])
         first_private = self.rows
         self._place([(TARGET, field.vocabulary) for field in self.shared])
         self.served_rows = self.rows
         self._place([(SOURCE, field.vocabulary) for field in self.shared if source])
         self.private_rows = range(first_private, self.rows)
-        self._place([(COMMON, field.vocabulary) for field in unserved + source if field.vocabulary])
+        self._place([(COMMON, field.vocabulary) for field in source if field.vocabulary])
 
         self.statistic_blocks: dict[tuple[str, str], range] = {}
         self.has_statistics = settings.network.statistics and not manifest.streamed and bool(self.slots.scalars)
@@ -145,8 +145,9 @@ class Layout:
     def inputs(self, batch: Batch, domain: str, table: IdStatistics, training: bool) -> Inputs:
         """Lays out records. Training rows read the statistics without their own fold, and unserved columns."""
         groups = {
-            "ids": self._lookups(domain, self.slots.scalars),
+            "shared": self._lookups(domain, self.shared),
             "private": self._lookups(domain, self.shared, domain),
+            "ids": self._lookups(domain, self.slots.scalars[len(self.shared) :]),
         }
         groups |= {f"list{n}": self._lookups(domain, [field]) for n, field in enumerate(self.slots.lists)}
         if training:

@@ -114,19 +114,17 @@ class Tower(keras.layers.Layer):
                 return tf.zeros([batch, 0])
             return tf.reshape(embedded[group].vectors, [-1, embedded[group].vectors.shape[1] * size])
 
-        ids = flat("ids")
-        if layout.shared:
-            ids += tf.pad(flat("private"), [[0, 0], [0, ids.shape[1] - len(layout.shared) * size]])
+        ids = [flat("shared") + flat("private"), flat("ids")]
         query = tf.zeros([batch, size])
         if item := layout.manifest.id_field(TARGET, "item"):
-            start = layout.slots.scalars.index(item) * size
-            query = ids[:, start : start + size]
+            place = layout.slots.scalars.index(item) - (0 if item in layout.shared else len(layout.shared))
+            query = ids[item not in layout.shared][:, place * size : (place + 1) * size]
         pooled, biases = self._pooling(query, embedded, inputs.rows)
-        columns = [ids, *pooled, tf.zeros([batch, len(layout.empty_tokens) * size]), inputs.dense]
+        columns = [*ids, *pooled, tf.zeros([batch, len(layout.empty_tokens) * size]), inputs.dense]
         columns = [column for column in columns if column.shape[1]]
         aligned = tf.concat(columns, axis=1) if len(columns) > 1 else columns[0]
 
-        biases += [embedded[group].biases for group in ("ids", "private", "unserved") if group in embedded]
+        biases += [embedded[group].biases for group in ("shared", "private", "ids", "unserved") if group in embedded]
         if inputs.dense.shape[1]:
             biases.append(inputs.dense @ self._linear)
             if source and self.source:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from cctl_tf import files
 from cctl_tf.data import cells, readers, sql, staging, writers
-from cctl_tf.data.encoding import fingerprint
+from cctl_tf.data.encoding import fingerprint, raw_tensors
+from cctl_tf.data.parallel import map_ahead
 from cctl_tf.data.requests import Request
 from cctl_tf.errors import UserError
 from cctl_tf.evaluation import metrics
@@ -64,7 +65,13 @@ def evaluate(model: files.PathLike, input: files.PathLike, reading: Reading | No
     description = export.description
     logs = Logs(**description.logs, reading=reading or Reading())
     request, user = Request(description.fields, description.ids, logs), description.ids.get("user")
-    parts = []
+
+    def score_rows(rows: pa.RecordBatch) -> tuple[np.ndarray, ...]:
+        raw = raw_tensors(rows, request.fields)
+        users = fingerprint(raw[user]).numpy() if user else np.zeros(len(rows), int)
+        return rows["label"].to_numpy(False), rows["weight"].to_numpy(), users, export(raw)
+
+    parts: list[tuple[np.ndarray, ...]] = []
     with sql.Database() as db:
         for table in request.open(db, os.fspath(input)):
             weight = table.find(logs.weight) if logs.weight else None
@@ -72,9 +79,8 @@ def evaluate(model: files.PathLike, input: files.PathLike, reading: Reading | No
                 "label": cells.label(table.need(logs.label), logs.label_threshold),
                 "weight": cells.weight(weight) if weight else "1::DOUBLE",
             }
-            for rows, raw in request.batches(table, outcome, staging.in_domain(table, "test", logs)):
-                users = fingerprint(raw[user]).numpy() if user else np.zeros(len(rows), int)
-                parts.append((rows["label"].to_numpy(False), rows["weight"].to_numpy(), users, export(raw)))
+            batches = request.batches(table, outcome, staging.in_domain(table, "test", logs))
+            parts += map_ahead(score_rows, filter(len, batches))
     if not parts:
         raise UserError(f"{input}: there are no target rows")
     *columns, score = map(np.concatenate, zip(*parts, strict=True))
@@ -95,12 +101,16 @@ def _annotate(
         tables = request.open(db, spec)
         kept = writers.kept_columns(tables, output, name, request.logs.list_separator)
 
-        def annotated() -> Iterator[pa.RecordBatch]:
-            for table, columns in zip(tables, kept, strict=True):
-                # Stand-in names keep the file's columns apart from the staged ones.
-                own = {f"own {place}": value for place, value in enumerate(columns.values())}
-                for rows, raw in request.batches(table, own, at_least_one=True):
-                    values = function(raw) if len(rows) else np.zeros(0, np.float32)
-                    yield pa.record_batch([*rows.select(list(own)).columns, pa.array(values)], [*columns, name])
+        # Stand-in names keep the files' columns apart from the staged ones.
+        own = [f"own {place}" for place in range(len(kept[0]))]
 
-        return writers.write(db, annotated(), output)
+        def annotated(rows: pa.RecordBatch) -> pa.RecordBatch:
+            values = function(raw_tensors(rows, request.fields)) if len(rows) else np.zeros(0, np.float32)
+            return pa.record_batch([*rows.select(own).columns, pa.array(values)], [*kept[0], name])
+
+        batches = (
+            rows
+            for table, columns in zip(tables, kept, strict=True)
+            for rows in request.batches(table, dict(zip(own, columns.values(), strict=True)))
+        )
+        return writers.write(db, map_ahead(annotated, batches), output)

@@ -7,7 +7,7 @@ from cctl_tf.layers.embeddings import Embedded, read_rows
 from cctl_tf.layers.layout import Inputs
 from cctl_tf.schema import TARGET
 from cctl_tf.training.model import Model, cross_entropy
-from cctl_tf.training.optimizers import RowGradients, distinct
+from cctl_tf.training.optimizers import RowGradients, distinct, sum_by
 
 _STEP = 0.1
 
@@ -36,7 +36,7 @@ def descent(model: Model, probe: Batch, rows: dict[str, tf.Tensor], passes: tf.T
     probed, *places = tf.split(places, [tf.size(at) for at in (found.rows, *wanted)])
 
     def total(values: tf.Tensor) -> tf.Tensor:
-        return tf.math.unsorted_segment_sum(values, probed, tf.size(table_rows))
+        return sum_by(values, probed, tf.size(table_rows), learner.sparse.static)
 
     past = tf.unstack(read_rows(learner.sparse.slots, table_rows) / passes, axis=1)
     squares = tf.reduce_mean(tf.square(found.vectors), axis=1), tf.square(found.biases)

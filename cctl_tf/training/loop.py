@@ -94,8 +94,9 @@ class _Loop:
         model = self.trainer.model
         if progress:
             job.checkpoints.statistics().load({"statistics": model.statistics.table})
-            for learner in [model.pure] + [model.mixed] * bool(model.selector):
-                job.checkpoints.restore(model.variables(learner), progress)
+            job.checkpoints.restore(model.variables(), progress)
+            if model.selector:
+                job.checkpoints.restore(model.pure.tables() | model.pure.dense(), progress)
         else:
             carried = carry_over(job.earlier, job.data, model) if job.earlier else {}
             self.trainer.rehearse()
@@ -173,7 +174,7 @@ class _Loop:
 
     def _save(self) -> None:
         if self.devices.is_chief:
-            self.job.checkpoints.save(self.trainer.model.variables(self.trainer.model.pure), self.progress)
+            self.job.checkpoints.save(self.trainer.model.variables(), self.progress)
 
 
 def _batches(job: Job, plan: Plan, first: int) -> Generator[dict[str, Batch], None, None]:

@@ -42,11 +42,11 @@ class Learner:
     adam: Adam
 
     @classmethod
-    def create(cls, layout: Layout, settings: Settings, static: bool) -> "Learner":
-        """Two learners of the same settings start alike."""
+    def create(cls, layout: Layout, settings: Settings, source: bool, static: bool) -> "Learner":
+        """Learners of the same settings start alike. `source` adds the weights that only source rows use."""
         keras.utils.set_random_seed(settings.seed)
         embeddings = Embeddings(layout.rows, layout.size, settings.seed)
-        tower = Tower(layout, settings, settings.transfer.rows != "none", settings.network.precision)
+        tower = Tower(layout, settings, source, settings.network.precision)
         sparse = RowAdagrad(embeddings, settings.optimizer, layout.private_rows, static)
         return cls(embeddings, tower, sparse, Adam(list(tower_variables(tower).values())))
 
@@ -69,16 +69,16 @@ class Model:
     def __init__(self, layout: Layout, settings: Settings, static: bool = False) -> None:
         self.layout, self.settings = layout, settings
         self.statistics = IdStatistics(layout.statistic_rows * (layout.folds + 1))
-        self.pure = self.mixed = Learner.create(layout, settings, static)
+        self.pure = self.mixed = Learner.create(layout, settings, settings.transfer.rows != "none", static)
         self.selector: Selector | None = None
         if settings.transfer.rows == "selected":
-            self.mixed = Learner.create(layout, settings, static)
+            self.pure = Learner.create(layout, settings, False, static)
             self.selector = Selector(layout.manifest, self.pure.tower.width)
             self.selector_adam = Adam(self.selector.weights, beta_1=0.5)
 
-    def variables(self, learner: Learner) -> dict[str, Any]:
-        """What a checkpoint holds. It is written after a sync, when one learner stands for both."""
-        found = learner.tables() | learner.dense()
+    def variables(self) -> dict[str, Any]:
+        """What a checkpoint holds. It is written after a sync, when the mixed learner holds all of the pure one."""
+        found = self.mixed.tables() | self.mixed.dense()
         if self.selector:
             found |= numbered("selector", self.selector.weights) | numbered("selector_adam", self.selector_adam.slots)
         return found

@@ -32,9 +32,6 @@ class Adam:
     def slots(self) -> list[tf.Variable]:
         return [self._steps, *(moment for pair in self._moments for moment in pair)]
 
-    def moments(self, weight: tf.Variable) -> list[tf.Variable]:
-        return next(pair for own, pair in zip(self.weights, self._moments, strict=True) if own is weight)
-
     def apply(self, gradients: Sequence[tf.Tensor | None], rate: float | tf.Tensor) -> None:
         assign(self._steps, steps := self._steps + 1)
         beta_1, beta_2, epsilon, rate = map(tf.convert_to_tensor, (self._beta_1, 0.999, 1e-7, rate))
@@ -98,6 +95,18 @@ def distinct(rows: tf.Tensor, static: bool) -> tuple[tf.Tensor, tf.Tensor]:
     return padded, tf.scatter_nd(order[:, None], places, tf.shape(rows))
 
 
+def sum_by(values: tf.Tensor, places: tf.Tensor, count: tf.Tensor, static: bool) -> tf.Tensor:
+    """A segment sum. For vectors a sparse product is three times as fast on a CPU, but XLA has none."""
+    if static or values.shape.rank == 1:
+        return tf.math.unsorted_segment_sum(values, places, count)
+    return tf.raw_ops.SparseTensorDenseMatMul(
+        a_indices=tf.stack([places, tf.range(tf.size(places))], axis=1),
+        a_values=tf.ones_like(places, tf.float32),
+        a_shape=tf.cast([count, tf.size(places)], tf.int64),
+        b=values,
+    )
+
+
 class RowAdagrad(keras.layers.Layer):
     """Adagrad with a proximal L2 on the rows that a batch touches.
 
@@ -126,7 +135,7 @@ class RowAdagrad(keras.layers.Layer):
     def apply(self, gradients: RowGradients, passes: tf.Tensor) -> tf.Tensor:
         """Returns the rows that it touched."""
         rows, places = distinct(gradients.rows, self.static)
-        vectors, biases, occurrences = (tf.math.unsorted_segment_sum(g, places, tf.size(rows)) for g in gradients[1:])
+        vectors, biases, occurrences = (sum_by(g, places, tf.size(rows), self.static) for g in gradients[1:])
         real = tf.cast(rows > 0, tf.float32)
         added = real * tf.reduce_mean(tf.square(vectors), axis=1), real * tf.square(biases), real * occurrences
         slots = read_rows(self.slots, rows) + tf.stack(added, axis=1)

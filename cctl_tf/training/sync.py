@@ -27,7 +27,7 @@ class Sync:
     """Restarts both towers, with their optimisers, from `(1 − share) · pure + share · mixed`.
 
     The published sync takes a share of 1. The guard tries each of SHARES on validation rows. What only
-    source rows use is always taken whole, since it cannot change the target's scores.
+    source rows use is left as it is, since it cannot change the target's scores.
     """
 
     def __init__(self, model: Model, devices: Devices) -> None:
@@ -44,7 +44,7 @@ class Sync:
     def __call__(self, touched: np.ndarray, share: float) -> None:
         """Of the tables, only the `touched` rows can differ."""
         self._dense(share)
-        rows = tf.unique(touched)[0].numpy()
+        rows = tf.unique(touched[touched < self._model.layout.served_rows])[0].numpy()
         size = min(1 << len(rows).bit_length(), _CHUNK_ROWS)  # Few shapes, for devices that compile each.
         for chunk in np.pad(rows, (0, -len(rows) % size)).reshape(-1, size):
             self._rows(chunk, share)
@@ -62,17 +62,14 @@ class Sync:
         return tf.reduce_sum(weight * cross_entropy(guard["label"], logits + slope / (curvature + 1e-6)))
 
     def blend_dense(self, share: tf.Tensor) -> None:
-        pure, mixed = self._model.pure, self._model.mixed
-        source = {id(own) for weight in mixed.tower.source_weights for own in (weight, *mixed.adam.moments(weight))}
-        for both in zip(pure.dense().values(), mixed.dense().values(), strict=True):
-            blended = _blend(both, 1.0 if id(both[1]) in source else share)
-            for variable in both:
-                assign(variable, blended)
+        mixed = self._model.mixed.dense()
+        for name, pure in self._model.pure.dense().items():
+            blended = _blend([pure, mixed[name]], share)
+            assign(pure, blended)
+            assign(mixed[name], blended)
 
     def blend_rows(self, rows: tf.Tensor, share: tf.Tensor) -> None:
-        shares = tf.where(rows < self._model.layout.served_rows, share, 1.0)
         for both in zip(self._model.pure.tables().values(), self._model.mixed.tables().values(), strict=True):
-            found = [read_rows(table, rows) for table in both]
-            blended = _blend(found, shares[:, None] if found[0].shape.rank == 2 else shares)
+            blended = _blend([read_rows(table, rows) for table in both], share)
             for table in both:
                 write_rows(table, rows, blended)

@@ -1,0 +1,23 @@
+"""Keeping the cores busy while chunks stream through libraries that release the GIL."""
+
+import collections
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
+_THREADS = min(os.cpu_count() or 1, 4)
+
+
+def map_ahead(function: Callable[[_In], _Out], chunks: Iterable[_In]) -> Iterator[_Out]:
+    """`map` in threads, a few chunks ahead. `Executor.map` would read all the chunks into memory first."""
+    pending: collections.deque[Future[_Out]] = collections.deque()
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for chunk in chunks:
+            pending.append(pool.submit(function, chunk))
+            if len(pending) > _THREADS:
+                yield pending.popleft().result()
+        for future in pending:
+            yield future.result()
