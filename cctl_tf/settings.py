@@ -61,6 +61,9 @@ class Reading(_Checked):
     encoding: str = _option("utf-8", "The encoding of delimited text.", choices=("utf-8", "utf-16", "latin-1"))
     column_names: str = _option("", "The columns of logs that have no header: a,b,c.")
     time_format: str = _option("", "A strptime format for times that are ambiguous or unusual, such as %d/%m/%Y.")
+    decimal_mark: str = _option(
+        "", "A point or a comma, for numbers whose thousands are separated by the other.", choices=("", ".", ",")
+    )
     user_table: str = _option("", "Files to join on the first user column.")
     user_table_columns: str = _option("", "The columns of a user table that has no header.")
     item_table: str = _option("", "Files to join on the first item column.")

@@ -66,7 +66,7 @@ def test_vocabularies_come_from_training_rows_and_the_summary_points_things_out(
     assert not in_order(data, "valid")["ids"][:, 1].any()
     assert data.manifest.summary["columns"][1]["unknown"] == 1
     notes = " ".join(data.manifest.summary["notes"])
-    assert "u is --shared, but" in notes and "i is not --shared" in notes and "tell all but gives the label" in notes
+    assert "u is --shared, but" in notes and "target's ids: i." in notes and "tell all but gives the label" in notes
 
 
 @settings(max_examples=25)

@@ -254,3 +254,10 @@ def test_the_movielens_gin_file_on_a_local_data_set_of_its_shape(tmp_path, monke
     assert {name: split.rows for name, split in splits.items()} == {"target": 40, "source": 41, "valid": 5, "test": 5}
     with pytest.raises(UserError, match="tfds:no_such_set"):
         prepare(dataclasses.replace(logs, target="tfds:no_such_set"), tmp_path / "other")
+
+
+@pytest.mark.parametrize(("mark", "expected"), [(".", [1341, 1.341, 0.125]), (",", [1.341, 1341, 0.125])])
+def test_a_stated_decimal_mark_settles_separators_of_thousands(mark, expected, tmp_path):
+    rows = [ROWS[1] | {"tags": "x", "price": price} for price in ("1,341", "1.341", "0.125")]
+    logs = logs_of(write_csv(tmp_path / "prices.csv", rows), decimal_mark=mark)
+    assert [row[0] for row in staged(logs, names=["price"])] == expected

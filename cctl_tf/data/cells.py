@@ -133,17 +133,23 @@ def joined(cell: Cell, separator: str) -> Parsed:
     return Parsed(cell, f"coalesce({value}, '')", (*faults, _too_long(text)), f"({value} <> {text})")
 
 
-def number(cell: Cell) -> Parsed:
+def number(cell: Cell, decimal_mark: str = "") -> Parsed:
+    """With a `decimal_mark`, the other of "." and "," separates thousands. Without, "1,234" is refused."""
     if cell.is_number or cell.type == "boolean":
         return Parsed(cell, f"{cell.value}::DOUBLE")
-    text = f"lower(trim({as_text(cell)}))"
-    # A decimal comma, unless it could separate thousands.
-    comma = rf"regexp_full_match({text}, '-?(0,\d+|\d{{4,}},\d+|\d+,(\d\d?|\d{{4,}}))')"
+    written = as_text(cell)
+    if decimal_mark:
+        other, is_text = ",."[decimal_mark == ","], f"json_type({cell.value}) = 'VARCHAR'"
+        grouped = rf"regexp_matches({written}, '^\s*-?[1-9]\d{{0,2}}([{other}]\d{{3}})+([{decimal_mark}]\d*)?\s*$')"
+        grouped += f" AND {is_text}" if cell.type == "json" else ""
+        written = f"CASE WHEN {grouped} THEN replace({written}, '{other}', '') ELSE {written} END"
+    text = f"lower(trim({written}))"
+    fraction = r"\d+,\d+" if decimal_mark == "," else r"0,\d+|\d{4,},\d+|\d+,(\d\d?|\d{4,})"
     value = (
-        f"coalesce(TRY_CAST({as_text(cell)} AS DOUBLE), CASE WHEN {text} = 'true' THEN 1 WHEN {text} = 'false' THEN 0"
-        f" WHEN {comma} THEN replace({text}, ',', '.')::DOUBLE END)"
+        f"coalesce(TRY_CAST({written} AS DOUBLE), CASE WHEN {text} = 'true' THEN 1 WHEN {text} = 'false' THEN 0"
+        f" WHEN regexp_full_match({text}, '-?({fraction})') THEN replace({text}, ',', '.')::DOUBLE END)"
     )
-    reason = "is not a plain number such as 1234.5"
+    reason = "is not a plain number such as 1234.5; where thousands are separated, give --decimal_mark"
     return Parsed(cell, value, ((f"{value} IS NULL AND {text} NOT IN {_MISSING}", reason),))
 
 
@@ -172,8 +178,8 @@ def label(cell: Cell, threshold: float | None) -> Parsed:
     return Parsed(cell, f"{value} = 1", ((f"coalesce({value}, -1) NOT IN (0, 1)", reason),))
 
 
-def weight(cell: Cell) -> Parsed:
-    value = number(cell).value
+def weight(cell: Cell, decimal_mark: str) -> Parsed:
+    value = number(cell, decimal_mark).value
     return Parsed(cell, value, ((f"NOT coalesce({value} BETWEEN 0 AND 1e30, false)", "is not a weight of 0 or more"),))
 
 

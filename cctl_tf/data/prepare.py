@@ -136,8 +136,9 @@ class _Writer:
                 self.preparation.expire_after,
             )
             vocabulary = vocabularies.describe(key, ids, hashed, self.preparation.hash_buckets)
-            if (user := manifest.id_field(SOURCE, "user")) and user.vocabulary == key:
-                vocabulary = dataclasses.replace(vocabulary, few=False)  # The report would name single users.
+            if any(field.vocabulary == key and field.name in manifest.ids[SOURCE].values() for field in fields):
+                # The selector would fit single users and items to noise, and the report would name them.
+                vocabulary = dataclasses.replace(vocabulary, few=False)
             if before:
                 vocabulary = before if hashed else dataclasses.replace(vocabulary, few=before.few)
             manifest.vocabularies[key] = vocabulary

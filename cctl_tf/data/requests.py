@@ -36,8 +36,7 @@ class Request:
         self, table: tables.Table, others: Mapping[str, Parsed | str], keep: str = "true"
     ) -> Iterator[pa.RecordBatch]:
         """Staged rows with the `others` columns. A file of no rows yields one empty batch."""
-        separator = self.logs.list_separator
-        features = {staged_name(f.name): table.feature(f.name, f.kind, separator, f.width) for f in self.fields}
+        features = {staged_name(f.name): table.feature(f.name, f.kind, self.logs, f.width) for f in self.fields}
         with table.selecting(features | dict(others), keep) as query:
             reader = table.db.batches(query, _BATCH_ROWS)
             yield next(reader, pa.RecordBatch.from_pylist([], reader.schema))

@@ -139,19 +139,19 @@ def _stage(table: tables.Table, role: str, logs: Logs, staged: Staged, start: in
             features[staged_name(column.name)] = "''"
             continue
         if column.kind == "vector" and (domain, column.name) not in staged.lengths:
-            vector = table.feature(column.name, column.kind, logs.list_separator).value
+            vector = table.feature(column.name, column.kind, logs).value
             with sql.blaming(table.file.path):
                 found = db.run(f"SELECT len({vector}) {table.rows} WHERE len({vector}) > 0 LIMIT 1")
             if not found:
                 raise UserError(f"{table.file.path}, column {column.name!r}: no row holds a vector")
             staged.lengths[domain, column.name] = found[0][0]
         length = staged.lengths.get((domain, column.name))
-        features[staged_name(column.name)] = table.feature(column.name, column.kind, logs.list_separator, length)
+        features[staged_name(column.name)] = table.feature(column.name, column.kind, logs, length)
     weight = table.find(logs.weight) if logs.weight else None
     untidy = " OR ".join(feature.untidy for feature in features.values() if isinstance(feature, Parsed))
     columns = features | {
         "label": cells.label(table.need(logs.label), logs.label_threshold),
-        "weight": cells.weight(weight) if weight else "1::DOUBLE",
+        "weight": cells.weight(weight, logs.reading.decimal_mark) if weight else "1::DOUBLE",
         "time": table.time(logs.time, logs.reading.time_format) if logs.time else "NULL::DOUBLE",
         "untidy": f"coalesce({untidy}, false)",
         "start": f"{start}::BIGINT",

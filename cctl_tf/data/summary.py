@@ -11,7 +11,7 @@ from cctl_tf.data.manifest import Field
 from cctl_tf.data.prepared import Prepared
 from cctl_tf.data.records import Batch
 from cctl_tf.data.staging import staged_name
-from cctl_tf.schema import DOMAINS, SOURCE, TARGET
+from cctl_tf.schema import DOMAINS, TARGET
 
 _SAMPLE_ROWS = 50_000
 _LOOKS_SHARED = 0.5  # The share of the target's ids that the source has too.
@@ -29,7 +29,7 @@ def summarise(db: sql.Database, data: Prepared, rows: Mapping[str, str], notes: 
         notes.append("Streaming: ids are hashed, statistics and histories are off, and training rows are estimated.")
 
     training, valid = data.sample(TARGET, _SAMPLE_ROWS), data.sample("valid", _SAMPLE_ROWS)
-    columns = []
+    columns, undeclared = [], []
     for name in dict.fromkeys(f.name for domain in DOMAINS for f in manifest.fields[domain] if not f.derived):
         fields = {domain: field for domain in DOMAINS if (field := manifest.field(domain, name))}
         first = next(iter(fields.values()))
@@ -47,6 +47,13 @@ def summarise(db: sql.Database, data: Prepared, rows: Mapping[str, str], notes: 
         if TARGET in fields and _explained(data, training, fields[TARGET]) > _GIVES_AWAY:
             notes.append(f"{name} all but gives the label away. Is it known before the click?")
         columns.append(column)
+        if first.served and not column.get("shared") and column.get("overlap", 0) >= _LOOKS_SHARED:
+            undeclared.append(name)
+    if undeclared:
+        notes.append(
+            f"Not --shared, though the source has most of the target's ids: {', '.join(undeclared)}. "
+            "Add each whose ids mean the same thing in both."
+        )
     if not any(vocabulary.shared for vocabulary in manifest.vocabularies.values()):
         notes.append("No column is --shared, so the source can teach little.")
     return {"splits": splits, "columns": columns, "notes": notes}
@@ -65,14 +72,9 @@ def _count_ids(db: sql.Database, data: Prepared, fields: Mapping[str, Field], no
         for domain, ids in counted.items():
             db.connection.register(f"{domain}_ids", ids)
         both = db.row("SELECT count(*) FROM target_ids JOIN source_ids USING (id) WHERE target > 0 AND source > 0")[0]
-        found["overlap"] = overlap = both / max(found[TARGET], 1)
+        found["overlap"] = both / max(found[TARGET], 1)
         if found["shared"] and not both:
             notes.append(f"{field.name} is --shared, but the domains have no id of it in common.")
-        elif not found["shared"] and overlap >= _LOOKS_SHARED and field.served:
-            notes.append(
-                f"{field.name} is not --shared, but the {SOURCE} has {overlap:.0%} of the target's ids. "
-                "If they mean the same thing in both, add it."
-            )
     return found
 
 

@@ -8,7 +8,7 @@ from cctl_tf.data import cells, readers, sql
 from cctl_tf.data.cells import Cell, Parsed
 from cctl_tf.errors import UserError, nearest
 from cctl_tf.schema import fold_name
-from cctl_tf.settings import Reading
+from cctl_tf.settings import Logs, Reading
 
 _BAD_CELL = "cctl-tf: bad cell"
 _ROW = sql.name(" row")
@@ -80,10 +80,10 @@ class Table:
             hint += " (for an unusual separator give --delimiter, and for a file with no header --column_names)"
         raise UserError(f"{self.file.path}: no column {wanted!r}; {found}{hint}")
 
-    def feature(self, name: str, kind: str, separator: str, length: int | None = None) -> Parsed:
-        cell = self.need(name)
+    def feature(self, name: str, kind: str, logs: Logs, length: int | None = None) -> Parsed:
+        cell, separator = self.need(name), logs.list_separator
         if kind == "numeric":
-            return cells.number(cell)
+            return cells.number(cell, logs.reading.decimal_mark)
         if kind == "vector":
             return cells.vector(cell, separator, length)
         return cells.joined(cell, separator) if kind in ("tags", "sequence") else cells.identifier(cell)

@@ -77,7 +77,7 @@ def evaluate(model: files.PathLike, input: files.PathLike, reading: Reading | No
             weight = table.find(logs.weight) if logs.weight else None
             outcome = {
                 "label": cells.label(table.need(logs.label), logs.label_threshold),
-                "weight": cells.weight(weight) if weight else "1::DOUBLE",
+                "weight": cells.weight(weight, logs.reading.decimal_mark) if weight else "1::DOUBLE",
             }
             batches = request.batches(table, outcome, staging.in_domain(table, "test", logs))
             parts += map_ahead(score_rows, filter(len, batches))
