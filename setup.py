@@ -26,6 +26,7 @@ setup(
         "numpy>=2",
         "psutil",
         "pyarrow>=18",
+        "scipy>=1.13",
         "tensorboard",  # tf.summary needs it
         "tensorflow>=2.22,<2.23",
         "tensorflow-datasets>=4.9.10",
@@ -38,7 +39,7 @@ setup(
         "gpu": ["tensorflow[and-cuda]>=2.22,<2.23"],
         "test": ["hypothesis", "pytest", "pytest-xdist", "scikit-learn"],
         "lint": ["import-linter", "mypy", "ruff"],
-        "benchmarks": ["keras>=3", "torch"],
+        "benchmarks": ["keras>=3", "torch", "torch-rechub>=0.9"],
     },
     entry_points={"console_scripts": ["cctl-tf=cctl_tf.cli.main:run"]},
 )

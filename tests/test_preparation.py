@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cctl_tf import Logs, UserError, prepare
-from cctl_tf.data import records, sql, statistics
+from cctl_tf.data import graph, records, sql, statistics
 from cctl_tf.data.encoding import scale_number
 from cctl_tf.data.histories import Clicks
 from cctl_tf.data.manifest import HISTORY
@@ -87,11 +87,12 @@ def test_held_out_rows_get_the_history_that_the_export_holds(data):
     np.testing.assert_array_equal(histories, data.history("target")[rows["ids"][:, 0]])
 
 
-def tally(data, rows):
+def tally(data, rows, located=True):
     sizes = {
         f.name: data.manifest.vocabularies[f.vocabulary].size for f in data.manifest.inputs("target") if f.is_scalar
     }
-    return statistics.tally(data.manifest, "target", sizes, lambda: [rows], 4, {}, {})
+    places = graph.locate(data, ["target", "source"]) if located else {}
+    return statistics.tally(data.manifest, "target", sizes, lambda: [rows], 4, {}, {}, places)
 
 
 def test_no_label_reaches_the_statistics_of_its_own_fold(data):
@@ -108,7 +109,7 @@ def test_statistics_on_paper(data):
     ids[4:, 0] = 2
     label = np.array([1, 1, 1, 0, 0, 0, 0, 1], np.float32)
     rows = {"ids": ids, "label": label, "weight": np.ones(8, np.float32), "position": np.zeros(8, np.float32)}
-    found = tally(data, rows)["user_id"].features()
+    found = tally(data, rows, located=False)["user_id"].features()
     lift, count, effect = found[0, 1, :3]
     assert lift == pytest.approx(np.arcsinh(4 * (3 - 2) / (4 + 4)))
     assert count == pytest.approx(np.log(5) / 4)
@@ -188,3 +189,20 @@ def test_a_folder_is_never_mixed_or_misread(data, small_logs, tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(UserError, match="has format 99"):
         Prepared(tmp_path)
+
+
+def test_a_rare_item_takes_after_the_items_that_share_its_audience(tmp_path):
+    """Two crowds of users, which only the source shows well. Each has its own items, and those of one do better."""
+    random = np.random.default_rng(0)
+
+    def log(name, rows, items):
+        crowd = random.integers(0, 2, rows)
+        user, item = (2 * random.integers(0, count, rows) + crowd for count in (3000, items))
+        label = (random.random(rows) < 0.3 + 0.4 * crowd).astype(int)
+        return write_csv(tmp_path / name, [{"u": u, "i": i, "y": y} for u, i, y in zip(user, item, label, strict=True)])
+
+    logs = Logs(log("s.csv", 40_000, 100), log("t.csv", 3000, 500), label="y", user="u", item="i", shared="u")
+    data = prepare(logs, tmp_path / "data")
+    kin = tally(data, in_order(data, "target"))["i"].features()[0, 1:, statistics.FEATURES.index("kin")]
+    crowd = np.array(data.vocabulary(data.manifest.field("target", "i").vocabulary)["id"].to_pylist(), int) % 2
+    assert np.corrcoef(kin, crowd)[0, 1] > 0.8

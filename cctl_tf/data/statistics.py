@@ -12,8 +12,10 @@ For an id with n rows, in a domain whose click rate is ȳ:
                 not credit a user with the appeal of the items they happened to see
     popularity  the mean log count of its partners: a user's items, an item's users
     company     the mean effect of its partners
+    kin         the effect that is usual at its place in `data.graph`, fading as its own rows grow
 
-The last three are for the user id and the item id only. The target's effects start from a multiple of the source's.
+The last four are for the user id and the item id only, and kin for the target's. The target's effects start from a
+multiple of the source's, and lean towards their kin.
 """
 
 import dataclasses
@@ -22,16 +24,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
+from cctl_tf.data.graph import Places
 from cctl_tf.data.manifest import Manifest
 from cctl_tf.data.records import Batch
 
-FEATURES = ("lift", "count", "effect", "popularity", "company")
+FEATURES = ("lift", "count", "effect", "popularity", "company", "kin")
 # What a warm start carries on, for each id.
-SUMS = ("rows", "clicks", "effect", "precision", "popularity", "company")
+SUMS = ("rows", "clicks", "effect", "precision", "popularity", "company", "kin")
 _LATER_WEIGHT = 0.3
 _SWEEPS = 3
 _EFFECT_PRIOR = 1.0
 _BORROWED_PRIOR = 2.0  # On the part of a target's effect that the source's does not explain.
+_KIN_PRIOR = 4.0
 
 # Yields chunks of ids [rows, cells], labels [rows, 1] and each row's weight in each view [rows, views].
 _Viewed = Callable[[], Iterable[tuple[np.ndarray, np.ndarray, tf.Tensor]]]
@@ -45,6 +49,7 @@ class Tally:
         cell: Its column in the records' ids.
         carried: [ids, len(SUMS)], the part of the sums that earlier logs gave.
         borrowed: The part of its effect that comes from the source's.
+        prior: The L2 on the rest of its effect.
     """
 
     cell: int
@@ -55,17 +60,21 @@ class Tally:
     precision: np.ndarray
     popularity: np.ndarray
     company: np.ndarray
+    kin: np.ndarray
+    prior: float
     borrowed: np.ndarray | float = 0.0
 
     def features(self) -> np.ndarray:
         """[views, ids, len(FEATURES)], each scaled to lie roughly within ±2."""
         rate = self.mean(self.clicks)
+        kin = self.kin / (self.rows + 1e-9) * self.prior / (self.precision + self.prior)
         found = (
             np.arcsinh((self.clicks - rate * self.rows) / (self.rows * rate * (1 - rate) + 1)),
             np.log1p(self.rows) / 4,
-            self.effect + self.borrowed,
+            self.effect + self.borrowed + kin,
             (self.popularity - self.mean(self.popularity) * self.rows) / (self.rows + 2) / 2,
             2 * self.company / (self.rows + 2),
+            2.5 * kin,
         )
         stacked = np.stack([feature.T for feature in found], axis=-1)
         stacked[:, 0] = 0  # Missing ids have nothing in common with the unknown ones that share their index.
@@ -94,6 +103,7 @@ def tally(
     folds: int,
     carried: Mapping[str, np.ndarray],
     source: Mapping[str, Tally],
+    places: Mapping[str, Places],
 ) -> dict[str, Tally]:
     """Tallies a domain's training rows in a few passes.
 
@@ -102,6 +112,7 @@ def tally(
         shards: Yields the rows, each time it is called.
         carried: The `Tally.sums` of earlier logs, for the fields that have them.
         source: For the target, the source's tallies of shared fields.
+        places: For the target, its ids' places in the graph.
     """
     later = np.tri(folds, k=-1)
     views = np.concatenate([np.ones((folds, 1)), later.T + later * (_LATER_WEIGHT if manifest.timed else 1)], axis=1)
@@ -118,7 +129,7 @@ def tally(
     for name, size in sizes.items():
         before = carried.get(name, np.zeros((size, len(SUMS)), np.float32))
         sums = [np.repeat(column[:, None], folds + 1, axis=1) for column in before.T]
-        tallies[name] = Tally(cells[name], before, *sums)
+        tallies[name] = Tally(cells[name], before, **dict(zip(SUMS, sums, strict=True)), prior=_EFFECT_PRIOR)
         for total, count in zip(sums, counts.pop(name), strict=False):
             total += count.reshape(size, folds).astype(np.float32) @ views
 
@@ -133,6 +144,8 @@ def tally(
             _fit_effects(pair, [source[name].effect if name in source else None for name in named], viewed)
             if len(pair) == 2:
                 _sum_partners(pair, viewed)
+    for name, placed in places.items():
+        _fit_kin(tallies[name], placed)
     return tallies
 
 
@@ -152,15 +165,16 @@ def _fit_effects(pair: list[Tally], lent: list[np.ndarray | None], viewed: _View
             agreement = np.sum((one.clicks - rate * one.rows) * effect, axis=0, dtype=float)
             spread = rate * (1 - rate) * np.sum(one.rows * effect**2, axis=0, dtype=float)
             one.borrowed = (agreement / (spread + 10)).astype(np.float32) * effect
+            one.prior = _BORROWED_PRIOR
     for _ in range(_SWEEPS):
-        for one, effect in zip(pair, lent, strict=True):
+        for one in pair:
             totals = [tf.constant(other.effect + other.borrowed) for other in pair]
             slope, curvature = np.zeros_like(one.effect), np.zeros_like(one.effect)
             for ids, label, weights in viewed():
                 terms = [tf.gather(total, ids[:, other.cell]) for other, total in zip(pair, totals, strict=True)]
                 score = tf.sigmoid(tf.add_n(terms) + base)
                 _add([slope, curvature], ids[:, one.cell], [weights * (label - score), weights * score * (1 - score)])
-            prior = one.before("precision") + (_EFFECT_PRIOR if effect is None else _BORROWED_PRIOR)
+            prior = one.before("precision") + one.prior
             step = (slope - prior * (one.effect - one.before("effect"))) / (curvature + prior)
             one.effect += np.clip(step, -1, 1)
             one.effect[0] = 0
@@ -173,3 +187,23 @@ def _sum_partners(pair: list[Tally], viewed: _Viewed) -> None:
         for one, other, theirs in zip(pair, pair[::-1], traits[::-1], strict=True):
             values = [weights * tf.gather(trait, ids[:, other.cell]) for trait in theirs]
             _add([one.popularity, one.company], ids[:, one.cell], values)
+
+
+def _fit_kin(one: Tally, places: Places) -> None:
+    """A ridge regression of effects on coordinates in each view, beyond what counts and popularity explain."""
+    inside = places.indexes < len(one.rows)
+    at, coordinates = places.indexes[inside], places.coordinates[inside]
+    for view, popular in enumerate(one.mean(one.popularity)):
+        rows, precision, effect, popularity = (
+            total[at, view] for total in (one.rows, one.precision, one.effect, one.popularity)
+        )
+        weight = precision * one.prior / (precision + one.prior)
+        known = np.stack([np.ones_like(rows), np.log1p(rows), (popularity - popular * rows) / (rows + 2)], axis=1)
+        rest = coordinates - known @ _ridge(known, weight, weight[:, None] * coordinates, 1e-3)
+        usual = rest @ _ridge(rest, weight, one.prior * effect * (rows > 0), _KIN_PRIOR)
+        one.kin[at, view] += (rows - one.before("rows")[at, 0]) * usual
+
+
+def _ridge(design: np.ndarray, weight: np.ndarray, weighted_values: np.ndarray, prior: float) -> np.ndarray:
+    curvature = (design.T * weight) @ design + prior * np.eye(design.shape[1])
+    return np.linalg.solve(curvature, design.T @ weighted_values).astype(np.float32)

@@ -10,6 +10,8 @@ from cctl_tf.training.model import Model, cross_entropy
 from cctl_tf.training.optimizers import RowGradients, distinct, sum_by
 
 _STEP = 0.1
+# A column of few values shows gaps between the domains that are chance, and each would sway a great many rows.
+_FEW_VALUES_SHARE = 0.1
 
 
 def weighted_mean(values: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
@@ -38,12 +40,14 @@ def descent(model: Model, probe: Batch, rows: dict[str, tf.Tensor], passes: tf.T
     def total(values: tf.Tensor) -> tf.Tensor:
         return sum_by(values, probed, tf.size(table_rows), learner.sparse.static)
 
+    length = _STEP * tf.cast(table_rows > 0, tf.float32)
+    for (_, vocabulary), block in model.layout.blocks.items():
+        if model.layout.manifest.vocabularies[vocabulary].few:
+            length *= tf.where((table_rows >= block.start) & (table_rows < block.stop), _FEW_VALUES_SHARE, 1.0)
     past = tf.unstack(read_rows(learner.sparse.slots, table_rows) / passes, axis=1)
     squares = tf.reduce_mean(tf.square(found.vectors), axis=1), tf.square(found.biases)
     vector_rate, bias_rate = (
-        -_STEP
-        * tf.cast(table_rows > 0, tf.float32)
-        / (before + total(tf.math.divide_no_nan(now, found.occurrences)) + prior)
+        -length / (before + total(tf.math.divide_no_nan(now, found.occurrences)) + prior)
         for before, now, prior in zip(past, squares, learner.sparse.priors(table_rows), strict=False)
     )
     step = Embedded(vector_rate[:, None] * total(found.vectors), bias_rate * total(found.biases))

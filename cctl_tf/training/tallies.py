@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from cctl_tf.data import statistics
+from cctl_tf.data import graph, statistics
 from cctl_tf.data.prepared import Prepared
 from cctl_tf.data.records import Batch
 from cctl_tf.layers.layout import Layout
@@ -58,7 +58,8 @@ def compute(
             shards = list(shards()).__iter__
         sizes = {name: layout.indexes(vocabulary) for name, vocabulary in fields.items()}
         before = {name: carried[key] for name in fields if (key := sums_name(layout, domain, name)) in carried}
-        tallies = statistics.tally(data.manifest, domain, sizes, shards, layout.folds, before, lent)
+        places = graph.locate(data, [TARGET] + [SOURCE] * layout.source_statistics) if domain == TARGET else {}
+        tallies = statistics.tally(data.manifest, domain, sizes, shards, layout.folds, before, lent, places)
         for name, tally in tallies.items():
             found[sums_name(layout, domain, name)] = tally.sums()
             if block := layout.statistic_blocks.get((domain, name)):
