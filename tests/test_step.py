@@ -71,6 +71,14 @@ def test_with_no_source_weight_and_no_ren_the_towers_stay_equal(data, batches):
     assert not np.allclose(start["biases"], state(model, model.pure)["biases"])
 
 
+def test_a_batch_cut_into_lanes_gives_the_same_step(data):
+    batches = {d: next(data.rounds(d, 1, rows, 0, range(1))) for d, rows in (("target", 256), ("source", 1024))}
+    batches, models = tf.nest.map_structure(lambda column: column[0], batches), (build(data), build(data))
+    figures = [Step(model, lanes=lanes)(batches, ONE)[0] for model, lanes in zip(models, (1, 2), strict=True)]
+    np.testing.assert_allclose(*figures, atol=1e-6)
+    assert_same(*(state(model, model.mixed) for model in models), atol=1e-4, rtol=1e-4)
+
+
 def test_the_source_reaches_the_pure_tower_only_through_a_sync(data, batches):
     ours, other = build(data), build(data)
     flipped = batches | {"source": batches["source"] | {"label": 1 - batches["source"]["label"]}}

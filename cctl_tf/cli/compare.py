@@ -4,7 +4,7 @@ import argparse
 
 import cctl_tf
 from cctl_tf.cli import flags as shared
-from cctl_tf.cli.runtime import say, start_tensorflow
+from cctl_tf.cli.runtime import say, share_out_cores, start_tensorflow
 from cctl_tf.settings import METHODS
 
 
@@ -19,6 +19,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     configured = {name: shared.configure(flags, name) for name in map(str.strip, flags.methods.split(","))}
     data = shared.logs_or_prepared(flags, next(iter(configured.values()))[0])
+    share_out_cores()
     start_tensorflow()
     methods = {name: settings for name, (_, settings) in configured.items()}
     cctl_tf.compare(data, flags.output_dir, methods, flags.seeds, say=say)

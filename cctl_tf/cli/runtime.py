@@ -1,10 +1,19 @@
-"""Starting TensorFlow without its noise."""
+"""Starting TensorFlow, with threads that suit the machine and without its noise."""
 
 import logging
 import os
 import sys
 
 from absl import logging as absl_logging
+
+_FEW_CORES = (2, 4)
+
+
+def share_out_cores() -> None:
+    """On a few cores, training is faster with a part of the batch on each than with each op spread over all."""
+    names, cores = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"), os.cpu_count() or 1
+    if cores in _FEW_CORES and "tensorflow" not in sys.modules and not {"TF_CONFIG", *names} & os.environ.keys():
+        os.environ.update(zip(names, ("1", str(cores)), strict=True))
 
 
 def start_tensorflow() -> None:

@@ -59,6 +59,7 @@ class Devices:
 
     Attributes:
         is_chief: Whether this process is the one that writes.
+        lanes: The cores that a step can keep busy only by cutting its batch, because each op runs on one thread.
     """
 
     def __init__(self, name: str = "auto") -> None:
@@ -91,6 +92,9 @@ class Devices:
             self.strategy = tf.distribute.get_strategy()
         self.replicas = int(self.strategy.num_replicas_in_sync)
         self.asynchronous = self._coordinator is not None
+        self.lanes = 1
+        if os.environ.get("TF_NUM_INTRAOP_THREADS") == "1" and not (cluster or tf.config.list_physical_devices("GPU")):
+            self.lanes = int(os.environ.get("TF_NUM_INTEROP_THREADS", 1))
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Inside a tf.function: runs on every replica, and returns the first one's result."""

@@ -26,6 +26,7 @@ from cctl_tf.training.trainer import Trainer
 from cctl_tf.training.warm_start import Earlier, carry_over
 
 _WITNESS_ROWS = 256
+_LONG_STEPS = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +91,9 @@ class _Loop:
         self.plan = make_plan(
             job.settings, job.data.training_rows(TARGET), job.data.training_rows(SOURCE), devices.replicas
         )
-        self.trainer = Trainer(job.data, job.settings, devices, job.share)
+        self.trainer = Trainer(
+            job.data, job.settings, devices, job.share, self.plan.rounds * self.plan.steps >= _LONG_STEPS
+        )
         model = self.trainer.model
         if progress:
             job.checkpoints.statistics().load({"statistics": model.statistics.table})

@@ -1,6 +1,7 @@
 """The train step that every method shares."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -11,6 +12,8 @@ from cctl_tf.schema import SOURCE, TARGET
 from cctl_tf.training.devices import Devices
 from cctl_tf.training.model import Learner, Model, cross_entropy
 from cctl_tf.training.optimizers import RowGradients
+
+_LEAST_LANE_ROWS = 512
 
 
 class Figures(NamedTuple):
@@ -26,12 +29,24 @@ class Gradients(NamedTuple):
     dense: list[tf.Tensor]
     sparse: RowGradients
 
+    @classmethod
+    def total(cls, parts: Sequence["Gradients"]) -> "Gradients":
+        dense, sparse = zip(*parts, strict=True)
+        return cls(
+            tf.nest.map_structure(lambda *values: tf.add_n(values), *dense),
+            tf.nest.map_structure(lambda *values: tf.concat(values, axis=0), *sparse),
+        )
+
 
 class Step:
-    """One step of both towers on a target batch and, if there is one, a source batch."""
+    """One step of both towers on a target batch and, if there is one, a source batch.
 
-    def __init__(self, model: Model, xla: bool = False) -> None:
-        self._model, self._ren = model, RepresentationEnhancement()
+    Args:
+        lanes: The most parts that a large batch is cut into, for cores to work on side by side.
+    """
+
+    def __init__(self, model: Model, xla: bool = False, lanes: int = 1) -> None:
+        self._model, self._ren, self._lanes = model, RepresentationEnhancement(), lanes
         self._learners = [model.mixed, model.pure] if model.selector else [model.mixed]
         compiled: Callable[..., Any] = tf.function(jit_compile=True, autograph=False) if xla else lambda f: f
         # Replicas exchange gradients between these two.
@@ -42,7 +57,7 @@ class Step:
         replica = tf.distribute.get_replica_context()
         count = replica.num_replicas_in_sync
         if count == 1:
-            figures, gradients = self._gradients(batches)
+            figures, gradients = self._in_lanes(batches)
             return figures, self._apply(gradients, passes)
 
         def share(column: tf.Tensor) -> tf.Tensor:
@@ -54,6 +69,18 @@ class Step:
         sparse = replica.all_gather([found.sparse for found in gradients], axis=0)
         gradients = [Gradients(*pair) for pair in zip(dense, sparse, strict=True)]
         return Figures(*(figure / count for figure in figures)), self._apply(gradients, passes)
+
+    def _in_lanes(self, batches: Mapping[str, Batch]) -> tuple[Figures, list[Gradients]]:
+        sizes = [batch["label"].shape[0] for batch in batches.values()]
+        most = min(self._lanes, sum(sizes) // _LEAST_LANE_ROWS)
+        lanes = max((count for count in range(1, most + 1) if math.gcd(*sizes) % count == 0), default=1)
+        if lanes == 1:
+            return self._gradients(batches)
+        columns = [tf.split(column, lanes) for column in tf.nest.flatten(batches)]
+        parts = [self._gradients(tf.nest.pack_sequence_as(batches, part)) for part in zip(*columns, strict=True)]
+        figures, gradients = zip(*parts, strict=True)
+        mean = tf.nest.map_structure(lambda *values: tf.add_n(values) / lanes, *figures)
+        return mean, [Gradients.total(found) for found in zip(*gradients, strict=True)]
 
     def gradients(self, batches: Mapping[str, Batch]) -> tuple[Figures, list[Gradients]]:
         """Losses are summed over rows, which is the scale that the embeddings' prior is set on."""
@@ -116,9 +143,9 @@ class Step:
         return touched[0]  # The mixed tower sees every row that the pure tower does.
 
 
-def make_steps(model: Model, devices: Devices, xla: bool) -> Callable[..., tuple[Figures, tf.Tensor]]:
+def make_steps(model: Model, devices: Devices, xla: bool, lanes: int = 1) -> Callable[..., tuple[Figures, tf.Tensor]]:
     """A tf.function that takes a step for each batch along the first axis, and stacks the steps' results."""
-    step = Step(model, xla)
+    step = Step(model, xla, lanes)
 
     @tf.function(autograph=False)
     def steps(batches: Mapping[str, Batch], passes: tf.Tensor) -> tuple[Figures, tf.Tensor]:

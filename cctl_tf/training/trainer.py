@@ -39,20 +39,22 @@ def _for_training(batch: Batch) -> Batch:
 
 
 class Trainer:
-    """Owns a model and its traced functions.
+    """Owns a model and its traced functions. Only a `long` run repays tracing the step once for each lane.
 
     Attributes:
         valid: The validation rows that steer training. The probe sees one half of them, and the guard the other.
         share: A fixed share for each sync, with no probe, for when no row is held out.
     """
 
-    def __init__(self, data: Prepared, settings: Settings, devices: Devices, share: float | None = None) -> None:
+    def __init__(
+        self, data: Prepared, settings: Settings, devices: Devices, share: float | None = None, long: bool = False
+    ) -> None:
         self._data, self._devices, self._transfer, self._seed = data, devices, settings.transfer, settings.seed
         self.share = share
         xla = settings.schedule.xla and not devices.asynchronous
         with devices.strategy.scope():
             self.model = Model(Layout(data.manifest, settings), settings, static=xla or devices.name == "tpu")
-        self._steps = make_steps(self.model, devices, xla)
+        self._steps = make_steps(self.model, devices, xla, devices.lanes if long and not xla else 1)
         self.logits = functools.partial(in_chunks, devices.everywhere(self.model.logits))
         self.valid = data.steering_rows()
         self.weigh = None
