@@ -44,6 +44,10 @@ def write_reference(folder: Path, rows: int, ids: int, kind: str = "id") -> list
     ]
 
 
+def flags_of(logs: object) -> list[str]:
+    return [f"--{name}={value}" for name, value in vars(logs).items() if value and isinstance(value, str)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Timed:
     seconds: float

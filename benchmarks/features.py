@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from common import cctl, header, row
+from common import cctl, flags_of, header, row
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import cctl_tf
@@ -30,8 +30,7 @@ def measure(folder: Path, rows: int) -> dict[str, str]:
     rate("deepfm with tags", dataclasses.replace(logs, time=""))
     rate("deepfm with histories", dataclasses.replace(plain, time="time"))
 
-    flags = [f"--{name}={value}" for name, value in vars(logs).items() if value and isinstance(value, str)]
-    model = f"--model={folder}/run"
+    flags, model = flags_of(logs), f"--model={folder}/run"
     for name, arguments in {
         "`train`, default settings": ["train", *flags, f"--output_dir={folder}/run"],
         "`predict`, the target": ["predict", model, f"--input={logs.target}", f"--output={folder}/s.csv"],
