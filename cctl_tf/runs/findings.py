@@ -18,6 +18,7 @@ from cctl_tf.training.checkpoints import Checkpoints, Progress
 # Transfer must be ahead by this many standard errors, because the validation rows also steered it.
 MARGIN = 0.25
 _LITTLE_HISTORY = 10
+_LEAST_COHORT_CLICKS = 5
 _TRUST_ROWS = 50_000
 _BINS = 20
 
@@ -116,15 +117,6 @@ def gather(held_out: HeldOut, model: Scored, control: Scored | None) -> dict[str
     described = {"model": model.describe(held_out)} | ({"control": control.describe(held_out)} if control else {})
     exported = "model" if chosen is model else "control"
     found = gain(held_out, split, model, control) if control else None
-    cohorts = [
-        {"history": name, "rows": int(rows.sum())}
-        | {
-            role: metrics.auc(outcomes[rows], scored.scores[split][rows]) if scored else None
-            for role, scored in (("model", model), ("control", control))
-        }
-        for name, rows in held_out.cohorts().items()
-        if rows.any()
-    ]
     return {
         "train_rows": progress.rows,
         "train_rows_per_second": progress.timed_rows / max(progress.timed_seconds, 1e-9),
@@ -139,11 +131,25 @@ def gather(held_out: HeldOut, model: Scored, control: Scored | None) -> dict[str
             "statistics": model.settings.source_statistics and _has_source_statistics(held_out.data),
         },
         "trust": _trust(held_out.data, model) if model.settings.transfer.rows == "selected" else None,
-        "cohorts": cohorts,
+        "cohorts": _cohorts(held_out, model, control),
         "reliability": _reliability(outcomes, chosen.scores[split]),
         "history": progress.history,
         "data": held_out.data.manifest.summary,
     }
+
+
+def _cohorts(held_out: HeldOut, model: Scored, control: Scored | None) -> list[dict[str, Any]]:
+    """Each cohort's AUC, unless it has too few clicks or non-clicks for one to mean anything."""
+    split, found = held_out.verdict_split, []
+    for name, rows in held_out.cohorts().items():
+        outcomes = held_out.outcomes[split][rows]
+        enough = _LEAST_COHORT_CLICKS <= outcomes.label.sum() <= rows.sum() - _LEAST_COHORT_CLICKS
+        aucs = {
+            role: metrics.auc(outcomes, scored.scores[split][rows]) if scored and enough else None
+            for role, scored in (("model", model), ("control", control))
+        }
+        found += [{"history": name, "rows": int(rows.sum())} | aucs] if rows.any() else []
+    return found
 
 
 def _has_source_statistics(data: Prepared) -> bool:

@@ -48,4 +48,4 @@ class Trained:
         return tf.sigmoid(self._selector(aligned, batch["ids"])) if self._selector else logits
 
     def __call__(self, batch: Batch) -> np.ndarray:
-        return in_chunks(self.function, batch)
+        return in_chunks(self.function.get_concrete_function(), batch)
