@@ -1,0 +1,60 @@
+"""What an earlier release stored still opens.
+
+format-1.tar.gz is a refitted run on simulated logs, with those logs and the scores and weights that it gave them.
+"""
+
+import json
+import tarfile
+
+import numpy as np
+import pytest
+from helpers import ROOT, column
+
+import cctl_tf
+from cctl_tf.cli import main
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path, monkeypatch):
+    with tarfile.open(ROOT / "tests/format-1.tar.gz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+def command(*arguments):
+    return main.main(main.parse(["cctl-tf", *arguments]))
+
+
+def test_the_export_and_one_made_anew_from_the_checkpoints_give_the_stored_scores():
+    for export in ("run/export/1", cctl_tf.export("run")["export"]):
+        cctl_tf.predict(export, "target.csv", "now.csv")
+        np.testing.assert_allclose(column("now.csv", "score"), column("scores.csv", "score"), atol=1e-5)
+
+
+def test_the_selector_gives_the_stored_weights():
+    cctl_tf.weights("run", "source.csv", "now.csv")
+    np.testing.assert_allclose(column("now.csv", "weight"), column("weights.csv", "weight"), atol=1e-4)
+
+
+def test_its_command_finds_the_run_finished(capsys):
+    assert command("train", "--gin_file=run/config.gin", "--refit", "--output_dir=run") == 0
+    assert "already finished" in capsys.readouterr().out
+
+
+def test_a_warm_start_goes_on_from_it(tmp_path):
+    assert command("train", "--gin_file=run/config.gin", "--warm_start=run", "--output_dir=next") == 0
+    assert json.loads((tmp_path / "next/metrics.json").read_text())["test_auc"] > 0.6
+
+
+def test_its_prepared_data_trains():
+    settings = cctl_tf.load_settings("target_only", gin_params=["Schedule.passes=1"])
+    assert cctl_tf.train("run/data", "next", settings)["train_rows"] >= 480
+
+
+@pytest.mark.parametrize("name", ["run.json", "data/manifest.json", "checkpoints/model/progress.json"])
+def test_a_newer_format_is_refused(name, tmp_path):
+    path = tmp_path / "run" / name
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
+    with pytest.raises(cctl_tf.UserError, match="99"):
+        cctl_tf.weights("run", "source.csv", "now.csv")
