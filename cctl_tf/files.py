@@ -42,8 +42,9 @@ def replacing(path: str) -> Iterator[str]:
 
     Locally that is one rename. Object stores cannot rename, so there the file that marks a folder as whole goes last.
     """
-    folder, name = os.path.split(path.rstrip("/"))
-    gfile.makedirs(folder or ".")
+    final = path if is_remote(path) else os.path.realpath(path)
+    folder, name = os.path.split(final.rstrip("/"))
+    gfile.makedirs(folder)
     if is_remote(path):
         with tempfile.TemporaryDirectory(prefix="cctl-tf-") as scratch:
             yield (partial := os.path.join(scratch, name))
@@ -52,12 +53,25 @@ def replacing(path: str) -> Iterator[str]:
             else:
                 gfile.copy(partial, path, overwrite=True)
         return
-    remove(partial := os.path.join(folder, f".{name}{PARTIAL}"))
-    try:
-        yield partial
-        os.replace(partial, path)
-    finally:
-        remove(partial)
+    partial, lock = (os.path.join(folder, f".{name}{part}{PARTIAL}") for part in ("", LOCK))
+    with _holding(lock, path):
+        try:
+            remove(partial)
+            yield partial
+            os.replace(partial, final)
+        finally:
+            remove(partial)
+            remove(lock)
+
+
+@contextlib.contextmanager
+def _holding(lock: str, path: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.FileLock(lock, timeout=0))
+        except filelock.Timeout:
+            raise UserError(f"another process is at work in {path}") from None
+        yield
 
 
 def write_text(path: str, text: str) -> None:
@@ -98,12 +112,7 @@ def locked(folder: str) -> Iterator[None]:
     if gfile.exists(folder) and not gfile.isdir(folder):
         raise UserError(f"{folder} is a file; expected a folder")
     gfile.makedirs(folder)
-    with contextlib.ExitStack() as stack:
-        if not is_remote(folder):
-            try:
-                stack.enter_context(filelock.FileLock(os.path.join(folder, LOCK), timeout=0))
-            except filelock.Timeout:
-                raise UserError(f"another process is at work in {folder}") from None
+    with contextlib.nullcontext() if is_remote(folder) else _holding(os.path.join(folder, LOCK), folder):
         yield
 
 

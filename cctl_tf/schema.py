@@ -114,6 +114,11 @@ class Schema:
                 columns[key] = dataclasses.replace(column, lists=listed.name)
         return cls(tuple(columns.values()))
 
+    @property
+    def ids(self) -> dict[str, str]:
+        """The names of the "user" and the "item" id, where there are such."""
+        return {token: column.name for token in ("user", "item") if (column := self.id_of(token))}
+
     def id_of(self, token: str) -> Column | None:
         """The token's id: its first column, if that holds one id a row."""
         first = next((column for column in self.columns if column.token == token and column.served), None)

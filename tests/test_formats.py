@@ -8,7 +8,7 @@ import tarfile
 
 import numpy as np
 import pytest
-from helpers import ROOT, column
+from helpers import ROOT, column, read_csv, write_csv
 
 import cctl_tf
 from cctl_tf.cli import main
@@ -43,6 +43,8 @@ def test_its_command_finds_the_run_finished(capsys):
 
 
 def test_a_warm_start_goes_on_from_it(tmp_path):
+    for name in ("source.csv", "target.csv"):
+        write_csv(name, [row | {"time": int(row["time"]) + 10**7} for row in read_csv(name)])
     assert command("train", "--gin_file=run/config.gin", "--warm_start=run", "--output_dir=next") == 0
     assert json.loads((tmp_path / "next/metrics.json").read_text())["test_auc"] > 0.6
 

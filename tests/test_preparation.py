@@ -131,7 +131,7 @@ def test_tags_keep_their_first_parts_and_sequences_their_last(data):
     assert encoder.encode(sequence, cells).numpy().tolist() == [[2, 3], [-1, -1], [-1, 3], [-1, 0]]
 
 
-IDS = st.sampled_from(["7", "7.0", " 7", "07", "", "é", "a b", "1.50"])
+IDS = st.sampled_from(["7", "7.0", "7.000", " 7", "7\t", "07", "", "é", "a b", "1.50"])
 CELLS = st.fixed_dictionaries(
     {
         "id": IDS,
@@ -171,6 +171,13 @@ def test_shuffled_passes_cover_every_row_and_can_start_anywhere(tmp_path, monkey
     assert len(split.shards) == 4 and sorted(whole[:50]) == sorted(whole[50:]) == list(range(50))
     assert whole[:50] != whole[50:] and whole != read(0, seed=1)
     assert read(37) == whole[37:] and read(63) == whole[63:]
+
+
+def test_a_hashed_column_keeps_its_buckets_though_the_log_starts_with_few_values(tmp_path):
+    rows = [{"user": 1, "shop": max(n - 150_000, 0), "y": n % 2} for n in range(160_000)]
+    source, target = write_csv(tmp_path / "s.csv", rows), write_csv(tmp_path / "t.csv", rows[:400])
+    data = prepare(Logs(source, target, label="y", user="user:hashed", context="shop:hashed"), tmp_path / "data")
+    assert {data.manifest.vocabularies[field.vocabulary].size for field in data.manifest.fields["source"]} == {2**18}
 
 
 def test_raw_rows_match_their_records(data):

@@ -69,6 +69,9 @@ FILES = {
     "empty-rows.csv": (text().replace("\n7,", "\n\n,,,,,\n7,") + "\n\n", {}),
     "case.csv": (" USER ,Item,PRICE, tags,When,Click \n" + text(header=False), {}),
     "spaces.csv": (text(", "), {}),
+    "quoted.csv": ("".join('"' + line.replace(",", '","') + '"\n' for line in text().splitlines()), {}),
+    "decimals.csv": (text(item=lambda item: f"{item:.6f}", user=lambda user: f"{user}\t"), {}),
+    "named.csv": (text(), {"format": "parquet"}),
     "floats.csv": (text(item=float, click=float), {}),
     "words.csv": (text(click=lambda y: "TRUE" if y else "false"), {}),
     "rating.csv": (text(click=lambda y: 4.5 if y else 3), {"label_threshold": 4}),
@@ -117,7 +120,7 @@ def test_folders_globs_and_lists_of_mixed_formats(tmp_path):
     pq.write_table(pa.Table.from_pylist(ROWS[:10]), tmp_path / "part-0.parquet")
     save(tmp_path / "part-1.jsonl", lines(ROWS[10:]))
     save(tmp_path / "_SUCCESS", "")
-    for spec in (tmp_path, tmp_path / "part-*", f"{tmp_path}/part-0.parquet,{tmp_path}/part-1.jsonl"):
+    for spec in (tmp_path, tmp_path / "*", f"{tmp_path}/part-0.parquet,{tmp_path}/part-1.jsonl"):
         assert staged(logs_of(spec)) == EXPECTED
 
 
@@ -153,6 +156,23 @@ def test_one_log_for_both_domains_with_a_table_to_join(tmp_path):
         staged(logs)
 
 
+def test_a_table_describes_the_target_alone_where_unshared_ids_collide(tmp_path):
+    paths = [write_csv(tmp_path / name, [{"item": r["item"], "click": r["click"]} for r in ROWS]) for name in "st"]
+    items = write_csv(tmp_path / "items.csv", [{"item": n, "kind": n % 2} for n in range(5)])
+    for shared, expected in (("", ["item"]), ("item", ["item", "kind"])):
+        logs = Logs(*paths, label="click", item="item,kind", shared=shared, reading=Reading(item_table=items))
+        with sql.Database() as db:
+            found = staging.stage(db, logs)
+        assert [column.name for column in found.columns["source"]] == expected and bool(found.notes) != bool(shared)
+
+
+def test_every_file_of_a_domain_needs_the_weight_column_if_one_has_it(tmp_path):
+    write_csv(tmp_path / "a.csv", [row | {"tags": "", "w": 100} for row in ROWS])
+    save(tmp_path / "b.csv", text())
+    with pytest.raises(UserError, match=r"b.csv: no column 'w'"):
+        staged(logs_of(tmp_path, weight="w"))
+
+
 def test_columns_that_the_source_names_differently(tmp_path):
     source = save(tmp_path / "s.csv", text().replace("user,", "uid,").replace("click", "clk"))
     logs = logs_of(save(tmp_path / "t.csv", text()), source=str(source), source_names="user=UID,click=clk")
@@ -186,6 +206,7 @@ BAD = {
     "one-time.csv": (text(when=lambda _: 5), "every row has the same time"),
     "ragged.csv": (swap("1700172800,0", "1700172800"), "Line: 4 Expected Number of Columns: 6 Found: 5"),
     "cut.csv": (text()[:-14], "Expected Number of Columns"),
+    "line-ends.csv": (text().replace("\nZoë", "\r\nZoë", 1), "line ends are of mixed kinds"),
     "twice.csv": (swap("price", "User"), "two columns named 'User'"),
     "long.csv": (swap("Zoë", "z" * 1_000_001), "row 4, column 'user': .* longer than the limit"),
     "empty.csv": ("", "the file is empty"),

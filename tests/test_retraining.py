@@ -4,6 +4,7 @@ import dataclasses
 import os
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from helpers import column, ids_only, in_order, quick, read_csv, write_csv, write_examples
 
@@ -70,9 +71,46 @@ def test_rows_histories_and_statistics_carry_on_and_stale_ids_expire(days, yeste
 def test_rows_that_are_held_out_again_are_not_learnt(days, tmp_path):
     rows = read_csv(days[1].target)
     fixed = dataclasses.replace(days[0], valid=write_csv(tmp_path / "valid.csv", rows[500:]))
-    today = dataclasses.replace(fixed, target=write_csv(tmp_path / "today.csv", rows[:500]))
+    today = dataclasses.replace(fixed, source=days[1].source, target=write_csv(tmp_path / "today.csv", rows[:500]))
     data = prepare(today, tmp_path / "b", earlier=prepare(fixed, tmp_path / "a"))
     assert in_order(data, "target")["time"].max() < in_order(data, "valid")["time"].min()
+
+
+@pytest.mark.parametrize("time", ["time", ""])
+def test_yesterdays_validation_file_counts_once_as_todays_target(days, time, tmp_path):
+    rows = read_csv(days[1].target)
+    middle, last = write_csv(tmp_path / "middle.csv", rows[:500]), write_csv(tmp_path / "last.csv", rows[500:])
+    earlier = prepare(dataclasses.replace(days[0], valid=middle, time=time), tmp_path / "a")
+    data = prepare(dataclasses.replace(days[1], target=middle, valid=last, time=time), tmp_path / "b", earlier=earlier)
+    assert data.manifest.splits["target"].rows == 500
+
+
+def test_source_rows_that_are_still_too_late_wait_for_the_next_run(days, small_logs, tmp_path):
+    rows = read_csv(small_logs.source)
+    ahead = dataclasses.replace(days[0], source=write_csv(tmp_path / "ahead.csv", rows[:3600] + rows[-100:]))
+    behind = dataclasses.replace(days[1], source=write_csv(tmp_path / "behind.csv", rows[3600:-100]))
+    first = prepare(ahead, tmp_path / "a")
+    second = prepare(behind, tmp_path / "b", earlier=first)
+    trained = sum(data.manifest.splits["source"].rows for data in (first, second))
+    assert trained + pq.read_metadata(second.held_out_path("source")).num_rows == len(rows)
+
+
+def test_a_warm_start_refuses_rows_that_were_learnt_and_another_label(days, yesterday, small_logs, tmp_path):
+    def go_on(logs, earlier=None):
+        prepare(logs, tmp_path / "data", SETTINGS.preparation, earlier or yesterday.data())
+
+    with pytest.raises(UserError, match=r"source0.csv: the earlier run has already learnt these same files"):
+        go_on(dataclasses.replace(days[1], source=days[0].source))
+    with pytest.raises(UserError, match=r"already learnt rows that are newer than 48% of these"):
+        go_on(dataclasses.replace(days[1], target=small_logs.target))
+    with pytest.raises(UserError, match=r"Logs.negative_rate was 1.0 and is now 0.5"):
+        go_on(dataclasses.replace(days[1], negative_rate=0.5))
+
+    valid = write_csv(tmp_path / "valid.csv", read_csv(days[1].target)[-300:])
+    first, second = (dataclasses.replace(day, valid=valid, time="") for day in days)
+    cctl_tf.train(first, tmp_path / "run", SETTINGS, refit=True)  # No source row is held out.
+    with pytest.raises(UserError, match=r"valid.csv: the earlier run has already learnt"):
+        go_on(second, Run(tmp_path / "run").data(refit=True))
 
 
 def test_a_warm_start_with_a_refit_is_published_as_the_next_version(days, yesterday, tmp_path):
@@ -126,6 +164,13 @@ def test_streaming_into_a_remote_folder(streamed, tmp_path):
     assert found["valid_auc"] > 0.6 and found["data"]["splits"]["target"]["rows"] == pytest.approx(2000, rel=0.02)
     cctl_tf.predict("ram://runs/streamed", streamed.valid, tmp_path / "scores.csv")
     assert len(column(tmp_path / "scores.csv", "score")) == 500
+
+
+def test_a_stream_refuses_times_that_spell_dates(streamed, tmp_path):
+    rows = [{"user_id": n, "item_id": n, "channel": 1, "click": n % 2, "time": 20260101 + n} for n in range(9)]
+    paths = [write_examples(tmp_path / f"{n}.tfrecord", part) for n, part in enumerate((rows[:4], rows[:4], rows[4:]))]
+    with pytest.raises(UserError, match="needs epoch times"):
+        prepare(dataclasses.replace(streamed, source=paths[0], target=paths[1], valid=paths[2]), tmp_path / "data")
 
 
 def test_a_stream_matches_the_prepared_encoding_and_can_start_anywhere(streamed, tmp_path):

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
-from helpers import column, example, quick, read_csv, snapshot, write_csv
+from helpers import column, example, ids_only, quick, read_csv, snapshot, write_csv
 from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
@@ -119,6 +119,9 @@ def test_a_finished_run_is_left_alone_and_another_is_refused(run, logs, tmp_path
     with pytest.raises(UserError, match="neither empty nor a run folder"):
         cctl_tf.train(logs, tmp_path, SETTINGS)
     assert snapshot(run) == before
+    shutil.rmtree(shutil.copytree(run, tmp_path / "bare") / "data")
+    with pytest.raises(UserError, match="whose data folder is gone"):
+        cctl_tf.train(logs, tmp_path / "bare", SETTINGS)
 
 
 def test_evaluate_agrees_with_the_runs_own_figures(run, rows, tmp_path, capsys):
@@ -199,6 +202,9 @@ def test_output_formats(run, rows, scores, tmp_path):
     cctl_tf.predict(run, given, tmp_path / "out.jsonl.gz")
     with gzip.open(tmp_path / "out.jsonl.gz") as file:
         np.testing.assert_allclose([json.loads(line)["score"] for line in file], scores, atol=1e-6)
+    (given := tmp_path / "in.jsonl").write_text(json.dumps(sent := typed(rows[0]) | {"more": {"a": [1, True]}}))
+    cctl_tf.predict(run, given, tmp_path / "out.jsonl")
+    assert json.loads((tmp_path / "out.jsonl").read_text()) == sent | {"score": pytest.approx(scores[0], abs=1e-6)}
     (tmp_path / "none.csv").write_text(",".join(rows[0]) + "\n")
     assert cctl_tf.predict(run, tmp_path / "none.csv", tmp_path / "out.csv") == 0
 
@@ -220,6 +226,18 @@ def test_weights_single_out_the_harmful_channel(run, logs, tmp_path):
     harmful = np.array([row["channel"] == "giveaway" for row in read_csv(logs.source)])
     weights = column(tmp_path / "weights.csv", "weight")
     assert weights[harmful].mean() < 0.5 * weights[~harmful].mean()
+
+
+def test_a_training_only_column_steers_weights_and_a_joined_one_tells_the_domains_apart(small_logs, tmp_path):
+    kept, rows = ("user_id", "item_id", "channel", "click"), read_csv(small_logs.source) + read_csv(small_logs.target)
+    log = write_csv(tmp_path / "log.csv", [{name: row.get(name, "") for name in kept} for row in rows])
+    items = write_csv(tmp_path / "items.csv", [{"item_id": row["item_id"], "side": row["item_id"][0]} for row in rows])
+    reading = cctl_tf.Reading(item_table=items)
+    logs = ids_only(small_logs, source="", target=log, domain_column="side", target_values="t", reading=reading)
+    settings = quick("cctl", "Transfer.probe_rows=1024", "Transfer.control=False")
+    cctl_tf.train(dataclasses.replace(logs, training_only="channel"), run := tmp_path / "run", settings)
+    assert cctl_tf.evaluate(run, log, reading)["rows"] == 2500
+    test_weights_single_out_the_harmful_channel(run, small_logs, tmp_path)
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")

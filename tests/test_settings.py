@@ -57,6 +57,9 @@ def test_mistakes_in_logs(changes, message):
         ("Schedule.passes='3'", "must be of type int"),
         ("Schedule.passes=-1", "at least 0"),
         ("Network.units=[]", "list of positive"),
+        ("Schedule.passes=%N", "has no value"),
+        ("train/Schedule.passes=3", "take no scope"),
+        ("Settings.network=3", "Settings.network"),
         ("Transfer.rows='pool'", "did you mean 'pooled'"),
     ],
 )
@@ -75,6 +78,9 @@ def test_settings_survive_gin_and_json(method, tmp_path):
     settings = load_settings(method, ["reference"], ["Network.units=[3, 2]"], seed=4)
     (tmp_path / "c.gin").write_text("".join(f"{k} = {v!r}\n" for k, v in bindings(settings).items()))
     assert config.load(None, [tmp_path / "c.gin"], [], {})[1] == settings
+    assert load_settings(gin_files=[method]) == load_settings(method)
+    other = load_settings("target_only", [tmp_path / "c.gin"])
+    assert (other.method, other.uses_source, other.network) == ("target_only", False, settings.network)
     assert from_dict(Settings, dataclasses.asdict(settings)) == settings
 
 

@@ -17,7 +17,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 PACKAGED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "gin"
 _SECTIONS: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(Settings) if dataclasses.is_dataclass(f.type)}
 for _class in (Logs, Reading, Settings, *_SECTIONS.values()):
-    gin.external_configurable(_class, module="cctl_tf")
+    _nested = [field.name for field in dataclasses.fields(_class) if dataclasses.is_dataclass(field.type)]
+    gin.external_configurable(_class, module="cctl_tf", denylist=_nested or None)
 gin.add_config_file_search_path(str(PACKAGED))
 
 
@@ -28,7 +29,7 @@ def _find(name: str) -> str:
     raise UserError(f"{name}: no such gin file; {nearest(name, (path.stem for path in PACKAGED.glob('*.gin')))}")
 
 
-def _parse(gin_files: Sequence[str | os.PathLike[str]], gin_params: Sequence[str]) -> dict[str, dict[str, Any]]:
+def parse(gin_files: Sequence[str | os.PathLike[str]], gin_params: Sequence[str]) -> dict[str, dict[str, Any]]:
     """The values bound to each class. Gin's own state is left empty."""
     paths = [_find(os.fspath(name)) for name in gin_files]
     try:
@@ -37,8 +38,12 @@ def _parse(gin_files: Sequence[str | os.PathLike[str]], gin_params: Sequence[str
                 gin.parse_config_file(text) if place < len(paths) else gin.parse_config(text)
             except Exception as error:  # Gin lets the tokenizer's and Python's own errors through.
                 raise UserError(f"{text}: {_explain(error)}") from error
+        if scoped := re.search(r"^[\w/]+/\w+\.\w+", gin.config_str(), re.MULTILINE):
+            raise UserError(f"{scoped[0]}: settings take no scope")
         names = (cls.__name__ for cls in (Logs, Reading, Settings, *_SECTIONS.values()))
         return {name: dict(gin.get_bindings(f"cctl_tf.{name}")) for name in names}
+    except (TypeError, ValueError) as error:
+        raise UserError(f"a gin macro or reference has no value: {' '.join(str(error).split())[-200:]}") from error
     finally:
         gin.clear_config()
 
@@ -56,11 +61,16 @@ def _explain(error: Exception) -> str:
 def load(
     method: str | None, gin_files: Sequence[str | os.PathLike[str]], gin_params: Sequence[str], flags: Mapping[str, Any]
 ) -> tuple[Logs, Settings]:
-    """The method's gin file comes first, then `gin_files`, then `gin_params`, then `flags`."""
-    method = method or _parse(gin_files, gin_params)["Settings"].get("method", Settings.method)
+    """The method's gin file comes first, then `gin_files`, then `gin_params`, then `flags`.
+
+    Files that are of another method, such as a run's config.gin, come before the method's file instead.
+    """
+    filed = parse(gin_files, ())["Settings"].get("method")
+    method = method or parse(gin_files, gin_params)["Settings"].get("method", Settings.method)
     if method not in METHODS:
         raise UserError(f"--method cannot be {method!r}; {nearest(str(method), METHODS)}")
-    bound = _parse([PACKAGED / f"{method}.gin", *gin_files], gin_params)
+    own = PACKAGED / f"{method}.gin"
+    bound = parse([own, *gin_files] if filed in (None, method) else [*gin_files, own], gin_params)
 
     def build(cls: Any, **others: Any) -> Any:
         given = {field.name: flags[field.name] for field in dataclasses.fields(cls) if field.name in flags}
@@ -71,10 +81,10 @@ def load(
 
 
 def load_settings(
-    method: str = "cctl",
+    method: str | None = None,
     gin_files: Sequence[str | os.PathLike[str]] = (),
     gin_params: Sequence[str] = (),
     seed: int | None = None,
 ) -> Settings:
-    """A method's settings, changed by gin files and bindings such as "Network.backbone = 'dcn'"."""
+    """A method's settings (cctl's by default), changed by gin files and bindings such as "Network.backbone = 'dcn'"."""
     return load(method, gin_files, gin_params, {} if seed is None else {"seed": seed})[1]

@@ -1,6 +1,7 @@
 """Export a finished run again, and publish it under a base path."""
 
 import argparse
+import dataclasses
 
 import cctl_tf
 from cctl_tf.cli import flags as shared
@@ -16,9 +17,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    _, settings = shared.configure(flags)
+    from cctl_tf.cli import config
+
+    changes = config.parse(flags.gin_file, flags.gin_param)["Serving"]
     if any(not binding.strip().startswith("Serving.") for binding in flags.gin_param):
         raise UserError("only Serving settings can change once a model is trained")
     start_tensorflow()
-    serving = settings.serving if flags.gin_file or flags.gin_param else None
+    from cctl_tf.runs.folder import Run
+
+    finished = Run(flags.model)
+    finished.metrics()  # Says what is wrong with a folder that is no finished run.
+    serving = dataclasses.replace(finished.settings().serving, **changes)
     say(words.publication(cctl_tf.export(flags.model, flags.export_dir, serving)))

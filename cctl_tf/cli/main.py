@@ -1,6 +1,7 @@
 """The `cctl-tf` binary."""
 
 import argparse
+import io
 import signal
 import sys
 from typing import Any, NoReturn
@@ -67,6 +68,8 @@ def _fail(message: str, status: int) -> int:
 
 
 def run() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     # Outside training, which saves first, SIGTERM unwinds the stack so that scratch files go.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     app.run(main, flags_parser=parse)

@@ -75,7 +75,10 @@ def as_text(cell: Cell) -> str:
 
 
 def _is_untidy(text: str) -> str:
-    return f"({text} LIKE ' %' OR {text} LIKE '% ' OR {text} LIKE '%.0' OR {text} LIKE '%.00')"
+    """The cheap tests spare nearly all ids the regular expression."""
+    may_be = f"ascii({text}) <= 32 OR {text} LIKE '%.0%'"
+    may_be += "".join(f" OR suffix({text}, chr({ord(space)}))" for space in " \t\n\r\f")
+    return rf"CASE WHEN {may_be} THEN regexp_matches({text}, '^\s|\s$|^-?\d+\.0+$') ELSE false END"
 
 
 def tidy(text: str) -> str:
@@ -127,7 +130,7 @@ def joined(cell: Cell, separator: str) -> Parsed:
     if cell.element or cell.type == "json":
         holds = f"list_bool_or(list_transform({listed}, lambda one: contains(one, {sql.text(separator)})))"
         faults.append((holds, f"has a part that holds {separator!r}; choose another --list_separator"))
-    untidy = f"(contains({text}, ' ') OR contains({text}, '.0'))"
+    untidy = rf"regexp_matches({text}, '\s|\.0')"
     tidied = f"array_to_string(list_transform({listed}, lambda one: {tidy('one')}), {sql.text(separator)})"
     value = f"CASE WHEN {untidy} THEN {tidied} ELSE {text} END"
     return Parsed(cell, f"coalesce({value}, '')", (*faults, _too_long(text)), f"({value} <> {text})")

@@ -67,7 +67,7 @@ def locate(data: Prepared, domains: Sequence[str]) -> dict[str, Places]:
 def _edges(data: Prepared, domain: str) -> np.ndarray:
     """[rows, 2], the user and the item of training rows that have both."""
     cells = [data.manifest.cells(domain, name)[0] for name in data.manifest.ids[domain].values()]
-    found: list[np.ndarray] = []
+    found = [np.zeros((0, 2), np.int64)]
     for batch in data.shards(domain):
         pairs = batch["ids"][:, cells].astype(np.int64)
         found.append(pairs[(pairs > 0).all(axis=1) & (batch["weight"] > 0)])

@@ -136,6 +136,10 @@ class Manifest:
         """The raw columns that scoring a row takes."""
         return [field for field in self.fields[domain] if field.served and not field.derived]
 
+    def logged(self, domain: str) -> list[Field]:
+        """Those and the training-only columns, which the selector reads too."""
+        return [field for field in self.fields[domain] if not field.derived]
+
     def cells(self, domain: str, name: str) -> range:
         """Where a field lies in a record's `numbers` if it is a number, else in its `ids`."""
         starts = {True: 0, False: 0}

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cctl_tf import files
-from cctl_tf.data import origin, records, splits, sql, staging, streaming, summary, vocabularies
+from cctl_tf.data import continuing, origin, records, splits, sql, staging, streaming, summary, vocabularies
 from cctl_tf.data.encoding import PADDING, Encoder, fingerprint, history_domain, raw_tensors
 from cctl_tf.data.histories import Clicks
 from cctl_tf.data.manifest import HISTORY, Manifest, domain_of
@@ -22,6 +22,7 @@ from cctl_tf.settings import Logs, Preparation
 
 _CHUNK_CELLS = 2**21
 _POSITIONS = 100
+_HASHED_SAMPLE = 100_000
 
 
 def prepare(
@@ -59,11 +60,12 @@ def prepare(
             specs = staging.specs(logs)
             manifest.streams.update({d: streaming.describe(specs[d], logs, d, fields[d]) for d in DOMAINS})
         if earlier:
-            vocabularies.check_same_fields(fields, earlier.manifest.fields)
+            continuing.check_same_columns(manifest, earlier.manifest)
+            continuing.check_new_rows(db, staged, logs, manifest, earlier)
             manifest = dataclasses.replace(manifest, fields=earlier.manifest.fields)
             manifest = dataclasses.replace(manifest, tidy_ids=tidy or earlier.manifest.tidy_ids)
             if not earlier.manifest.origin.get("refitted"):
-                split = splits.add_training_rows(split, _held_out(db, earlier))
+                split = continuing.add_held_out(db, split, staged, manifest, earlier)
         held_out = {name: query for name, query in split.rows.items() if name not in DOMAINS} | {SOURCE: split.withheld}
         _Writer(db, Prepared(partial, manifest), preparation, earlier).write(split.rows, held_out, staged.notes)
     return Prepared(folder)
@@ -76,20 +78,10 @@ def prepare_refit(data: Prepared, folder: str, preparation: Preparation) -> Prep
             manifest = dataclasses.replace(
                 data.manifest, origin=data.manifest.origin | {"refitted": True}, vocabularies={}, splits={}, streams={}
             )
-            rows = _held_out(db, data) | {"valid": _copy(db, data, "valid")}
+            rows = continuing.held_out(db, data) | {"valid": continuing.copy_held_out(db, data, "valid")}
             writer = _Writer(db, Prepared(partial, manifest), dataclasses.replace(preparation, expire_after=0), data)
             writer.write(rows, {"valid": rows["valid"]}, [])
     return Prepared(folder)
-
-
-def _copy(db: sql.Database, data: Prepared, split: str) -> str:
-    files.gfile.copy(data.held_out_path(split), copy := db.scratch("rows.parquet"))
-    return f"SELECT * FROM read_parquet({sql.path(copy)}, hive_partitioning = false)"
-
-
-def _held_out(db: sql.Database, data: Prepared) -> dict[str, str]:
-    target = [_copy(db, data, split) for split in data.manifest.splits if split not in DOMAINS]
-    return {TARGET: " UNION ALL ".join(target), SOURCE: _copy(db, data, SOURCE)}
 
 
 @dataclasses.dataclass
@@ -125,7 +117,7 @@ class _Writer:
             before = earlier.manifest.vocabularies[key] if earlier else None
             hashed = before.hashed if before else hashed
             # Only the commonest ids of a hashed column are kept, for the report.
-            counted = {d: f"FROM ({rows[d]}) LIMIT 100000" for d in DOMAINS} if hashed else rows
+            counted = {d: staging.even_sample(self.db, rows[d], _HASHED_SAMPLE) for d in DOMAINS} if hashed else rows
             ids = vocabularies.count_ids(
                 self.db,
                 key,
@@ -135,10 +127,9 @@ class _Writer:
                 earlier.vocabulary(key) if earlier else None,
                 self.preparation.expire_after,
             )
-            vocabulary = vocabularies.describe(key, ids, hashed, self.preparation.hash_buckets)
-            if any(field.vocabulary == key and field.name in manifest.ids[SOURCE].values() for field in fields):
-                # The selector would fit single users and items to noise, and the report would name them.
-                vocabulary = dataclasses.replace(vocabulary, few=False)
+            # The selector would fit single users and items to noise, and the report would name them.
+            is_id = any(field.vocabulary == key and field.name in manifest.ids[SOURCE].values() for field in fields)
+            vocabulary = vocabularies.describe(key, ids, hashed, self.preparation.hash_buckets, may_be_few=not is_id)
             if before:
                 vocabulary = before if hashed else dataclasses.replace(vocabulary, few=before.few)
             manifest.vocabularies[key] = vocabulary

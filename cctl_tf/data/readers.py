@@ -25,6 +25,7 @@ _FORMATS = {
     "parquet": r"\.(parquet|pq)\b",
     "json": r"\.(jsonl?|ndjson)\b",
     "refused": r"\.(xlsx?|ods|zip|tar|avro|orc)\b",
+    "csv": r"\.(csv|tsv)\b",
 }
 
 
@@ -51,19 +52,22 @@ def expand(spec: str) -> list[str]:
     for part in [spec] if files.gfile.exists(spec) else spec.split(","):
         part = os.path.expanduser(part)
         match = files.gfile.glob if files.is_remote(part) else lambda pattern: glob.glob(pattern, recursive=True)
-        matches = [file for hit in ([part] if files.gfile.exists(part) else sorted(match(part))) for file in _walk(hit)]
-        if not matches:
+        hits = [part] if files.gfile.exists(part) else filter(_is_data, sorted(match(part)))
+        if not (matches := [file for hit in hits for file in _walk(hit)]):
             raise UserError(f"{part}: no such file")
         found += matches
     return list(dict.fromkeys(found))
 
 
+def _is_data(path: str) -> bool:
+    """Spark and others put markers and checksums beside data."""
+    return not os.path.basename(path).startswith((".", "_"))
+
+
 def _walk(path: str) -> list[str]:
-    """Leaves out the markers and checksums that Spark and others put beside data."""
     if not files.gfile.isdir(path):
         return [path]
-    names = [name for name in files.entries(path) if not name.startswith((".", "_"))]
-    return [file for name in names for file in _walk(os.path.join(path, name))]
+    return [file for name in files.entries(path) if _is_data(name) for file in _walk(os.path.join(path, name))]
 
 
 def format_of(path: str, reading: Reading) -> str:
@@ -141,7 +145,7 @@ def _delimited(db: sql.Database, path: str, local: str, reading: Reading, wanted
             delimiter = ","
         return delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
-    unsplit = read(["line"], "delim = '\x1e', quote = '', header = false, strict_mode = false")
+    unsplit = read(["line"], "delim = '\x1e', quote = '', escape = '', header = false, strict_mode = false")
     lines = [(line or "")[:100_000] for (line,) in db.run(f"{unsplit} LIMIT {_HEADER_WITHIN}")]
     if not any(line.strip() for line in lines):
         raise UserError(f"{path}: the file is empty")

@@ -24,7 +24,7 @@ class Request:
     renames: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def open(self, db: sql.Database, spec: str) -> list[tables.Table]:
-        reading, wanted = self.logs.reading, [*(field.name for field in self.fields), *self.renames.values()]
+        reading, wanted = self.logs.reading, tables.wanted_names(self.logs, (field.name for field in self.fields))
         joins = tables.load_joins(db, reading, self.ids, wanted)
         opened = [tables.Table(db, file, joins, self.renames) for file in tables.open_all(db, spec, reading, wanted)]
         for table in opened:

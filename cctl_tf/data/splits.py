@@ -6,7 +6,7 @@ import os
 import numpy as np
 
 from cctl_tf.data import readers, sql
-from cctl_tf.data.staging import Staged, specs, staged_name
+from cctl_tf.data.staging import Staged, even_sample, specs, staged_name
 from cctl_tf.errors import UserError
 from cctl_tf.schema import SOURCE, TARGET, Schema
 from cctl_tf.settings import Logs
@@ -22,11 +22,13 @@ class Splits:
     Attributes:
         rows: For "source", "target" (its training rows), "valid" and, if there are any, "test".
         withheld: The source rows that were kept out of training.
+        leaks: The condition that kept them out.
         source_cut: The time at which validation starts.
     """
 
     rows: dict[str, str]
     withheld: str
+    leaks: str
     source_cut: float | None = None
 
 
@@ -42,8 +44,7 @@ def keyed(query: str, staged: Staged, domain: str) -> str:
 
 def sample_times(db: sql.Database, query: str) -> np.ndarray:
     """The times of all rows, or of an even sample of very many, in order."""
-    every = 1 + db.row(f"SELECT count(*) FROM ({query})")[0] // _SAMPLE_ROWS
-    return np.sort(db.table(f"SELECT time FROM ({query}) WHERE place % {every} = 0")["time"].to_numpy())
+    return np.sort(db.table(f"SELECT time FROM ({even_sample(db, query, _SAMPLE_ROWS)})")["time"].to_numpy())
 
 
 def split(db: sql.Database, staged: Staged, logs: Logs) -> Splits:
@@ -73,7 +74,7 @@ def split(db: sql.Database, staged: Staged, logs: Logs) -> Splits:
         staged.notes.append(f"{count:,} source rows {why}, and were kept out of training.")
     if logs.time and (count := db.row(f"SELECT count(*) FROM ({rows[TARGET]}) WHERE time > {cut!r}::DOUBLE")[0]):
         staged.notes.append(f"{count:,} target training rows are later than the first held-out row.")
-    return Splits(rows, withheld, cut)
+    return Splits(rows, withheld, leaks, cut)
 
 
 def _may_repeat_target(staged: Staged, logs: Logs) -> bool:
@@ -108,18 +109,3 @@ def _cut(db: sql.Database, target: str, logs: Logs) -> dict[str, str]:
     if total < MIN_ROWS or not {TARGET, "valid"} <= parts.keys():
         raise UserError(f"{logs.target}: {total:,} target rows are too few to split; add rows or give --valid")
     return parts
-
-
-def add_training_rows(splits: Splits, rows: dict[str, str]) -> Splits:
-    """Adds each domain's `rows` to its training rows, but for those that are held out once again."""
-    held_out = " UNION ALL ".join(
-        f"SELECT hash(key, time) FROM ({query})" for role, query in splits.rows.items() if role not in (TARGET, SOURCE)
-    )
-    allowed = dict.fromkeys(rows, f"hash(key, time) NOT IN ({held_out})")
-    if splits.source_cut is not None:
-        allowed[SOURCE] = f"time < {splits.source_cut!r}::DOUBLE"
-    added = {
-        domain: f"(FROM ({query}) WHERE {allowed[domain]}) UNION ALL BY NAME ({splits.rows[domain]})"
-        for domain, query in rows.items()
-    }
-    return dataclasses.replace(splits, rows=splits.rows | added)

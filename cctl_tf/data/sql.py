@@ -37,6 +37,7 @@ def blaming(file: str) -> Iterator[None]:
     except (duckdb.Error, pa.ArrowException, OSError) as error:
         cause = re.split(r"Possible (?:fixes|Solution)|\n\s*LINE \d|The search space|Try ", str(error))[0]
         cause = re.sub(r"Original Line:.*\n|^[\w ]+ Error: ", "", cause)
+        cause = "its line ends are of mixed kinds, or a quote is out of place" if "state machine" in cause else cause
         hint = " Save it as UTF-8, or give --encoding." if "unicode" in cause else ""
         raise UserError(f"{file}: {' '.join(cause.split())[:400]}{hint}") from error
 

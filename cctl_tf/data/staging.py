@@ -5,7 +5,7 @@ Staged rows have `label`, `weight`, `time` (epoch seconds, or null), `untidy`, a
 
 import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from cctl_tf import files
 from cctl_tf.data import cells, readers, sql, tables
@@ -22,6 +22,12 @@ STREAM_SAMPLE_FILES = 8
 def staged_name(column: str) -> str:
     """A feature's name among staged rows: plain, and apart from `label` and the others."""
     return "c" + fold_name(column).encode().hex()
+
+
+def even_sample(db: sql.Database, query: str, rows: int) -> str:
+    """A query of all these staged rows, or of at most about `rows` of them, whatever their order."""
+    every = 1 + db.row(f"SELECT count(*) FROM ({query})")[0] // rows
+    return f"FROM ({query}) WHERE place % {every} = 0"
 
 
 @dataclasses.dataclass
@@ -50,36 +56,41 @@ def specs(logs: Logs) -> dict[str, str]:
 
 def stage(db: sql.Database, logs: Logs) -> Staged:
     schema = logs.schema()
-    wanted = [column.name for column in schema.columns] + [logs.label, logs.time, logs.weight, logs.domain_column]
-    wanted = [name for name in (*wanted, *logs.renames().values()) if name]
-    keys = {token: column.name for token in ("user", "item") if (column := schema.id_of(token))}
-    joins = tables.load_joins(db, logs.reading, keys, wanted)
-    opened = {
-        role: [
-            tables.Table(db, file, joins, logs.renames() if role == SOURCE else None)
-            for file in _open(db, spec, logs, wanted, sample=logs.stream and role in DOMAINS)
-        ]
+    wanted = tables.wanted_names(logs, (column.name for column in schema.columns))
+    joins = tables.load_joins(db, logs.reading, schema.ids, wanted)
+    found = {
+        role: list(_open(db, spec, logs, wanted, sample=logs.stream and role in DOMAINS))
         for role, spec in specs(logs).items()
     }
+    apart = [join for join in joins if _collides(db, join.key, found, logs)]
+    opened = {
+        role: _tables(db, role, parts, logs, [join for join in joins if role != SOURCE or join not in apart])
+        for role, parts in found.items()
+    }
     staged = Staged({}, _present(schema, opened))
+    staged.notes += [
+        f"The table on {join.key} was joined to the target alone, as the source has the same ids and they are not "
+        f"--shared. If they mean the same thing in both, add {join.key} to --shared."
+        for join in apart
+    ]
     paths = dict.fromkeys(os.path.realpath(table.file.path) for parts in opened.values() for table in parts)
     numbers = {path: number for number, path in enumerate(paths)}
     for role, parts in opened.items():
-        count = 0
+        count, weighted = 0, tables.is_weighted(parts, logs)
         for table in parts:
             # Added to a row's number in the staged table, this tells the file and the row's number in that.
             start = (numbers[os.path.realpath(table.file.path)] << 40) - count
-            count += _stage(table, role, logs, staged, start, first=table is parts[0])
+            count += _stage(table, role, logs, staged, start, weighted, first=table is parts[0])
         if not count:
             why = f" with the {domain_of(role)}'s values in column {logs.domain_column!r}" if logs.domain_column else ""
             raise UserError(f"{specs(logs)[role]}: there are no rows{why}")
         staged.rows[role] = f"SELECT * EXCLUDE (start), hash(start + rowid) AS place FROM staged_{role}"
     for domain in DOMAINS:
         table = opened[domain][0]
-        found = {column.name: table.find(column.name) for column in staged.columns[domain]}
+        own = {column.name: table.find(column.name) for column in staged.columns[domain]}
         types = table.file.example_types
-        staged.example_types[domain] = {name: types[c.name] for name, c in found.items() if c and c.name in types}
-    if logs.weight and not any(table.find(logs.weight) for domain in DOMAINS for table in opened[domain]):
+        staged.example_types[domain] = {name: types[c.name] for name, c in own.items() if c and c.name in types}
+    if logs.weight and not tables.is_weighted(opened[SOURCE] + opened[TARGET], logs):
         opened[TARGET][0].need(logs.weight)
     return staged
 
@@ -94,6 +105,21 @@ def _open(db: sql.Database, spec: str, logs: Logs, wanted: list[str], sample: bo
     paths = [path for path in paths if files.gfile.stat(path).length] or paths
     paths = paths[:: -(-len(paths) // STREAM_SAMPLE_FILES)]
     return [readers.open_file(db, path, logs.reading, wanted, STREAM_SAMPLE_ROWS // len(paths)) for path in paths]
+
+
+def _tables(
+    db: sql.Database, role: str, found: list[readers.File], logs: Logs, joins: Collection[tables.Join] = ()
+) -> list[tables.Table]:
+    return [tables.Table(db, file, joins, logs.renames() if role == SOURCE else None) for file in found]
+
+
+def _collides(db: sql.Database, key: str, found: dict[str, list[readers.File]], logs: Logs) -> bool:
+    """Whether two logs have ids in common that mean different things, so that one table cannot describe both."""
+    if logs.source in ("", logs.target) or any(c.shared and c.name == key for c in logs.schema().columns):
+        return False
+    sides = (" UNION ALL ".join(table.keys(key) for table in _tables(db, d, found[d], logs)) for d in DOMAINS)
+    with sql.blaming(f"{logs.source} or {logs.target}"):
+        return bool(db.run("FROM (({}) INTERSECT ({})) ids(id) WHERE id <> '' LIMIT 1".format(*sides)))
 
 
 def _present(schema: Schema, opened: dict[str, list[tables.Table]]) -> dict[str, list[Column]]:
@@ -131,7 +157,7 @@ def in_domain(table: tables.Table, role: str, logs: Logs) -> str:
     return f"NOT {among(logs.target_values)}" + (f" AND {among(logs.source_values)}" if logs.source_values else "")
 
 
-def _stage(table: tables.Table, role: str, logs: Logs, staged: Staged, start: int, first: bool) -> int:
+def _stage(table: tables.Table, role: str, logs: Logs, staged: Staged, start: int, weighted: bool, first: bool) -> int:
     domain, db = domain_of(role), table.db
     features: dict[str, Parsed | str] = {}
     for column in staged.columns[domain]:
@@ -147,11 +173,10 @@ def _stage(table: tables.Table, role: str, logs: Logs, staged: Staged, start: in
             staged.lengths[domain, column.name] = found[0][0]
         length = staged.lengths.get((domain, column.name))
         features[staged_name(column.name)] = table.feature(column.name, column.kind, logs, length)
-    weight = table.find(logs.weight) if logs.weight else None
     untidy = " OR ".join(feature.untidy for feature in features.values() if isinstance(feature, Parsed))
-    columns = features | {
-        "label": cells.label(table.need(logs.label), logs.label_threshold),
-        "weight": cells.weight(weight, logs.reading.decimal_mark) if weight else "1::DOUBLE",
+    columns = {
+        **features,
+        **table.outcome(logs, weighted),
         "time": table.time(logs.time, logs.reading.time_format) if logs.time else "NULL::DOUBLE",
         "untidy": f"coalesce({untidy}, false)",
         "start": f"{start}::BIGINT",

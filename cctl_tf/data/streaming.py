@@ -1,13 +1,13 @@
-"""Rows straight from tf.Example, for training with no preparing pass and for the `examples` signature."""
+"""Rows straight from tf.Example, for training with no preparing pass."""
 
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from cctl_tf import files
 from cctl_tf.data import cells, examples, readers
+from cctl_tf.data.decoding import decode, decode_number
 from cctl_tf.data.encoding import Encoder
 from cctl_tf.data.manifest import Field, Manifest
 from cctl_tf.data.records import Batch
@@ -18,47 +18,6 @@ from cctl_tf.settings import Logs
 _SHUFFLE_ROWS = 50_000
 _OPEN_FILES = 16
 _SIZE_SAMPLE = 2000
-
-
-def _ragged(dtype: str) -> tf.io.RaggedFeature:
-    return tf.io.RaggedFeature(tf.as_dtype(dtype), row_splits_dtype=tf.int32)
-
-
-def _as_text(values: tf.Tensor) -> tf.Tensor:
-    if values.dtype == tf.float32:
-        whole = tf.strings.as_string(tf.cast(values, tf.int64))
-        return tf.where(values == tf.round(values), whole, tf.strings.as_string(values, shortest=True))
-    return values if values.dtype == tf.string else tf.strings.as_string(values)
-
-
-def _as_numbers(feature: tf.RaggedTensor, width: int, dtype: tf.DType = tf.float32) -> tf.Tensor:
-    values = feature.values
-    if values.dtype == tf.string:
-        values = tf.strings.to_number(tf.where(values == "", "nan", values), dtype)
-    return feature.with_values(tf.cast(values, dtype)).to_tensor(float("nan"), shape=[None, width])
-
-
-def decode(
-    serialized: tf.Tensor, fields: list[Field], separator: str, names: Mapping[str, str] | None = None
-) -> dict[str, tf.Tensor]:
-    """Examples as raw columns. `names` has the features that are not named as their fields are."""
-    keys = {field.name: (names or {}).get(field.name, field.name) for field in fields}
-    parsed = tf.io.parse_example(serialized, {keys[field.name]: _ragged(field.example_type) for field in fields})
-    raw = {}
-    for field in fields:
-        feature = parsed[keys[field.name]]
-        if field.kind == "vector":
-            raw[field.name] = _as_numbers(feature, field.width)
-        elif field.kind == "numeric":
-            raw[field.name] = _as_numbers(feature, 1)[:, 0]
-        else:
-            rows = tf.raw_ops.RaggedTensorToSparse(
-                rt_nested_splits=[feature.row_splits], rt_dense_values=feature.values
-            )
-            raw[field.name] = tf.strings.unsorted_segment_join(
-                _as_text(feature.values), rows.sparse_indices[:, 0], tf.size(serialized), separator
-            )
-    return raw
 
 
 def describe(spec: str, logs: Logs, domain: str, fields: list[Field]) -> dict[str, Any]:
@@ -76,6 +35,11 @@ def describe(spec: str, logs: Logs, domain: str, fields: list[Field]) -> dict[st
     for role, (name, dtype) in roles.items():
         if dtype == "string":
             raise UserError(f"{paths[0]}, column {name!r}: --stream needs the {role} as an int64 or float feature")
+    if "time" in roles:
+        with examples.blaming(paths[0]):
+            time = decode_number(next(iter(examples.records(paths, paths[0]).batch(1))), *roles["time"])[0]
+        if logs.reading.time_format or 19_000_000 < time < 21_000_000:
+            raise UserError(f"{paths[0]}, column {roles['time'][0]!r}: --stream needs epoch times, not spelt dates")
     sizes = [files.gfile.stat(path).length for path in paths]
     largest = paths[sizes.index(max(sizes))]
     with examples.blaming(largest):
@@ -100,8 +64,7 @@ def shuffled(manifest: Manifest, domain: str, encoder: Encoder, seed: int, start
     paths, roles = stream["files"], stream["roles"]
 
     def column(serialized: tf.Tensor, role: str) -> tf.Tensor:
-        name, dtype = roles[role]
-        return _as_numbers(tf.io.parse_example(serialized, {name: _ragged(dtype)})[name], 1, tf.float64)[:, 0]
+        return decode_number(serialized, *roles[role])
 
     def earlier_than_cut(serialized: tf.Tensor) -> tf.Tensor:
         time = column(serialized, "time")

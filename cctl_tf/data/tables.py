@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from cctl_tf.data import cells, readers, sql
 from cctl_tf.data.cells import Cell, Parsed
@@ -88,9 +88,19 @@ class Table:
             return cells.vector(cell, separator, length)
         return cells.joined(cell, separator) if kind in ("tags", "sequence") else cells.identifier(cell)
 
+    def outcome(self, logs: Logs, weighted: bool) -> dict[str, Parsed | str]:
+        return {
+            "label": cells.label(self.need(logs.label), logs.label_threshold),
+            "weight": cells.weight(self.need(logs.weight), logs.reading.decimal_mark) if weighted else "1::DOUBLE",
+        }
+
     def time(self, name: str, time_format: str) -> Parsed:
         with sql.blaming(self.file.path):
             return cells.time(self.need(name), time_format, self.db, self.rows, self.file.path)
+
+    def keys(self, name: str) -> str:
+        """A query of the ids in a column; of none if there is no such column."""
+        return f"SELECT {cells.identifier(cell).value if (cell := self.find(name)) else 'NULL'} {self.rows}"
 
     def count_unmatched(self, keep: str) -> dict[str, int]:
         """For each joined table's key, the rows that found no row in it."""
@@ -123,6 +133,17 @@ class Table:
             cell, _, reason = faults[place]
             value = repr(shown[place]) if shown[place] else "an empty cell"
             raise UserError(f"{self.file.path}, row {row}, column {cell.name!r}: {value} {reason}") from None
+
+
+def wanted_names(logs: Logs, features: Iterable[str]) -> list[str]:
+    """Every column that may be read."""
+    roles = logs.label, logs.time, logs.weight, logs.domain_column
+    return [name for name in (*features, *roles, *logs.renames().values()) if name]
+
+
+def is_weighted(parts: Iterable[Table], logs: Logs) -> bool:
+    """Whether any of the files has the weight column. All of them then need it."""
+    return bool(logs.weight) and any(table.find(logs.weight) for table in parts)
 
 
 def open_all(

@@ -8,8 +8,7 @@ import pyarrow as pa
 
 from cctl_tf.data import sql
 from cctl_tf.data.manifest import HISTORY, SOURCE_HISTORY, Field, Vocabulary
-from cctl_tf.data.staging import Staged, staged_name
-from cctl_tf.errors import UserError
+from cctl_tf.data.staging import Staged, even_sample, staged_name
 from cctl_tf.schema import DOMAINS, LIST_KINDS, NUMBER_KINDS, SOURCE, TARGET, Column, Schema
 from cctl_tf.settings import Logs, Preparation
 
@@ -19,11 +18,7 @@ _SAMPLE_ROWS = 200_000
 
 
 def id_names(staged: Staged) -> dict[str, dict[str, str]]:
-    schemas = {domain: Schema(tuple(staged.columns[domain])) for domain in DOMAINS}
-    return {
-        domain: {token: column.name for token in ("user", "item") if (column := schema.id_of(token))}
-        for domain, schema in schemas.items()
-    }
+    return {domain: Schema(tuple(staged.columns[domain])).ids for domain in DOMAINS}
 
 
 def build_fields(
@@ -76,8 +71,8 @@ def _add_histories(fields: dict[str, list[Field]], ids: dict[str, dict[str, str]
 
 def _quantiles(db: sql.Database, rows: str, column: Column) -> list[list[float]]:
     name = staged_name(column.name)
-    every = 1 + db.row(f"SELECT count({name}) FROM ({rows})")[0] // _SAMPLE_ROWS
-    values = db.table(f"SELECT {name} FROM ({rows}) WHERE abs({name}) < 3e38 AND place % {every} = 0")[name]
+    given = even_sample(db, f"FROM ({rows}) WHERE {name} NOT NULL", _SAMPLE_ROWS)
+    values = db.table(f"SELECT {name} FROM ({given}) WHERE abs({name}) < 3e38")[name]
     values = np.sort(values.to_numpy().astype(np.float32)) if len(values) else np.zeros(1, np.float32)
     knots = np.unique(np.quantile(values, np.linspace(0, 1, _QUANTILES), method="nearest"))
     ranks = (np.searchsorted(values, knots, "left") + np.searchsorted(values, knots, "right")) / (2 * len(values))
@@ -118,21 +113,11 @@ def count_ids(
     )
 
 
-def describe(key: str, ids: pa.Table, hashed: bool, buckets: int) -> Vocabulary:
+def describe(key: str, ids: pa.Table, hashed: bool, buckets: int, may_be_few: bool) -> Vocabulary:
     """A hashed column with few values gets few buckets, so that the selector can still embed it."""
     in_target, in_source = (int(np.count_nonzero(ids[domain].to_numpy())) for domain in DOMAINS)
-    few = 0 < in_source <= FEW_VALUES and len(ids) <= 16 * FEW_VALUES
+    few = may_be_few and 0 < in_source <= FEW_VALUES and len(ids) <= 16 * FEW_VALUES
     sizes = (len(ids) + 1, in_target + 1)
     if hashed:
         sizes = (min(buckets, 16 * FEW_VALUES) if few else buckets,) * 2
     return Vocabulary(*sizes, shared=key.startswith("shared"), hashed=hashed, few=few)
-
-
-def check_same_fields(today: Mapping[str, list[Field]], earlier: Mapping[str, list[Field]]) -> None:
-    def outline(fields: list[Field]) -> set[tuple[object, ...]]:
-        return {(f.name, f.kind, f.token, f.vocabulary, f.served, f.width if f.is_number else 0) for f in fields}
-
-    for domain in DOMAINS:
-        if changed := outline(today[domain]) ^ outline(earlier[domain]):
-            name = str(min(changed)[0]).strip()
-            raise UserError(f"a warm start needs the earlier run's columns, in order; the {domain}'s {name!r} differs")

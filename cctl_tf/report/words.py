@@ -7,6 +7,7 @@ _SPLITS = {"source": "source", "target": "target, train", "valid": "target, vali
 _MOST_COLUMNS = 25
 _LOW_WEIGHT = 0.5  # Of the column's best value.
 _NOTABLE_SHARE = 0.01
+_NOTABLE_ROWS = 100
 
 Table = list[list[str]]
 
@@ -74,16 +75,16 @@ def exported(found: Mapping[str, Any]) -> str:
     if found["exported"] == "control":
         return "the target-only control, as transfer was not ahead on validation rows. It uses nothing of the source."
     routes, used = found["routes"], []
-    if routes["rows"] == "selected" and routes["share_taken"]:
+    if routes["rows"] == "selected" and (routes["share_taken"] or routes["carried"]):
         used.append(f"rows (mean weight {found['trust']['mean']:.2f})")
     elif routes["rows"] in ("pooled", "pretrained"):
         used.append("rows")
     if routes["statistics"]:
         used.append("id statistics")
     method = found["models"]["model"]["method"]
-    if method == "target_only":
-        return "the target_only model, which uses nothing of the source."
-    return f"the {method} model" + (f", which uses the source's {' and '.join(used)}." if used else ".")
+    if used:
+        return f"the {method} model, which uses the source's {' and '.join(used)}."
+    return f"the {method} model" + (", which uses nothing of the source." if routes["rows"] == "none" else ".")
 
 
 def is_low(entry: Mapping[str, Any], entries: Sequence[Mapping[str, Any]]) -> bool:
@@ -92,11 +93,12 @@ def is_low(entry: Mapping[str, Any], entries: Sequence[Mapping[str, Any]]) -> bo
 
 def distrusted(found: Mapping[str, Any]) -> list[str]:
     """Values whose rows get far less weight than others of their column, the lowest first."""
+    least = max(_NOTABLE_SHARE, _NOTABLE_ROWS / found["data"]["splits"]["source"]["rows"])
     low = [
         (entry["weight"], f"{name} = {entry['value'][:40] or '(empty)'} (weight {entry['weight']:.2f})")
         for name, entries in (found["trust"] or {}).get("columns", {}).items()
         for entry in entries
-        if entry["share"] >= _NOTABLE_SHARE and is_low(entry, entries)
+        if entry["share"] >= least and is_low(entry, entries)
     ]
     return [text for _, text in sorted(low)[:5]]
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from cctl_tf import files
-from cctl_tf.data import cells, readers, sql, staging, writers
+from cctl_tf.data import readers, sql, staging, tables, writers
 from cctl_tf.data.encoding import fingerprint, raw_tensors
 from cctl_tf.data.parallel import map_ahead
 from cctl_tf.data.requests import Request
@@ -53,9 +53,9 @@ def weights(
     settings, data = run.settings(), run.data()
     if settings.transfer.rows != "selected":
         raise UserError(f"{run.folder} was trained by {settings.method}, which has no selector; use cctl or paper")
-    selector, encoder = Trained(data, settings, run.checkpoints(MODEL), SOURCE), data.encoder(SOURCE, serving=True)
+    selector, encoder = Trained(data, settings, run.checkpoints(MODEL), SOURCE), data.encoder(SOURCE)
     logs = dataclasses.replace(from_dict(Logs, data.manifest.origin["logs"]), reading=reading or Reading())
-    request = Request(data.manifest.inputs(SOURCE), data.manifest.ids[SOURCE], logs, logs.renames())
+    request = Request(data.manifest.logged(SOURCE), data.manifest.ids[SOURCE], logs, logs.renames())
     return _annotate(request, os.fspath(input), os.fspath(output), "weight", lambda raw: selector(encoder(raw)))
 
 
@@ -73,16 +73,13 @@ def evaluate(model: files.PathLike, input: files.PathLike, reading: Reading | No
 
     parts: list[tuple[np.ndarray, ...]] = []
     with sql.Database() as db:
-        for table in request.open(db, os.fspath(input)):
-            weight = table.find(logs.weight) if logs.weight else None
-            outcome = {
-                "label": cells.label(table.need(logs.label), logs.label_threshold),
-                "weight": cells.weight(weight, logs.reading.decimal_mark) if weight else "1::DOUBLE",
-            }
+        opened = request.open(db, os.fspath(input))
+        for table in opened:
+            outcome = table.outcome(logs, tables.is_weighted(opened, logs))
             batches = request.batches(table, outcome, staging.in_domain(table, "test", logs))
             parts += map_ahead(score_rows, filter(len, batches))
-    if not parts:
-        raise UserError(f"{input}: there are no target rows")
+    if not any(weight.any() for _, weight, *_ in parts):
+        raise UserError(f"{input}: there are no target rows{' with a weight above 0' * bool(parts)}")
     *columns, score = map(np.concatenate, zip(*parts, strict=True))
     found = metrics.measure(metrics.Outcomes(*columns).undo_sampling(logs.negative_rate), score)
     return found if user else found | {"gauc": None}
@@ -98,8 +95,8 @@ def _annotate(
     if os.path.realpath(output) in map(os.path.realpath, inputs):
         raise UserError(f"{output} is also an input; choose another --output")
     with sql.Database() as db:
-        tables = request.open(db, spec)
-        kept = writers.kept_columns(tables, output, name, request.logs.list_separator)
+        opened = request.open(db, spec)
+        kept, as_json = writers.kept_columns(opened, output, name, request.logs.list_separator)
 
         # Stand-in names keep the files' columns apart from the staged ones.
         own = [f"own {place}" for place in range(len(kept[0]))]
@@ -110,7 +107,7 @@ def _annotate(
 
         batches = (
             rows
-            for table, columns in zip(tables, kept, strict=True)
+            for table, columns in zip(opened, kept, strict=True)
             for rows in request.batches(table, dict(zip(own, columns.values(), strict=True)))
         )
-        return writers.write(db, map_ahead(annotated, batches), output)
+        return writers.write(db, map_ahead(annotated, batches), output, as_json)

@@ -128,6 +128,7 @@ def gather(held_out: HeldOut, model: Scored, control: Scored | None) -> dict[str
         "routes": {
             "rows": model.settings.transfer.rows,
             "share_taken": progress.share_taken(),
+            "carried": bool(held_out.data.manifest.origin["identity"]["--warm_start"]),
             "statistics": model.settings.source_statistics and _has_source_statistics(held_out.data),
         },
         "trust": _trust(held_out.data, model) if model.settings.transfer.rows == "selected" else None,
@@ -173,7 +174,7 @@ def _trust(data: Prepared, model: Scored) -> dict[str, Any]:
     manifest, rows = data.manifest, data.sample(SOURCE, _TRUST_ROWS)
     weights = Trained(data, model.settings, model.checkpoints, SOURCE)(rows).astype(float)
     columns = {}
-    for field in manifest.inputs(SOURCE):
+    for field in manifest.logged(SOURCE):
         if field.is_scalar and manifest.vocabularies[field.vocabulary].few:
             values = ["", *data.vocabulary(field.vocabulary, ["id"])["id"].to_pylist()]
             indexes = data.encoder(SOURCE, only=field).encode(field, tf.constant(values)).numpy()[:, 0]

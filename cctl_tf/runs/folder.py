@@ -74,7 +74,9 @@ class Run:
         found = files.entries(self.folder)
         if found and "run.json" not in found:
             raise UserError(f"{self.folder} is neither empty nor a run folder. Choose another --output_dir")
-        if "data" in found:
+        if set(found) - {"run.json"}:
+            if "data" not in found:
+                raise UserError(f"{self.folder} holds a run whose data folder is gone. Choose another --output_dir")
             if changed := origin.difference(self.record()["identity"], dict(wanted)):
                 raise UserError(f"{self.folder} holds another run: {changed}. Choose another --output_dir")
         else:

@@ -10,6 +10,7 @@ import numpy as np
 from cctl_tf import files
 from cctl_tf.data import records
 from cctl_tf.data.encoding import PADDING, raw_tensors
+from cctl_tf.data.manifest import Manifest
 from cctl_tf.evaluation import intervals, metrics
 from cctl_tf.evaluation.calibration import Calibration
 from cctl_tf.runs.folder import Run, models
@@ -59,7 +60,7 @@ def export_run(
         ours = live and files.gfile.exists(os.path.join(live, DESCRIPTION))
         if live and ours and not again and Description.read(live).run == run.digest():
             return {"export": folder, "published": live, "note": ""}
-        worse, note = _against_live(run, found, live) if live and ours else (False, "")
+        worse, note = _against_live(run, found, serving, live) if live and ours else (False, "")
         if worse:
             return {"export": folder, "published": None, "note": note}
         with files.replacing(published := _next_version(base)) as partial:
@@ -87,25 +88,31 @@ def _write(run: Run, found: Mapping[str, Any], serving: Serving, folder: str) ->
     files.write_json(os.path.join(folder, DESCRIPTION), dataclasses.asdict(description))
 
     rows = records.take(data.steering_rows(), np.arange(len(progress.witness)))
-    logits = np.array(progress.witness)
-    if not serving.histories:  # The trainer scored with histories, so the same weights score again without them.
-        for field in manifest.fields[TARGET]:
-            if field.derived:
-                rows["ids"][:, manifest.cells(TARGET, field.name)] = PADDING
-        logits = trained(rows)
+    logits = np.array(progress.witness) if serving.histories else trained(_as_served(rows, manifest, serving))
     del trained
     served = Export(folder)(raw_tensors(data.raw_rows("valid", rows["row"]), description.fields))
     if not (gap := np.abs(served - calibration(logits)).max()) <= _TOLERANCE[settings.network.precision]:
         raise RuntimeError(f"the export's scores differ from the trainer's by {gap:.2g}, so it was not published")
 
 
-def _against_live(run: Run, found: Mapping[str, Any], live: str) -> tuple[bool, str]:
+def _as_served(rows: records.Batch, manifest: Manifest, serving: Serving) -> records.Batch:
+    """Blanks the histories of encoded rows, if the export goes without them."""
+    for field in manifest.fields[TARGET]:
+        if field.derived and not serving.histories:
+            rows["ids"][:, manifest.cells(TARGET, field.name)] = PADDING
+    return rows
+
+
+def _against_live(run: Run, found: Mapping[str, Any], serving: Serving, live: str) -> tuple[bool, str]:
     """Whether the run's model, before any refit, is clearly worse on its validation rows, and a sentence on it."""
     data, name, theirs = run.data(), found["exported"], Export(live)
-    kinds = {(field.name, field.kind) for field in data.manifest.inputs(TARGET)}
-    if not {(field.name, field.kind) for field in theirs.description.fields} <= kinds:
+    ours, needed = (
+        {(field.name, field.kind, field.is_number and field.width) for field in fields}
+        for fields in (data.manifest.inputs(TARGET), theirs.description.fields)
+    )
+    if not needed <= ours:
         return False, f"{live} takes other columns, so it was not compared."
-    rows = data.steering_rows()
+    rows = _as_served(data.steering_rows(), data.manifest, serving)
     trained = Trained(data, models(run.settings())[name], run.checkpoints(name))
     new = Calibration(**found["models"][name]["calibration"])(trained(rows))
     old = theirs(raw_tensors(data.raw_rows("valid", rows["row"]), theirs.description.fields))

@@ -10,7 +10,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
 from cctl_tf import files
-from cctl_tf.data import streaming
+from cctl_tf.data.decoding import decode
 from cctl_tf.data.encoding import raw_spec
 from cctl_tf.data.manifest import HISTORY, Field, Manifest
 from cctl_tf.evaluation.calibration import Calibration
@@ -73,7 +73,7 @@ def save(model: Trained, calibration: Calibration, histories: bool, folder: str)
 
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "examples")], autograph=False)
     def from_examples(examples: tf.Tensor) -> dict[str, tf.Tensor]:
-        return from_columns(streaming.decode(examples, fields, manifest.list_separator))
+        return from_columns(decode(examples, fields, manifest.list_separator))
 
     # The encoder lets any column of one row stand for all rows, so `candidates` is the same function.
     signatures = {DEFAULT: signature(fields), "examples": from_examples}

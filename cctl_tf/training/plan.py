@@ -29,8 +29,9 @@ class Plan:
     pretraining: int = 0
 
     def passes(self, round_number: int) -> int:
-        """The passes begun by the end of a round, counting from 0."""
-        return math.floor(round_number / self.rounds_per_pass + 1e-9) + 1
+        """The passes begun by the end of a round, counting from 0. They start anew after pre-training."""
+        since = round_number - self.pretraining * (round_number >= self.pretraining)
+        return math.floor(since / self.rounds_per_pass + 1e-9) + 1
 
 
 def make_plan(settings: Settings, target_rows: int, source_rows: int, replicas: int = 1) -> Plan:
