@@ -1,14 +1,17 @@
 """Packaging. The files in gin/ ship as cctl_tf/configs."""
 
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
+HERE = Path(__file__).parent
+
 setup(
     name="cctl-tf",
-    version="0.1.0",
+    version=re.findall(r'__version__ = "(.+)"', (HERE / "cctl_tf/__init__.py").read_text(encoding="utf-8"))[0],
     description="Cross-domain click prediction that learns which source rows help",
-    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="MIT",
     python_requires=">=3.11",

@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any
 from cctl_tf.errors import UserError
 from cctl_tf.settings import Logs, Reading, Settings
 
+__version__ = "0.1.0"
+
 # TensorFlow Recommenders runs on Keras 2 only, and TensorFlow reads this when it is first imported.
 os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
 

@@ -106,11 +106,15 @@ def local_copy(path: str) -> Iterator[str]:
         yield copy
 
 
+def check_folder(folder: str) -> None:
+    if gfile.exists(folder) and not gfile.isdir(folder):
+        raise UserError(f"{folder} is a file; expected a folder")
+
+
 @contextlib.contextmanager
 def locked(folder: str) -> Iterator[None]:
     """Keeps other processes out of a local folder. Remote file systems offer no lock."""
-    if gfile.exists(folder) and not gfile.isdir(folder):
-        raise UserError(f"{folder} is a file; expected a folder")
+    check_folder(folder)
     gfile.makedirs(folder)
     with contextlib.nullcontext() if is_remote(folder) else _holding(os.path.join(folder, LOCK), folder):
         yield

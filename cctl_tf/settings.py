@@ -167,7 +167,7 @@ class Transfer(_Checked):
 
     rows: str = _option(
         "selected",
-        "Source rows are selected (two towers), pooled, used first (pretrained) or unused (none).",
+        "How source rows are used: 'selected' (two towers), 'pooled', 'pretrained' (on them first) or 'none'.",
         choices=("selected", "pooled", "pretrained", "none"),
     )
     statistics: bool = _option(True, "Whether the tower reads the source's id statistics.")

@@ -34,6 +34,9 @@ def test_commands_run(page, scores, capsys):
         assert main.main(main.parse(command)) == 0, command
     assert "channel = giveaway" in capsys.readouterr().out
     assert len(set(column(scores, "score"))) > 10
+    if "tutorial" in page:
+        exec(*blocks("docs/serving.md", "python"), names := {})
+        assert names["scores"].shape == [2]
 
 
 @pytest.mark.parametrize("page", ["data", "retraining", "scaling"])

@@ -131,7 +131,7 @@ def test_tags_keep_their_first_parts_and_sequences_their_last(data):
     assert encoder.encode(sequence, cells).numpy().tolist() == [[2, 3], [-1, -1], [-1, 3], [-1, 0]]
 
 
-IDS = st.sampled_from(["7", "7.0", "7.000", " 7", "7\t", "07", "", "é", "a b", "1.50"])
+IDS = st.sampled_from(["7", "7.0", "7.000", " 7", "7\t", "True", "07", "", "é", "a b", "1.50"])
 CELLS = st.fixed_dictionaries(
     {
         "id": IDS,

@@ -72,6 +72,9 @@ FILES = {
     "quoted.csv": ("".join('"' + line.replace(",", '","') + '"\n' for line in text().splitlines()), {}),
     "decimals.csv": (text(item=lambda item: f"{item:.6f}", user=lambda user: f"{user}\t"), {}),
     "named.csv": (text(), {"format": "parquet"}),
+    "lists.tsv": (text("\t", tags=repr), {}),
+    "json-lists.csv": (text(tags=lambda tags: '"' + json.dumps(tags).replace('"', '""') + '"'), {}),
+    "other-delimiter.csv": (text(), {"delimiter": "::"}),
     "floats.csv": (text(item=float, click=float), {}),
     "words.csv": (text(click=lambda y: "TRUE" if y else "false"), {}),
     "rating.csv": (text(click=lambda y: 4.5 if y else 3), {"label_threshold": 4}),
@@ -120,7 +123,7 @@ def test_folders_globs_and_lists_of_mixed_formats(tmp_path):
     pq.write_table(pa.Table.from_pylist(ROWS[:10]), tmp_path / "part-0.parquet")
     save(tmp_path / "part-1.jsonl", lines(ROWS[10:]))
     save(tmp_path / "_SUCCESS", "")
-    for spec in (tmp_path, tmp_path / "*", f"{tmp_path}/part-0.parquet,{tmp_path}/part-1.jsonl"):
+    for spec in (tmp_path, tmp_path / "*", f"{tmp_path}/part-*,{tmp_path}/./part-1.jsonl"):
         assert staged(logs_of(spec)) == EXPECTED
 
 
@@ -131,6 +134,24 @@ def test_json_keeps_long_numbers_and_reaches_nested_keys(tmp_path):
         ("100000000000000000000", ""),
         ("100000000000000000001", "XL"),
     ]
+
+
+def test_a_boolean_is_one_id_in_every_format(tmp_path):
+    rows = [row | {"user": n % 2 == 0, "tags": ""} for n, row in enumerate(ROWS)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert staged(logs_of(write_csv(tmp_path / "a.csv", rows))) == staged(logs_of(tmp_path / "a.parquet"))
+
+
+def test_a_file_cannot_be_both_trained_on_and_held_out(tmp_path):
+    save(tmp_path / "a.csv", text())
+    with pytest.raises(UserError, match=r"b.csv is in both --target and --valid"):
+        prepare(logs_of(tmp_path / "*.csv", valid=save(tmp_path / "b.csv", text())), tmp_path / "data")
+
+
+def test_the_summary_points_out_a_forgotten_kind(tmp_path):
+    logs = logs_of(save(tmp_path / "a.csv", text(tags=lambda tags: "|".join(["w", *tags]))), item="item,price,tags")
+    notes = " ".join(prepare(logs, tmp_path / "data").manifest.summary["notes"])
+    assert "price:numeric" in notes and "tags:tags" in notes and "item:" not in notes
 
 
 def test_names_with_quotes_stay_text(tmp_path):

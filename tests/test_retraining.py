@@ -116,10 +116,11 @@ def test_a_warm_start_refuses_rows_that_were_learnt_and_another_label(days, yest
 def test_a_warm_start_with_a_refit_is_published_as_the_next_version(days, yesterday, tmp_path):
     base = yesterday.path("base")
     found = cctl_tf.train(days[1], tmp_path, SETTINGS, warm_start=yesterday.folder, refit=True, export_dir=base)
-    assert found["published"] == os.path.join(base, "2") and "today's validation rows" in found["note"]
+    assert found["published"] == os.path.join(base, "2") and "validation rows" in found["note"]
     assert found["valid_auc"] > 0.62
     refit = Run(tmp_path).checkpoints("model", refit=True).statistics()
     assert refit["sums_target_0"][:, 0].sum() == 2500  # Every target row of both days, once.
+    assert cctl_tf.export(tmp_path, base)["published"] == os.path.join(base, "3")  # It is not compared with itself.
     newest = write_csv(tmp_path / "newest.csv", read_csv(days[1].target)[-100:])
     assert cctl_tf.evaluate(tmp_path, newest)["auc"] > found["test_auc"]
     with pytest.raises(UserError, match=r"must keep the model .* Network.embedding_size"):
@@ -138,6 +139,18 @@ def test_a_clearly_worse_model_is_not_published(days, yesterday, tmp_path):
         logs, tmp_path / "run", quick("target_only"), export_dir=yesterday.path("base"), say=said.append
     )
     assert found["published"] is None and "NOT published" in said[-1] and os.listdir(yesterday.path("base")) == before
+    assert cctl_tf.export(tmp_path / "run", yesterday.path("base"))["published"] is None
+    assert cctl_tf.export(tmp_path / "run", yesterday.path("base"), force=True)["published"]
+
+
+def test_a_day_of_inverted_labels_is_not_published(days, yesterday, tmp_path):
+    cctl_tf.export(yesterday.folder, base := tmp_path / "base")
+    rows = [row | {"click": 1 - int(row["click"])} for row in read_csv(days[1].target)]
+    logs = dataclasses.replace(
+        days[1], target=write_csv(tmp_path / "t.csv", rows[:500]), valid=write_csv(tmp_path / "v.csv", rows[500:])
+    )
+    found = cctl_tf.train(logs, tmp_path / "run", quick("target_only"), export_dir=base)
+    assert found["published"] is None and "inverted" in found["note"]
 
 
 @pytest.fixture(scope="module")

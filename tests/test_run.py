@@ -167,6 +167,11 @@ def test_every_signature_under_the_graph_mode_loader(run, rows, scores, tmp_path
     assert all(((score > 0) & (score < 1)).all() for score in found[6:])
 
 
+def test_python_callers_get_every_signature(run):
+    signatures = tf.saved_model.load(str(run / "export" / "1")).signatures
+    assert set(signatures) == {"serving_default", "candidates", "examples", "with_history", "candidates_with_history"}
+
+
 def test_the_export_holds_the_served_weights_once_and_nothing_else(run):
     shapes = dict(tf.train.list_variables(str(run / "export" / "1" / "variables" / "variables")))
     stored = Run(run).checkpoints(Run(run).metrics()["exported"]).best()
@@ -182,7 +187,7 @@ def test_the_export_holds_the_served_weights_once_and_nothing_else(run):
 def test_histories_can_stay_out_of_an_export(run, rows, scores, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run")
     found = cctl_tf.export(copy, tmp_path / "base", Serving(histories=False))
-    assert (found["export"], found["published"]) == (str(copy / "export" / "2"), str(tmp_path / "base" / "1"))
+    assert found["published"] == str(tmp_path / "base" / "1") and os.listdir(copy / "export") == ["1"]
     shutil.rmtree(copy)
 
     def histories(export):

@@ -26,7 +26,8 @@ def _find(name: str) -> str:
     for path in (Path(name), PACKAGED / name, PACKAGED / f"{name}.gin"):
         if path.is_file():
             return str(path)
-    raise UserError(f"{name}: no such gin file; {nearest(name, (path.stem for path in PACKAGED.glob('*.gin')))}")
+    known = [*(path.stem for path in PACKAGED.glob("*.gin")), *map(str, Path(name).parent.glob("*.gin"))]
+    raise UserError(f"{name}: no such gin file; {nearest(name, known)}")
 
 
 def parse(gin_files: Sequence[str | os.PathLike[str]], gin_params: Sequence[str]) -> dict[str, dict[str, Any]]:
@@ -55,7 +56,8 @@ def _explain(error: Exception) -> str:
         return f"there is no setting {name}; {nearest(name, known)}"
     if unknown := re.search(r"No configurable matching '([^']+)'", message):
         return f"there is no section {unknown[1]}; {nearest(unknown[1], (name.split('.')[0] for name in known))}"
-    return f"{message.splitlines()[0]} (expected Section.name = value, with text in quotes)"
+    cause = "a value cannot be read" if "malformed node" in message else message.splitlines()[0]
+    return f"{cause} (expected Section.name = value, with text in quotes)"
 
 
 def load(

@@ -17,5 +17,5 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     reading = shared.reading(flags)
     start_tensorflow()
-    found = cctl_tf.evaluate(flags.model, flags.input, reading)
+    found = cctl_tf.evaluate(flags.model, flags.input, reading, say=None if flags.json else say)
     say(json.dumps(found) if flags.json else words.aligned(words.metric_table({"export": found})))

@@ -13,6 +13,7 @@ from cctl_tf.report import words
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, metavar="RUN", help="A run folder.")
     parser.add_argument("--export_dir", metavar="DIR", help="A base path to publish the next version under.")
+    parser.add_argument("--force", action="store_true", help="Publish with no check against the live version.")
     shared.add_gin(parser)
 
 
@@ -28,4 +29,4 @@ def run(flags: argparse.Namespace) -> None:
     finished = Run(flags.model)
     finished.metrics()  # Says what is wrong with a folder that is no finished run.
     serving = dataclasses.replace(finished.settings().serving, **changes)
-    say(words.publication(cctl_tf.export(flags.model, flags.export_dir, serving)))
+    say(words.publication(cctl_tf.export(flags.model, flags.export_dir, serving, force=flags.force)))

@@ -9,10 +9,13 @@ from typing import Any, NoReturn
 from absl import app
 from absl import flags as absl_flags
 
+import cctl_tf
 from cctl_tf.cli import compare, demo, evaluate, export, predict, prepare, train, weights
+from cctl_tf.cli.runtime import say
 from cctl_tf.errors import Preempted, UserError, nearest
 
 COMMANDS = (demo, train, predict, weights, evaluate, prepare, compare, export)
+_LISTS = ("--source", "--target", "--valid", "--test", "--input", "--user", "--item", "--context", "--shared")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,6 +26,7 @@ class _Parser(argparse.ArgumentParser):
 def parse(argv: list[str]) -> argparse.Namespace:
     absl_flags.FLAGS.mark_as_parsed()
     parser = _Parser("cctl-tf", description="Predict clicks on a small surface with the logs of a big one.")
+    parser.add_argument("--version", action="version", version=f"cctl-tf {cctl_tf.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     parsers = {}
     for module in COMMANDS:
@@ -34,9 +38,13 @@ def parse(argv: list[str]) -> argparse.Namespace:
         module.add_flags(parsers[name])
     if len(argv) > 1 and argv[1] in parsers:  # A misspelt flag is the likely cause of a missing one, so it comes first.
         known = parsers[argv[1]]._option_string_actions
-        for name in (word.partition("=")[0] for word in argv[2:] if word.startswith("--")):
+        names = [word.partition("=")[0] for word in argv[2:] if word.startswith("--")]
+        for name in names:
             if name not in known:
                 parsers[argv[1]].error(f"there is no flag {name}; {nearest(name, known)}")
+        for name in _LISTS:
+            if names.count(name) > 1:
+                say(f"Note: only the last {name} counts. To give several, separate them with commas.")
     return parser.parse_args(argv[1:])
 
 
@@ -48,7 +56,9 @@ def main(flags: Any) -> int:
     except Preempted as error:
         return _fail(str(error), 128 + signal.SIGTERM)
     except KeyboardInterrupt:
-        return _fail("interrupted", 128 + signal.SIGINT)
+        return _fail(
+            "interrupted" + "; the same command resumes" * (flags.command in ("train", "compare")), 128 + signal.SIGINT
+        )
     except Exception as error:
         if not _is_environmental(error):
             raise

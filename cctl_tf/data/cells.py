@@ -7,13 +7,14 @@ from cctl_tf.data import sql
 from cctl_tf.errors import UserError
 
 MAX_CELL_BYTES = 1_000_000
-# What tidying takes off an id: surrounding spaces, and the ".0" of a whole number. For RE2, in SQL and TensorFlow.
-UNTIDY_ID = r"^\s*(?:(-?\d+)\.0+|(.*?))\s*$"
-TIDY_ID = r"\1\2"
+# Tidying takes surrounding spaces and the ".0" of a whole number off an id, and spells booleans one way.
+# Patterns and their replacements, for RE2 in SQL and in TensorFlow.
+TIDYING = ((r"^\s*(?:(-?\d+)\.0+|(.*?))\s*$", r"\1\2"), ("^(True|TRUE)$", "true"), ("^(False|FALSE)$", "false"))
 # An epoch time beyond the first figure is not in seconds, and is divided by the second.
 EPOCH_SCALES = ((1e17, 1e9), (1e14, 1e6), (1e11, 1e3))
 
 _MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'null', 'none', '\\n', '-')"
+_WRITTEN_LIST = r"""^\[(["'\d].*)?\]$"""
 _INTEGERS = ("tinyint", "smallint", "integer", "bigint", "hugeint")
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _DAY_FIRST = ("%d/%m/%y", "%d/%m/%Y", "%d.%m.%y", "%d.%m.%Y", "%d-%m-%Y")
@@ -76,14 +77,19 @@ def as_text(cell: Cell) -> str:
 
 def _is_untidy(text: str) -> str:
     """The cheap tests spare nearly all ids the regular expression."""
-    may_be = f"ascii({text}) <= 32 OR {text} LIKE '%.0%'"
+    may_be = f"ascii({text}) <= 32 OR {text} LIKE '%.0%' OR {text} IN ('True', 'TRUE', 'False', 'FALSE')"
     may_be += "".join(f" OR suffix({text}, chr({ord(space)}))" for space in " \t\n\r\f")
-    return rf"CASE WHEN {may_be} THEN regexp_matches({text}, '^\s|\s$|^-?\d+\.0+$') ELSE false END"
+    return f"CASE WHEN {may_be} THEN {_tidied(text)} <> {text} ELSE false END"
+
+
+def _tidied(text: str) -> str:
+    for pattern, replacement in TIDYING:
+        text = f"regexp_replace({text}, {sql.text(pattern)}, {sql.text(replacement)})"
+    return text
 
 
 def tidy(text: str) -> str:
-    replaced = f"regexp_replace({text}, {sql.text(UNTIDY_ID)}, {sql.text(TIDY_ID)})"
-    return f"CASE WHEN {_is_untidy(text)} THEN {replaced} ELSE {text} END"
+    return f"CASE WHEN {_is_untidy(text)} THEN {_tidied(text)} ELSE {text} END"
 
 
 def _too_long(text: str) -> tuple[str, str]:
@@ -126,11 +132,15 @@ def as_delimited(cell: Cell, separator: str) -> str:
 
 def joined(cell: Cell, separator: str) -> Parsed:
     """Tags or a sequence, as text with separators: the form that the served model takes."""
+    if cell.type == "varchar":  # Warehouses and pandas write a list as ["a", "b"].
+        written = f"array_to_string(TRY_CAST({cell.value} AS VARCHAR[]), {sql.text(separator)})"
+        is_list = f"regexp_matches({cell.value}, {sql.text(_WRITTEN_LIST)})"
+        cell = dataclasses.replace(cell, value=f"coalesce(CASE WHEN {is_list} THEN {written} END, {cell.value})")
     text, listed, faults = as_delimited(cell, separator), parts(cell, separator), []
     if cell.element or cell.type == "json":
         holds = f"list_bool_or(list_transform({listed}, lambda one: contains(one, {sql.text(separator)})))"
         faults.append((holds, f"has a part that holds {separator!r}; choose another --list_separator"))
-    untidy = rf"regexp_matches({text}, '\s|\.0')"
+    untidy = rf"regexp_matches({text}, '\s|\.0|T(rue|RUE)|F(alse|ALSE)')"
     tidied = f"array_to_string(list_transform({listed}, lambda one: {tidy('one')}), {sql.text(separator)})"
     value = f"CASE WHEN {untidy} THEN {tidied} ELSE {text} END"
     return Parsed(cell, f"coalesce({value}, '')", (*faults, _too_long(text)), f"({value} <> {text})")

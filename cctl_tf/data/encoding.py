@@ -138,7 +138,9 @@ class Encoder(tf.Module):
         )
 
     def _tidy(self, texts: tf.Tensor) -> tf.Tensor:
-        return tf.strings.regex_replace(texts, cells.UNTIDY_ID, cells.TIDY_ID) if self._manifest.tidy_ids else texts
+        for pattern, replacement in cells.TIDYING * self._manifest.tidy_ids:
+            texts = tf.strings.regex_replace(texts, pattern, replacement)
+        return texts
 
     def _index(self, field: Field, texts: tf.Tensor) -> tf.Tensor:
         vocabulary = self._manifest.vocabularies[field.vocabulary]

@@ -56,7 +56,7 @@ def expand(spec: str) -> list[str]:
         if not (matches := [file for hit in hits for file in _walk(hit)]):
             raise UserError(f"{part}: no such file")
         found += matches
-    return list(dict.fromkeys(found))
+    return list({os.path.realpath(path): path for path in found}.values())
 
 
 def _is_data(path: str) -> bool:
@@ -137,7 +137,7 @@ def _delimited(db: sql.Database, path: str, local: str, reading: Reading, wanted
         )
 
     def split(line: str) -> tuple[str, list[str]]:
-        if delimiter := reading.delimiter.replace("\\t", "\t"):
+        if (delimiter := reading.delimiter.replace("\\t", "\t")) and delimiter in line:
             return delimiter, next(csv.reader([line.replace(delimiter, "\x1f")], delimiter="\x1f"), [])
         try:
             delimiter = csv.Sniffer().sniff(line, delimiters=",;\t|").delimiter

@@ -5,6 +5,7 @@ import os
 
 import numpy as np
 
+from cctl_tf import files
 from cctl_tf.data import readers, sql
 from cctl_tf.data.staging import Staged, even_sample, specs, staged_name
 from cctl_tf.errors import UserError
@@ -48,6 +49,9 @@ def sample_times(db: sql.Database, query: str) -> np.ndarray:
 
 
 def split(db: sql.Database, staged: Staged, logs: Logs) -> Splits:
+    for role in ("valid", "test"):
+        for path in sorted(_paths(getattr(logs, role)) & _paths(logs.target)):
+            raise UserError(f"{path} is in both --target and --{role}, so held-out rows would be trained on")
     rows = {role: keyed(query, staged, SOURCE if role == SOURCE else TARGET) for role, query in staged.rows.items()}
     for role in (TARGET, SOURCE):
         low, high = db.row(f"SELECT min(label), max(label) FROM ({rows[role]})")
@@ -77,12 +81,18 @@ def split(db: sql.Database, staged: Staged, logs: Logs) -> Splits:
     return Splits(rows, withheld, leaks, cut)
 
 
+def _paths(spec: str) -> set[str]:
+    return (
+        {path if files.is_remote(path) else os.path.realpath(path) for path in readers.expand(spec)} if spec else set()
+    )
+
+
 def _may_repeat_target(staged: Staged, logs: Logs) -> bool:
     """Whether a source row can be a target row over again: the same pair of ids, or the same file."""
     schema = Schema(tuple(staged.columns[TARGET]))
     if all((column := schema.id_of(token)) and column.shared for token in ("user", "item")):
         return True
-    paths = {role: set(map(os.path.realpath, readers.expand(spec))) for role, spec in specs(logs).items()}
+    paths = {role: _paths(spec) for role, spec in specs(logs).items()}
     return not logs.domain_column and bool(paths.pop(SOURCE) & set().union(*paths.values()))
 
 

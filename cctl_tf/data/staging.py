@@ -82,8 +82,7 @@ def stage(db: sql.Database, logs: Logs) -> Staged:
             start = (numbers[os.path.realpath(table.file.path)] << 40) - count
             count += _stage(table, role, logs, staged, start, weighted, first=table is parts[0])
         if not count:
-            why = f" with the {domain_of(role)}'s values in column {logs.domain_column!r}" if logs.domain_column else ""
-            raise UserError(f"{specs(logs)[role]}: there are no rows{why}")
+            raise UserError(f"{specs(logs)[role]}: there are no rows{_values_found(parts[0], role, logs)}")
         staged.rows[role] = f"SELECT * EXCLUDE (start), hash(start + rowid) AS place FROM staged_{role}"
     for domain in DOMAINS:
         table = opened[domain][0]
@@ -157,6 +156,13 @@ def in_domain(table: tables.Table, role: str, logs: Logs) -> str:
     return f"NOT {among(logs.target_values)}" + (f" AND {among(logs.source_values)}" if logs.source_values else "")
 
 
+def _values_found(table: tables.Table, role: str, logs: Logs) -> str:
+    if not (logs.domain_column and (cell := table.find(logs.domain_column))):
+        return ""
+    found = table.db.run(f"SELECT DISTINCT left({cells.as_text(cell)}, 40) {table.rows} ORDER BY 1 LIMIT 8")
+    return f" with the {domain_of(role)}'s values in column {cell.name!r}, which has {[value for (value,) in found]}"
+
+
 def _stage(table: tables.Table, role: str, logs: Logs, staged: Staged, start: int, weighted: bool, first: bool) -> int:
     domain, db = domain_of(role), table.db
     features: dict[str, Parsed | str] = {}
@@ -185,9 +191,7 @@ def _stage(table: tables.Table, role: str, logs: Logs, staged: Staged, start: in
     with table.selecting(columns, keep) as query:
         into = f"CREATE TABLE staged_{role} AS" if first else f"INSERT INTO staged_{role}"
         count = int(db.row(f"{into} {query}")[0])
-        for key, rows in table.count_unmatched(keep).items():
-            if rows:
-                staged.notes.append(f"{rows:,} {role} rows of {table.file.path} have a {key} that its table lacks.")
+        staged.notes += table.unmatched(f"{role} rows", keep)
         if role == SOURCE and logs.source_values:
             neither = f"NOT ({keep}) AND NOT {in_domain(table, TARGET, logs)}" if keep != "true" else "false"
             if rows := db.row(f"SELECT count(*) {table.rows} WHERE {neither}")[0]:

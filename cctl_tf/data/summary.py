@@ -1,6 +1,7 @@
 """A short account of prepared data, with what looks wrong in it."""
 
 import datetime
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from cctl_tf.data.manifest import Field
 from cctl_tf.data.prepared import Prepared
 from cctl_tf.data.records import Batch
 from cctl_tf.data.staging import staged_name
-from cctl_tf.schema import DOMAINS, TARGET
+from cctl_tf.schema import DOMAINS, SOURCE, TARGET
 
 _SAMPLE_ROWS = 50_000
 _LOOKS_SHARED = 0.5  # The share of the target's ids that the source has too.
@@ -20,13 +21,20 @@ _GIVES_AWAY = 0.9  # The share of the label's variance that one column explains.
 
 def summarise(db: sql.Database, data: Prepared, rows: Mapping[str, str], notes: list[str]) -> dict[str, Any]:
     manifest, notes = data.manifest, list(notes)
-    splits = {}
+    splits: dict[str, dict[str, Any]] = {}
     for name, split in manifest.splits.items():
         span = db.row(f"SELECT min(time), max(time) FROM ({rows[name]})")
         count = data.training_rows(name) if name in DOMAINS else split.rows
         splits[name] = {"rows": count, "rate": split.rate, "span": " to ".join(_day(t) for t in span if t is not None)}
     if manifest.streams:
         notes.append("Streaming: ids are hashed, statistics and histories are off, and training rows are estimated.")
+
+    if not 0 < manifest.splits["valid"].rate < 1:
+        notes.append(
+            "The validation rows are all of one class, so training will refuse them. Add rows, or give --valid."
+        )
+    if 2 * splits[SOURCE]["rows"] < splits[TARGET]["rows"] and not manifest.origin["identity"]["--warm_start"]:
+        notes.append("The source has under half the target's rows. Are the two the right way round?")
 
     training, valid = data.sample(TARGET, _SAMPLE_ROWS), data.sample("valid", _SAMPLE_ROWS)
     columns, undeclared = [], []
@@ -36,6 +44,8 @@ def summarise(db: sql.Database, data: Prepared, rows: Mapping[str, str], notes: 
         column: dict[str, Any] = {"name": name, "kind": first.kind, "domains": list(fields)}
         if not first.is_number and not manifest.vocabularies[first.vocabulary].hashed:
             column |= _count_ids(db, data, fields, notes)
+            if first.is_scalar and (kind := _likelier_kind(data, first)):
+                notes.append(f"{name} is read as an id, but its values look like those of {name}:{kind}.")
             if TARGET in fields and first.served:
                 ids = valid["ids"][:, manifest.cells(TARGET, name)]
                 unknown = (ids == 0) | (ids >= manifest.vocabularies[first.vocabulary].target_size)
@@ -76,6 +86,13 @@ def _count_ids(db: sql.Database, data: Prepared, fields: Mapping[str, Field], no
         if found["shared"] and not both:
             notes.append(f"{field.name} is --shared, but the domains have no id of it in common.")
     return found
+
+
+def _likelier_kind(data: Prepared, field: Field) -> str | None:
+    ids = data.vocabulary(field.vocabulary, ["id"])["id"][:200].to_pylist()
+    patterns = {"numeric": r"^-?\d+\.\d+$", "tags": re.escape(data.manifest.list_separator)}
+    shares = {kind: np.mean([bool(re.search(pattern, id)) for id in ids or [""]]) for kind, pattern in patterns.items()}
+    return next((kind for kind, share in shares.items() if share > 0.5), None)
 
 
 def _explained(data: Prepared, rows: Batch, field: Field) -> float:

@@ -76,7 +76,7 @@ class Table:
             return cell
         wanted = self._renames.get(fold_name(name), name)
         found = nearest(wanted, self._types)
-        if not found.endswith("?") and self._is_text:
+        if self._is_text and (len(self.own) == 1 or not (hint or found.endswith("?"))):
             hint += " (for an unusual separator give --delimiter, and for a file with no header --column_names)"
         raise UserError(f"{self.file.path}: no column {wanted!r}; {found}{hint}")
 
@@ -102,10 +102,13 @@ class Table:
         """A query of the ids in a column; of none if there is no such column."""
         return f"SELECT {cells.identifier(cell).value if (cell := self.find(name)) else 'NULL'} {self.rows}"
 
-    def count_unmatched(self, keep: str) -> dict[str, int]:
-        """For each joined table's key, the rows that found no row in it."""
-        counts = {key: f"SELECT count(*) {self.rows} WHERE {miss} AND {keep}" for key, miss in self._unmatched.items()}
-        return {key: self.db.row(query)[0] for key, query in counts.items()}
+    def unmatched(self, what: str = "rows", keep: str = "true") -> list[str]:
+        """A note for each joined table that some of the rows are not in."""
+        return [
+            f"{count:,} {what} of {self.file.path} have a {key} that its table lacks."
+            for key, missed in self._unmatched.items()
+            if (count := self.db.row(f"SELECT count(*) {self.rows} WHERE {missed} AND {keep}")[0])
+        ]
 
     @contextlib.contextmanager
     def selecting(self, columns: Mapping[str, Parsed | str], keep: str = "true") -> Iterator[str]:

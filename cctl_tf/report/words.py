@@ -8,6 +8,7 @@ _MOST_COLUMNS = 25
 _LOW_WEIGHT = 0.5  # Of the column's best value.
 _NOTABLE_SHARE = 0.01
 _NOTABLE_ROWS = 100
+_LEAST_CLICKS = 10
 
 Table = list[list[str]]
 
@@ -62,6 +63,9 @@ def verdict(found: Mapping[str, Any]) -> tuple[str, str]:
     gain, on_test = found["verdict"]["gain"], found["verdict"]["split"] == "test"
     if not gain:
         return "Not measured.", "No target-only control was trained beside this model."
+    split = found["data"]["splits"][found["verdict"]["split"]]
+    if split["rows"] * min(split["rate"], 1 - split["rate"]) < _LEAST_CLICKS:
+        return "Not clearly.", f"The {split['rows']:,} held-out rows have too few clicks, or non-clicks, to tell."
     answer = "Yes." if gain["low"] > 0 else "No, it hurt." if gain["high"] < 0 else "Not clearly."
     rows = "test rows" if on_test else "validation rows, which also steered the run and so flatter it"
     return answer, (
@@ -143,8 +147,9 @@ def publication(found: Mapping[str, Any]) -> str:
     line = f"Model:  {found['export']}"
     if "published" not in found:
         return line
-    outcome = f"Published as {found['published']}." if found["published"] else "NOT published: it is clearly worse."
-    return f"{line}\n{outcome} {found['note']}".rstrip()
+    if found["published"]:
+        return f"{line}\nPublished as {found['published']}. {found['note']}".rstrip()
+    return f"{line}\nNOT published. {found['note']} `cctl-tf export --force` publishes it all the same."
 
 
 def comparison_table(rows: Sequence[Mapping[str, Any]]) -> Table:
@@ -152,7 +157,7 @@ def comparison_table(rows: Sequence[Mapping[str, Any]]) -> Table:
     body = [
         [
             row["method"],
-            f"{row['auc']:.4f} ± {row['auc_sd']:.4f}",
+            f"{row['auc']:.4f}" + f" ± {row['auc_sd']:.4f}" * (row["seeds"] > 1),
             f"{row['log_loss']:.4f}",
             f"{row['gain']:+.4f}",
             f"{row['gain_low']:+.4f} to {row['gain_high']:+.4f}",

@@ -13,7 +13,7 @@ from cctl_tf.data import readers, sql, staging, tables, writers
 from cctl_tf.data.encoding import fingerprint, raw_tensors
 from cctl_tf.data.parallel import map_ahead
 from cctl_tf.data.requests import Request
-from cctl_tf.errors import UserError
+from cctl_tf.errors import Say, UserError
 from cctl_tf.evaluation import metrics
 from cctl_tf.runs.folder import MODEL, Run
 from cctl_tf.schema import SOURCE
@@ -35,17 +35,27 @@ def load(model: files.PathLike) -> Export:
 
 
 def predict(
-    model: files.PathLike, input: files.PathLike, output: files.PathLike, reading: Reading | None = None
+    model: files.PathLike,
+    input: files.PathLike,
+    output: files.PathLike,
+    reading: Reading | None = None,
+    *,
+    say: Say | None = None,
 ) -> int:
     """Writes the input's rows, in order, plus `score`. Returns how many there were."""
     export = load(model)
     description = export.description
     request = Request(description.fields, description.ids, Logs(**description.logs, reading=reading or Reading()))
-    return _annotate(request, os.fspath(input), os.fspath(output), "score", export)
+    return _annotate(request, os.fspath(input), os.fspath(output), "score", export, say)
 
 
 def weights(
-    model: files.PathLike, input: files.PathLike, output: files.PathLike, reading: Reading | None = None
+    model: files.PathLike,
+    input: files.PathLike,
+    output: files.PathLike,
+    reading: Reading | None = None,
+    *,
+    say: Say | None = None,
 ) -> int:
     """Writes source rows, in order, plus the selector's `weight`, whichever model was exported."""
     run = Run(model)
@@ -56,10 +66,12 @@ def weights(
     selector, encoder = Trained(data, settings, run.checkpoints(MODEL), SOURCE), data.encoder(SOURCE)
     logs = dataclasses.replace(from_dict(Logs, data.manifest.origin["logs"]), reading=reading or Reading())
     request = Request(data.manifest.logged(SOURCE), data.manifest.ids[SOURCE], logs, logs.renames())
-    return _annotate(request, os.fspath(input), os.fspath(output), "weight", lambda raw: selector(encoder(raw)))
+    return _annotate(request, os.fspath(input), os.fspath(output), "weight", lambda raw: selector(encoder(raw)), say)
 
 
-def evaluate(model: files.PathLike, input: files.PathLike, reading: Reading | None = None) -> dict[str, float | None]:
+def evaluate(
+    model: files.PathLike, input: files.PathLike, reading: Reading | None = None, *, say: Say | None = None
+) -> dict[str, float | None]:
     """AUC, GAUC by user, log loss and predicted ÷ observed of an export, on labelled target rows."""
     export = load(model)
     description = export.description
@@ -73,7 +85,7 @@ def evaluate(model: files.PathLike, input: files.PathLike, reading: Reading | No
 
     parts: list[tuple[np.ndarray, ...]] = []
     with sql.Database() as db:
-        opened = request.open(db, os.fspath(input))
+        opened = request.open(db, os.fspath(input), say)
         for table in opened:
             outcome = table.outcome(logs, tables.is_weighted(opened, logs))
             batches = request.batches(table, outcome, staging.in_domain(table, "test", logs))
@@ -86,7 +98,12 @@ def evaluate(model: files.PathLike, input: files.PathLike, reading: Reading | No
 
 
 def _annotate(
-    request: Request, spec: str, output: str, name: str, function: Callable[[Mapping[str, Any]], np.ndarray]
+    request: Request,
+    spec: str,
+    output: str,
+    name: str,
+    function: Callable[[Mapping[str, Any]], np.ndarray],
+    say: Say | None,
 ) -> int:
     reading = request.logs.reading
     inputs = [
@@ -95,7 +112,7 @@ def _annotate(
     if os.path.realpath(output) in map(os.path.realpath, inputs):
         raise UserError(f"{output} is also an input; choose another --output")
     with sql.Database() as db:
-        opened = request.open(db, spec)
+        opened = request.open(db, spec, say)
         kept, as_json = writers.kept_columns(opened, output, name, request.logs.list_separator)
 
         # Stand-in names keep the files' columns apart from the staged ones.

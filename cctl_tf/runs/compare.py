@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from cctl_tf import files
-from cctl_tf.errors import UserError
+from cctl_tf.errors import Say, UserError
 from cctl_tf.evaluation import intervals, metrics
 from cctl_tf.report import words
 from cctl_tf.runs import findings
 from cctl_tf.runs.folder import Run, identity
-from cctl_tf.runs.train import Say, finish, take_data
+from cctl_tf.runs.train import finish, take_data
 from cctl_tf.settings import Logs, Settings
 from cctl_tf.training.devices import Devices
 from cctl_tf.training.loop import Job, fit

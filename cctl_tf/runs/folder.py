@@ -49,7 +49,8 @@ class Run:
     def metrics(self) -> dict[str, Any]:
         """Of a finished `train` command."""
         if not files.gfile.exists(self.path("run.json")):
-            raise UserError(f"{self.folder} is not a run folder: it has no run.json")
+            why = "it has no run.json" if files.gfile.exists(self.folder) else "it does not exist"
+            raise UserError(f"{self.folder} is not a run folder: {why}")
         if self.record()["identity"]["command"] != "train":
             raise UserError(f"{self.folder} holds a comparison, which exports no model; run train")
         if not self.finished:

@@ -1,8 +1,9 @@
 """Exporting a run's model, checking it, and publishing it under a base path."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,54 +25,69 @@ from cctl_tf.training.loop import outcomes
 _TOLERANCE = {"float32": 1e-4, "mixed_bfloat16": 5e-2}
 _CLEARLY_WORSE_AUC = 0.002  # Behind by more than this, with the whole interval below zero.
 _CLEARLY_WORSE_LOSS = 1.25
+_INVERTED = 0.05  # How far below guessing the live model's whole interval lies if today's labels are suspect.
 
 
 def export(
-    model: files.PathLike, export_dir: files.PathLike | None = None, serving: Serving | None = None
+    model: files.PathLike,
+    export_dir: files.PathLike | None = None,
+    serving: Serving | None = None,
+    *,
+    force: bool = False,
 ) -> dict[str, Any]:
-    """Exports a finished run once more, as its next version.
+    """Exports a finished run once more, as the next version in its own folder or under `export_dir`.
 
     Args:
-        export_dir: A base path to publish under as well, unless the version that is live there is clearly better.
+        export_dir: A base path to publish under, unless the check against the version that is live there fails.
         serving: In place of the run's own settings for the export.
+        force: Publish without that check.
 
     Returns:
         The "export" folder and, with `export_dir`, the "published" folder (None if held back) and a "note".
     """
     run = Run(model)
-    found = run.metrics()
+    found, serving = run.metrics(), serving or run.settings().serving
+    write = functools.partial(_write, run, found, serving)
     with files.locked(run.folder):
-        return export_run(run, found, export_dir, serving or run.settings().serving, again=True)
+        if export_dir is None:
+            return {"export": _add_version(run.path("export"), write)}
+        with files.locked(base := os.fspath(export_dir)):
+            outcome = _publish(run, found, serving, base, write, force)
+        return {"export": outcome["published"] or live_version(run.path("export"))} | outcome
 
 
-def export_run(
-    run: Run, found: Mapping[str, Any], export_dir: files.PathLike | None, serving: Serving, again: bool
-) -> dict[str, Any]:
-    """Unless `again`, a version that this run wrote before it was interrupted is kept rather than doubled."""
-    folder = live_version(run.path("export"))
-    if again or not folder:
-        folder = _next_version(run.path("export"))
-        with files.replacing(folder) as partial:
-            _write(run, found, serving, partial)
+def export_run(run: Run, found: Mapping[str, Any], export_dir: files.PathLike | None) -> dict[str, Any]:
+    """The end of `train`. A version that this run wrote before it was interrupted is kept rather than doubled."""
+    serving, own = run.settings().serving, run.path("export")
+    folder = live_version(own) or _add_version(own, functools.partial(_write, run, found, serving))
     if export_dir is None:
         return {"export": folder}
     with files.locked(base := os.fspath(export_dir)):
-        live = live_version(base)
-        ours = live and files.gfile.exists(os.path.join(live, DESCRIPTION))
-        if live and ours and not again and Description.read(live).run == run.digest():
+        if (live := live_version(base)) and _made_by(live) == run.digest():
             return {"export": folder, "published": live, "note": ""}
-        worse, note = _against_live(run, found, serving, live) if live and ours else (False, "")
-        if worse:
-            return {"export": folder, "published": None, "note": note}
-        with files.replacing(published := _next_version(base)) as partial:
-            files.copy_folder(folder, partial)
-        note = f"{live} is not an export of cctl-tf, so it was not compared." if live and not ours else note
-        return {"export": folder, "published": published, "note": note}
+        return {"export": folder} | _publish(run, found, serving, base, functools.partial(files.copy_folder, folder))
 
 
-def _next_version(base: str) -> str:
+def _made_by(export: str) -> str | None:
+    return Description.read(export).run if files.gfile.exists(os.path.join(export, DESCRIPTION)) else None
+
+
+def _publish(
+    run: Run, found: Mapping[str, Any], serving: Serving, base: str, write: Callable[[str], None], force: bool = False
+) -> dict[str, Any]:
+    held_back, note = False, ""
+    if (live := live_version(base)) and not force and (maker := _made_by(live)) != run.digest():
+        note = f"{live} is not an export of cctl-tf, so it was not compared."
+        if maker:
+            held_back, note = _against_live(run, found, serving, live)
+    return {"published": None if held_back else _add_version(base, write), "note": note}
+
+
+def _add_version(base: str, write: Callable[[str], None]) -> str:
     taken = (int(name) for name in files.entries(base) if name.isdecimal())
-    return os.path.join(base, str(max(taken, default=0) + 1))
+    with files.replacing(folder := os.path.join(base, str(max(taken, default=0) + 1))) as partial:
+        write(partial)
+    return folder
 
 
 def _write(run: Run, found: Mapping[str, Any], serving: Serving, folder: str) -> None:
@@ -104,7 +120,7 @@ def _as_served(rows: records.Batch, manifest: Manifest, serving: Serving) -> rec
 
 
 def _against_live(run: Run, found: Mapping[str, Any], serving: Serving, live: str) -> tuple[bool, str]:
-    """Whether the run's model, before any refit, is clearly worse on its validation rows, and a sentence on it."""
+    """Whether to hold the run's model back, by its validation rows and before any refit, and a sentence on it."""
     data, name, theirs = run.data(), found["exported"], Export(live)
     ours, needed = (
         {(field.name, field.kind, field.is_number and field.width) for field in fields}
@@ -120,7 +136,13 @@ def _against_live(run: Run, found: Mapping[str, Any], serving: Serving, live: st
     gap, losses = intervals.difference(held, [new], [old]), [metrics.log_loss(held, score) for score in (new, old)]
     assert gap
     worse = (gap.high < 0 and gap.value < -_CLEARLY_WORSE_AUC) or losses[0] > _CLEARLY_WORSE_LOSS * losses[1]
-    return worse, (
-        f"Against {live} on today's validation rows: AUC {gap.value:+.4f} ({gap.low:+.4f} to {gap.high:+.4f}), "
+    guessing = intervals.difference(held, [old], [np.zeros_like(old)])
+    if guessing and guessing.high < -_INVERTED:
+        return (
+            True,
+            f"{live} has an AUC of {0.5 + guessing.value:.4f} on the validation rows: are their labels inverted?",
+        )
+    return worse, "It is clearly worse. " * worse + (
+        f"Against {live} on this run's validation rows: AUC {gap.value:+.4f} ({gap.low:+.4f} to {gap.high:+.4f}), "
         f"log loss {losses[0]:.4f} against {losses[1]:.4f}."
     )

@@ -3,14 +3,14 @@
 import contextlib
 import dataclasses
 import gc
-from collections.abc import Callable
+import os
 from typing import Any
 
 from cctl_tf import files
 from cctl_tf.data import origin
 from cctl_tf.data.prepare import prepare, prepare_refit
 from cctl_tf.data.prepared import Prepared
-from cctl_tf.errors import UserError
+from cctl_tf.errors import Say, UserError
 from cctl_tf.layers import backbones
 from cctl_tf.layers.layout import Layout
 from cctl_tf.report import page, words
@@ -22,7 +22,6 @@ from cctl_tf.training.devices import Devices
 from cctl_tf.training.loop import Job, fit
 from cctl_tf.training.warm_start import Earlier
 
-Say = Callable[[str], None]
 # Settings that give a model its shape, which a warm start must therefore keep.
 _SHAPING = (
     "Network.backbone",
@@ -63,6 +62,8 @@ def train(
     """
     run, chosen, devices = Run(output_dir), settings or Settings(), Devices(strategy)
     backbones.find(chosen.network.backbone)
+    if export_dir:
+        files.check_folder(os.fspath(export_dir))
     before = _check_warm_start(Run(warm_start), logs, chosen) if warm_start else None
     tell = say if say and devices.is_chief else lambda _: None
     with contextlib.ExitStack() as stack:
@@ -74,7 +75,8 @@ def train(
 
         devices.on_chief(start)
         if run.finished:
-            tell(f"{run.folder} is already finished; nothing was changed.")
+            advice = " To publish it now, use `cctl-tf export`." * bool(export_dir)
+            tell(f"{run.folder} is already finished; nothing was changed.{advice}")
             return run.metrics() if devices.is_chief else {}
         tell(words.data_summary(run.data().manifest.summary))
         saved = (run.checkpoints(name, again).progress() for name in models(chosen) for again in (False, True))
@@ -92,7 +94,7 @@ def train(
 
         found = _assess(run, refit) | {"resumed_from_step": resumed}
         gc.collect()
-        found |= publish.export_run(run, found, export_dir, chosen.serving, again=False)
+        found |= publish.export_run(run, found, export_dir)
         finish(run, found, chosen)
         tell(words.closing_summary(found, run.path("report.html")))
         return found
@@ -110,7 +112,7 @@ def take_data(run: Run, logs: Logs | files.PathLike, settings: Settings, earlier
             given = data.manifest.origin["logs"]
             raise UserError(
                 f"{given[name] or given[TARGET]}, column {given['label']!r}: the {split.rows:,} {rows} rows "
-                f"hold {split.clicks:,} clicks; training needs both classes there, so more rows are needed"
+                f"hold {split.clicks:,} clicks; training needs both classes there. Add rows, or give --valid"
             )
     if not run.finished:
         run.write_config(settings)

@@ -81,6 +81,7 @@ def save(model: Trained, calibration: Calibration, histories: bool, folder: str)
     if history:
         signatures["with_history"] = signature([*fields, history])
         aliases["candidates_with_history"] = "with_history"
+    signatures |= {alias: signatures[original] for alias, original in aliases.items()}
     root = tf.Module()
     root.encoder, root.weights = encoder, model.variables
     tf.saved_model.save(root, folder, signatures)
@@ -94,8 +95,7 @@ def save(model: Trained, calibration: Calibration, histories: bool, folder: str)
             if argument != keys[name] and argument in definition.inputs:
                 definition.inputs[keys[name]].CopyFrom(definition.inputs[argument])
                 del definition.inputs[argument]
-    for alias, original in aliases.items():
-        definitions[alias].CopyFrom(definitions[original])
+    for alias in aliases:
         for field in taken:
             if field and field.token != "item" and keys[field.name] in definitions[alias].inputs:
                 definitions[alias].inputs[keys[field.name]].tensor_shape.dim[0].size = 1
