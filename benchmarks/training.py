@@ -40,6 +40,7 @@ def against_peers(folder: Path, rows: int, repeats: int) -> None:
         # Trainers take turns, so that a change in the machine's pace falls on all alike.
         turns = [
             {f"cctl-tf {method}": ours(own, method)[0] for method in ("pooled", "cctl")}
+            | {"cctl-tf pooled, bfloat16": ours(own, "pooled", "--gin_param=Network.precision='mixed_bfloat16'")[0]}
             | {name: peer(name, ids) for name in PEERS}
             for _ in range(repeats)
         ]

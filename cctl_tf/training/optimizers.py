@@ -95,12 +95,17 @@ def distinct(rows: tf.Tensor, static: bool) -> tuple[tf.Tensor, tf.Tensor]:
     return padded, tf.scatter_nd(order[:, None], places, tf.shape(rows))
 
 
+def _as_columns(vectors: Sequence[tf.Tensor]) -> tf.Tensor:
+    """`tf.stack(vectors, axis=1)`, which on a CPU copies one number at a time."""
+    return tf.transpose(tf.stack(vectors))
+
+
 def sum_by(values: tf.Tensor, places: tf.Tensor, count: tf.Tensor, static: bool) -> tf.Tensor:
     """A segment sum. For vectors a sparse product is three times as fast on a CPU, but XLA has none."""
     if static or values.shape.rank == 1:
         return tf.math.unsorted_segment_sum(values, places, count)
     return tf.raw_ops.SparseTensorDenseMatMul(
-        a_indices=tf.stack([places, tf.range(tf.size(places))], axis=1),
+        a_indices=_as_columns([places, tf.range(tf.size(places))]),
         a_values=tf.ones_like(places, tf.float32),
         a_shape=tf.cast([count, tf.size(places)], tf.int64),
         b=values,
@@ -138,7 +143,7 @@ class RowAdagrad(keras.layers.Layer):
         vectors, biases, occurrences = (sum_by(g, places, tf.size(rows), self.static) for g in gradients[1:])
         real = tf.cast(rows > 0, tf.float32)
         added = real * tf.reduce_mean(tf.square(vectors), axis=1), real * tf.square(biases), real * occurrences
-        slots = read_rows(self.slots, rows) + tf.stack(added, axis=1)
+        slots = read_rows(self.slots, rows) + _as_columns(added)
         *squares, seen = tf.unstack(slots, axis=1)
         share = tf.math.divide_no_nan(occurrences * passes, seen)
         rates = [real * self._settings.embedding_rate * tf.math.rsqrt(total + _FIRST_ACCUMULATOR) for total in squares]
