@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from cctl_tf import UserError
-from cctl_tf.layers import backbones
+from cctl_tf.layers import backbones, embeddings
 from cctl_tf.layers.attention import HistoryAttention
 from cctl_tf.layers.embeddings import Embedded
 from cctl_tf.layers.ren import RepresentationEnhancement
@@ -72,3 +72,9 @@ def test_a_backbone_is_found_by_its_import_path():
         backbones.find("deep_fm")
     with pytest.raises(UserError, match="cannot import"):
         backbones.find("nowhere:Net")
+
+
+def test_a_table_drawn_in_chunks_is_random_throughout_and_the_same_for_a_seed(monkeypatch):
+    monkeypatch.setattr(embeddings, "_CHUNK_ROWS", 16)
+    first, second = (embeddings.Embeddings(50, 4, seed=1).vectors.numpy() for _ in range(2))
+    assert (first == second).all() and len(np.unique(first)) == 200 and 0 < np.abs(first).min() < 0.05

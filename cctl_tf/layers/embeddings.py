@@ -9,6 +9,7 @@ import tf_keras as keras
 from cctl_tf.data.statistics import FEATURES
 
 _INITIAL_SCALE = 0.05
+_CHUNK_ROWS = 2**20
 
 
 def _is_sharded(table: Any) -> bool:
@@ -42,21 +43,14 @@ class Embedded(NamedTuple):
     biases: tf.Tensor
 
 
-class _SmallRandom(keras.initializers.Initializer):
-    """The same for a seed, and made in place, so that a large table is never in memory twice."""
-
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
-
-    def __call__(
-        self, shape: Any, dtype: Any = None, partition_shape: Any = None, partition_offset: Any = (0,)
-    ) -> tf.Tensor:
-        def draw() -> tf.Tensor:
-            seed = [self._seed, partition_offset[0]]
-            return tf.random.stateless_uniform(partition_shape or shape, seed, -_INITIAL_SCALE, _INITIAL_SCALE)
-
-        rows = (partition_shape or shape)[0]
-        return tf.function(draw, autograph=False)() if rows > 2**20 else draw()
+def _randomise(table: Any, seed: int) -> None:
+    """Fills each copy of a table a chunk at a time. An initializer would have a large one in memory twice."""
+    rows, size = table.shape
+    for start in range(0, rows, _CHUNK_ROWS):
+        at = tf.range(start, min(start + _CHUNK_ROWS, rows))
+        values = tf.random.stateless_uniform([len(at), size], [seed, start], -_INITIAL_SCALE, _INITIAL_SCALE)
+        for copy in tf.distribute.get_strategy().experimental_local_results(table):
+            write_rows(copy, at, values)
 
 
 class Embeddings(keras.layers.Layer):
@@ -71,9 +65,10 @@ class Embeddings(keras.layers.Layer):
 
     def __init__(self, rows: int, size: int, seed: int | None = None) -> None:
         super().__init__()
-        initializer = "zeros" if seed is None else _SmallRandom(seed)
-        self.vectors = self.add_weight("vectors", [rows, size], initializer=initializer, trainable=False)
+        self.vectors = self.add_weight("vectors", [rows, size], initializer="zeros", trainable=False)
         self.biases = self.add_weight("biases", [rows], initializer="zeros", trainable=False)
+        if seed is not None:
+            _randomise(self.vectors, seed)
 
     def call(self, rows: Mapping[str, tf.Tensor]) -> dict[str, Embedded]:
         return {name: Embedded(read_rows(self.vectors, at), read_rows(self.biases, at)) for name, at in rows.items()}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -106,6 +107,7 @@ def _write(run: Run, found: Mapping[str, Any], serving: Serving, folder: str) ->
     rows = records.take(data.steering_rows(), np.arange(len(progress.witness)))
     logits = np.array(progress.witness) if serving.histories else trained(_as_served(rows, manifest, serving))
     del trained
+    gc.collect()
     served = Export(folder)(raw_tensors(data.raw_rows("valid", rows["row"]), description.fields))
     if not (gap := np.abs(served - calibration(logits)).max()) <= _TOLERANCE[settings.network.precision]:
         raise RuntimeError(f"the export's scores differ from the trainer's by {gap:.2g}, so it was not published")

@@ -56,18 +56,26 @@ class Stored:
     """The arrays of a checkpoint, by name."""
 
     def __init__(self, prefix: str) -> None:
-        self._reader = tf.compat.v1.train.NewCheckpointReader(prefix)
+        self._prefix = prefix
+
+    def _read(self, name: str) -> tf.Tensor:
+        """A checkpoint reader would hold a large table in memory twice."""
+        with tf.device("CPU"):
+            names = [f"{name}/.ATTRIBUTES/VARIABLE_VALUE"]
+            return tf.raw_ops.RestoreV2(
+                prefix=self._prefix, tensor_names=names, shape_and_slices=[""], dtypes=[tf.float32]
+            )[0]
 
     def __contains__(self, name: str) -> bool:
-        return bool(self._reader.has_tensor(f"{name}/.ATTRIBUTES/VARIABLE_VALUE"))
+        return any(key.startswith(f"{name}/") for key, _ in tf.train.list_variables(self._prefix))
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return np.asarray(self._reader.get_tensor(f"{name}/.ATTRIBUTES/VARIABLE_VALUE"))
+        return np.asarray(self._read(name).numpy())
 
     def load(self, variables: Mapping[str, Any]) -> None:
         """A table with fewer rows than the stored one takes its first rows."""
         for name, variable in variables.items():
-            variable.assign(self[name][: variable.shape[0]] if len(variable.shape) else self[name])
+            variable.assign(self._read(name)[: variable.shape[0]] if len(variable.shape) else self._read(name))
 
 
 class Checkpoints:
