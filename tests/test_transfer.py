@@ -78,12 +78,16 @@ def test_scores_suit_a_down_sampled_target_whose_source_clicks_twenty_times_as_o
     ],
 )
 def test_the_summary_names_every_route_from_the_source(exported, share, statistics, sentence):
-    routes = {"rows": "selected", "share_taken": share, "statistics": statistics}
+    routes = {"rows": "selected", "share_taken": share, "carried": False, "statistics": statistics}
     found = {"exported": exported, "routes": routes, "trust": {"mean": 0.01}, "models": {"model": {"method": "cctl"}}}
     assert sentence in words.exported(found)
+    assert ("source's rows" in words.exported(found | {"routes": routes | {"carried": True}})) == (exported == "model")
 
 
-def test_a_verdict_on_validation_rows_says_so():
-    gain = {"value": -0.02, "low": -0.03, "high": -0.01}
-    answer, evidence = words.verdict({"verdict": {"split": "valid", "gain": gain}})
-    assert answer == "No, it hurt." and "also steered the run" in evidence
+@pytest.mark.parametrize(
+    ("rows", "answer", "evidence"), [(1000, "No, it hurt.", "also steered the run"), (50, "Not clearly.", "too few")]
+)
+def test_a_verdict_says_what_it_rests_on(rows, answer, evidence):
+    verdict = {"split": "valid", "gain": {"value": -0.02, "low": -0.03, "high": -0.01}}
+    said = words.verdict({"verdict": verdict, "data": {"splits": {"valid": {"rows": rows, "rate": 0.1}}}})
+    assert said[0] == answer and evidence in said[1]
