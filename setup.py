@@ -14,7 +14,7 @@ setup(
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="MIT",
-    python_requires=">=3.11",
+    python_requires=">=3.11,<3.14",
     packages=[*find_packages(include=["cctl_tf", "cctl_tf.*"]), "cctl_tf.configs"],
     package_dir={"cctl_tf.configs": "gin"},
     package_data={"cctl_tf": ["py.typed"], "cctl_tf.configs": ["*.gin"], "cctl_tf.report": ["*.html"]},
@@ -26,21 +26,24 @@ setup(
         "importlib_resources",  # tensorflow-datasets imports it without declaring it
         "jinja2>=3.1",
         "matplotlib>=3.8",
-        "numpy>=2",
+        "numpy>=2,<2.6",  # TensorFlow 2.22 fails on import with a later one
         "psutil",
         "pyarrow>=18",
         "scipy>=1.13",
         "tensorboard",  # tf.summary needs it
-        "tensorflow>=2.22,<2.23",
+        "tensorflow>=2.20,<2.23",
         "tensorflow-datasets>=4.9.10",
-        "tensorflow-recommenders>=0.7.7",
-        "tensorflow-serving-api>=2.21",
-        "tf-keras>=2.22,<2.23",
+        "tensorflow-recommenders>=0.7.7; sys_platform != 'darwin'",
+        # On macOS later releases ask for tensorflow-macos, which ends at 2.16.
+        "tensorflow-recommenders==0.7.2; sys_platform == 'darwin'",
+        "tensorflow-serving-api>=2.20",
+        "tf-keras>=2.20,<2.23",
         "tqdm",
     ],
     extras_require={
-        "gpu": ["tensorflow[and-cuda]>=2.22,<2.23"],
-        "test": ["hypothesis", "pytest", "pytest-xdist", "scikit-learn"],
+        "gpu": ["tensorflow[and-cuda]"],
+        "tpu": ["tensorflow==2.20.*", "cloud-tpu-client"],  # docs/scaling.md has the step that follows
+        "test": ["hypothesis", "pandas", "polars", "pytest", "pytest-xdist", "scikit-learn"],
         "lint": ["import-linter", "mypy", "ruff"],
         "benchmarks": ["keras>=3", "torch", "torch-rechub>=0.9"],
     },
