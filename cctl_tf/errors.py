@@ -6,8 +6,23 @@ from collections.abc import Callable, Iterable
 Say = Callable[[str], None]
 
 
+def silent(_: str) -> None:
+    """The `Say` of a caller who gave none."""
+
+
 class UserError(Exception):
     """A mistake in the input, flags or settings. The command line prints it as one line."""
+
+
+class NoRows(UserError):
+    """A file is empty or absent. That is no mistake for one part of many, or for one night's source."""
+
+
+class Note(str):
+    """A remark on the input, rather than a result. The command line prints it to the error stream."""
+
+    def __new__(cls, text: str) -> "Note":
+        return super().__new__(cls, "Note: " + "".join(c if c.isprintable() else "?" for c in text))
 
 
 class Preempted(Exception):

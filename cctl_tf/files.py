@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +25,12 @@ def is_remote(path: str) -> bool:
     return "://" in path
 
 
+def check_scheme(path: str) -> None:
+    scheme = re.match(r"(\w+)://", path)
+    if scheme and scheme[1] not in gfile.get_registered_schemes():
+        raise UserError(f"{path}: TensorFlow cannot reach {scheme[0]} paths; use gs://, or a local or mounted folder")
+
+
 def remove(path: str) -> None:
     if gfile.isdir(path):
         gfile.rmtree(path)
@@ -32,7 +40,7 @@ def remove(path: str) -> None:
 
 def entries(folder: str) -> list[str]:
     """The names in a folder, but for the lock and half-written files. None if there is no such folder."""
-    names = (name.rstrip("/") for name in (gfile.listdir(folder) if gfile.isdir(folder) else []))
+    names = {name.split("/")[0] for name in (gfile.listdir(folder) if gfile.isdir(folder) else [])}
     return sorted(name for name in names if name != LOCK and not name.endswith(PARTIAL))
 
 
@@ -40,28 +48,53 @@ def entries(folder: str) -> list[str]:
 def replacing(path: str) -> Iterator[str]:
     """Yields a local path to write a file or folder at, and moves that to `path` if all goes well.
 
-    Locally that is one rename. Object stores cannot rename, so there the file that marks a folder as whole goes last.
+    Locally that is one rename. An object store cannot rename a folder, and TF Serving takes one as soon as it has a
+    file. So there a folder is uploaded under another name, and its files then move within the store, with the one
+    that marks it as whole last.
     """
+    check_scheme(path)
     final = path if is_remote(path) else os.path.realpath(path)
     folder, name = os.path.split(final.rstrip("/"))
     gfile.makedirs(folder)
     if is_remote(path):
         with tempfile.TemporaryDirectory(prefix="cctl-tf-") as scratch:
             yield (partial := os.path.join(scratch, name))
+            remove(uploaded := os.path.join(folder, f".{name}{PARTIAL}"))
             if os.path.isdir(partial):
-                copy_folder(partial, path)
+                copy_folder(partial, uploaded)
+                _move_files(uploaded, path)
+                remove(uploaded)
             else:
-                gfile.copy(partial, path, overwrite=True)
+                gfile.copy(partial, uploaded)
+                gfile.rename(uploaded, path, overwrite=True)
         return
     partial, lock = (os.path.join(folder, f".{name}{part}{PARTIAL}") for part in ("", LOCK))
-    with _holding(lock, path):
+    with contextlib.ExitStack() as stack, _holding(lock, path):
+        stack.callback(_remove_lock, lock)
         try:
             remove(partial)
             yield partial
+            if os.path.isfile(final):
+                shutil.copymode(final, partial)
             os.replace(partial, final)
         finally:
             remove(partial)
-            remove(lock)
+
+
+def _remove_lock(lock: str) -> None:
+    """Once it is released: Windows cannot delete a file that is held, and deletes a lock itself."""
+    with contextlib.suppress(OSError):
+        os.remove(lock)
+
+
+def _move_files(source: str, destination: str) -> None:
+    gfile.makedirs(destination)
+    for name in sorted(entries(source), key=_MARKS_WHOLE.__contains__):
+        paths = os.path.join(source, name), os.path.join(destination, name)
+        if gfile.isdir(paths[0]):
+            _move_files(*paths)
+        else:
+            gfile.rename(*paths, overwrite=True)
 
 
 @contextlib.contextmanager
@@ -84,14 +117,14 @@ def write_json(path: str, value: Any) -> None:
 
 
 def read_json(path: str, version: int | None = None) -> Any:
-    """Reads a JSON file, whose "format" must be `version` if that is given."""
+    """Reads a JSON file, whose "format" must be at most `version` if that is given."""
     with gfile.GFile(path) as file:
         try:
             value = json.load(file)
         except ValueError as error:
             raise UserError(f"{path} is damaged: {error}") from error
-    if version is not None and value.get("format") != version:
-        raise UserError(f"{path} has format {value.get('format')}, and this release of cctl-tf reads {version}")
+    if version is not None and value.get("format") not in range(1, version + 1):
+        raise UserError(f"{path} has format {value.get('format')}, and this release of cctl-tf reads up to {version}")
     return value
 
 
@@ -107,6 +140,7 @@ def local_copy(path: str) -> Iterator[str]:
 
 
 def check_folder(folder: str) -> None:
+    check_scheme(folder)
     if gfile.exists(folder) and not gfile.isdir(folder):
         raise UserError(f"{folder} is a file; expected a folder")
 

@@ -12,7 +12,14 @@ from typing import Any
 from cctl_tf.errors import UserError, nearest
 from cctl_tf.schema import Schema, fold_name, parse_names
 
-METHODS = ("cctl", "paper", "target_only", "pooled", "finetune")
+# What each method makes of the `Transfer` settings that are left open.
+METHODS: dict[str, dict[str, Any]] = {
+    "cctl": {"rows": "selected", "statistics": True, "control": True, "credit": True, "guard": True},
+    "paper": {"rows": "selected", "statistics": False, "control": False, "credit": False, "guard": False},
+    "target_only": {"rows": "none", "statistics": False, "control": False, "credit": True, "guard": True},
+    "pooled": {"rows": "pooled", "statistics": True, "control": False, "credit": True, "guard": True},
+    "finetune": {"rows": "pretrained", "statistics": True, "control": False, "credit": True, "guard": True},
+}
 STRATEGIES = ("auto", "single", "mirrored", "multi_worker", "parameter_server", "tpu")
 
 
@@ -36,9 +43,11 @@ class _Checked:
             if field.type is str and hasattr(value, "__fspath__"):
                 object.__setattr__(self, field.name, value := str(value))
             expected: Any = field.type
-            if not isinstance(value, expected) and not (type(value) is int and isinstance(0.0, expected)):
+            if type(value) is int and isinstance(0.0, expected):
+                object.__setattr__(self, field.name, value := float(value))
+            if not isinstance(value, expected):
                 raise UserError(f"{name} must be of type {getattr(expected, '__name__', expected)}, got {value!r}")
-            if "choices" in limits and value not in limits["choices"]:
+            if "choices" in limits and value is not None and value not in limits["choices"]:
                 raise UserError(f"{name} cannot be {value!r}; {nearest(value, filter(None, limits['choices']))}")
             if isinstance(value, int | float):
                 low, high = limits.get("least", 0), limits.get("most", math.inf)
@@ -93,6 +102,10 @@ class Logs(_Checked):
     target_values: str = _option("", "The values of the domain column that make a row the target's: a,b.")
     source_values: str = _option("", "The values that make a row the source's. By default, all others.")
     negative_rate: float = _option(1.0, "The share of the target's non-clicks kept by down-sampling.", above=0, most=1)
+    valid_negative_rate: float | None = _option(
+        None, "The same for --valid. By default 1 or --negative_rate, as its click rate shows.", above=0, most=1
+    )
+    test_negative_rate: float | None = _option(None, "The same for --test.", above=0, most=1)
     stream: bool = _option(False, "Train straight from tf.Example TFRecords, with hashed ids and no preparing pass.")
     reading: Reading = dataclasses.field(default_factory=Reading)
 
@@ -101,8 +114,6 @@ class Logs(_Checked):
         for name in ("target", "label", "list_separator"):
             if not getattr(self, name):
                 raise UserError(f"--{name} is required")
-        if not self.source and not self.domain_column:
-            raise UserError("--source is required, unless --domain_column splits --target in two")
         if bool(self.domain_column) != bool(self.target_values) or (self.source_values and not self.domain_column):
             raise UserError("--domain_column and --target_values go together")
         if self.stream and not self.valid:
@@ -163,23 +174,33 @@ class Optimizer(_Checked):
 
 @dataclasses.dataclass(frozen=True)
 class Transfer(_Checked):
-    """What is taken from the source, and how. The defaults are the method `cctl`."""
+    """What is taken from the source, and how. A setting that is left at None follows `Settings.method`."""
 
-    rows: str = _option(
-        "selected",
+    rows: str | None = _option(
+        None,
         "How source rows are used: 'selected' (two towers), 'pooled', 'pretrained' (on them first) or 'none'.",
         choices=("selected", "pooled", "pretrained", "none"),
     )
-    statistics: bool = _option(True, "Whether the tower reads the source's id statistics.")
-    control: bool = _option(True, "Also train on the target alone, and export that unless transfer is ahead.")
-    credit: bool = _option(True, "Per-row credit and a rehearsal for the selector. Off, it follows the paper's rule.")
-    guard: bool = _option(True, "Let validation rows choose how much of the mixed tower a sync takes.")
+    statistics: bool | None = _option(None, "Whether the tower reads the source's id statistics.")
+    control: bool | None = _option(None, "Also train on the target alone, and export that unless transfer is ahead.")
+    credit: bool | None = _option(None, "Per-row credit and a rehearsal for the selector. Off, the paper's rule.")
+    guard: bool | None = _option(None, "Let validation rows choose how much of the mixed tower a sync takes.")
     san_units: int = _option(8, "Hidden units of each token's Semantic Align Network. 0 leaves it out.")
     alpha: float = _option(0.1, "α, the weight of the towers' reward in the selector's advantage.")
     beta: float = _option(0.01, "β, the weight of the Representation Enhancement Network's loss.")
     gamma: float = _option(0.8, "γ, the discount of later rewards.", most=1)
     selector_rate: float = _option(5e-4, "The selector's learning rate, once the rehearsal is over.")
     probe_rows: int = _option(4096, "The most rows of each kind that a probe or the guard reads.", least=16)
+    # The values that a method filled in, so that `dataclasses.replace(settings, method=...)` can fill them anew.
+    _filled: tuple = dataclasses.field(default=(), compare=False, repr=False)
+
+    def for_method(self, method: str) -> "Transfer":
+        preset = METHODS.get(method, METHODS["cctl"])
+        own = {name: getattr(self, name) for name in preset}
+        filled = {name: preset[name] for name, value in own.items() if value is None or (name, value) in self._filled}
+        if method not in METHODS and "rows" in filled:
+            raise UserError(f"Settings.method cannot be {method!r}; {nearest(method, METHODS)}")
+        return dataclasses.replace(self, **filled, _filled=tuple(filled.items()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -216,9 +237,13 @@ class Settings(_Checked):
     schedule: Schedule = dataclasses.field(default_factory=Schedule)
     serving: Serving = dataclasses.field(default_factory=Serving)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "transfer", self.transfer.for_method(self.method))
+
     @property
     def source_statistics(self) -> bool:
-        return self.network.statistics and self.transfer.statistics
+        return bool(self.network.statistics and self.transfer.statistics)
 
     @property
     def uses_source(self) -> bool:
@@ -230,8 +255,13 @@ class Settings(_Checked):
         return dataclasses.replace(self, method="target_only", transfer=transfer)
 
 
+def to_dict(section: Any) -> dict[str, Any]:
+    """Any of the classes above as nested plain values."""
+    return dataclasses.asdict(section, dict_factory=lambda items: {k: v for k, v in items if not k.startswith("_")})
+
+
 def from_dict(cls: Any, values: dict[str, Any]) -> Any:
-    """The inverse of `dataclasses.asdict`, for the classes above."""
+    """The inverse of `to_dict`."""
     nested = {field.name: field.type for field in dataclasses.fields(cls) if dataclasses.is_dataclass(field.type)}
     return cls(**{key: from_dict(nested[key], value) if key in nested else value for key, value in values.items()})
 
@@ -239,7 +269,7 @@ def from_dict(cls: Any, values: dict[str, Any]) -> Any:
 def bindings(section: Any) -> dict[str, Any]:
     """Every value in `Logs` or `Settings`, under its gin name."""
     found: dict[str, Any] = {}
-    for field in dataclasses.fields(section):
+    for field in (field for field in dataclasses.fields(section) if field.repr):
         value = getattr(section, field.name)
         found |= (
             bindings(value) if dataclasses.is_dataclass(value) else {f"{type(section).__name__}.{field.name}": value}

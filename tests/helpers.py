@@ -7,8 +7,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import cctl_tf
+from cctl_tf.cli import main
+
+DAY, START = 86_400, 1_699_920_000
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "cctl_tf"]
@@ -79,3 +83,33 @@ def in_order(data, split):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def command(*arguments):
+    """The exit status of `cctl-tf`, run in this process."""
+    return main.main(main.parse(["cctl-tf", *map(str, arguments)]))
+
+
+def coin_flips(rows, seed, day=0, days=10, users=4000, signal=0.0):
+    """A simulated log in which nothing foretells a click, but for the item's appeal times `signal`."""
+    random = np.random.default_rng(seed)
+    user, item = random.integers(users, size=rows), random.integers(100, size=rows)
+    odds = np.exp(signal * np.random.default_rng(7).normal(size=100)[item] - 1)
+    time = START + day * DAY + random.integers(days * DAY, size=rows)
+    click = (random.random(rows) < odds / (1 + odds)).astype(int)
+    return pd.DataFrame({"user": np.char.add("u", user.astype(str)), "item": item, "time": time, "click": click})
+
+
+def write_logs(folder, frames, **flags):
+    """Saves a frame for each of "source", "target", "valid" and "test" that is given."""
+    folder.mkdir(exist_ok=True)
+    for name, rows in frames.items():
+        rows.to_csv(folder / f"{name}.csv", index=False)
+    columns = {"label": "click", "user": "user", "item": "item", "shared": "user,item"}
+    return cctl_tf.Logs(**{name: folder / f"{name}.csv" for name in frames}, **columns | flags)
+
+
+def score(run, rows):
+    rows.to_parquet(run / "given.parquet")
+    cctl_tf.predict(run, run / "given.parquet", run / "scored.parquet")
+    return pd.read_parquet(run / "scored.parquet").score.to_numpy()

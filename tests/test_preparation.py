@@ -147,8 +147,9 @@ CELLS = st.fixed_dictionaries(
 @given(st.lists(CELLS, min_size=6, max_size=12))
 def test_a_request_is_encoded_just_as_its_row_in_a_log_was(tmp_path_factory, rows):
     folder = tmp_path_factory.mktemp("encoded")
-    paths = [write_csv(folder / f"{name}.csv", [r | {"y": n % 2} for n, r in enumerate(rows)]) for name in "stv"]
-    data = prepare(Logs(*paths, label="y", context=",".join(f"{kind}:{kind}" for kind in rows[0])), folder / "data")
+    paths = [write_csv(folder / f"{name}.csv", [r | {"y": n % 2} for n, r in enumerate(rows)]) for name in "st"]
+    valid = write_csv(folder / "v.csv", [rows[0] | {"id": "other", "y": 0}])
+    data = prepare(Logs(*paths, valid, label="y", context=",".join(f"{k}:{k}" for k in rows[0])), folder / "data")
     served = data.encoder("target", serving=True)({name: tf.constant([row[name] for row in rows]) for name in rows[0]})
     for name, values in served.items():
         assert np.isfinite(values).all()

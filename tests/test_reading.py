@@ -11,11 +11,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import in_order, write_csv, write_examples
+import tensorflow as tf
+from helpers import example, in_order, write_csv, write_examples
 
 from cctl_tf import Logs, Reading, UserError, load_settings, prepare
 from cctl_tf.cli import config
 from cctl_tf.data import sql, staging
+from cctl_tf.data.decoding import decode
+from cctl_tf.data.manifest import Field
 from cctl_tf.data.staging import staged_name
 
 USERS = ["007", "7", "12345678901234567890", "Zoë", "#1", "a'b", "2020-01-01"]
@@ -224,7 +227,7 @@ BAD = {
     "number.csv": (swap("0.25", '"1,234"'), "row 2, column 'price': '1,234' is not a plain number"),
     "time.csv": (swap("1700172800", "soon"), "row 3, column 'when': 'soon' is not a time"),
     "doubtful.csv": (text(when=dates("01/%m/%Y")), "column 'when': '01/11/2023' may have the day or the month first"),
-    "one-time.csv": (text(when=lambda _: 5), "every row has the same time"),
+    "one-time.csv": (text(when=lambda _: 1_700_000_000), "every row has the same time"),
     "ragged.csv": (swap("1700172800,0", "1700172800"), "Line: 4 Expected Number of Columns: 6 Found: 5"),
     "cut.csv": (text()[:-14], "Expected Number of Columns"),
     "line-ends.csv": (text().replace("\nZoë", "\r\nZoë", 1), "line ends are of mixed kinds"),
@@ -238,7 +241,6 @@ BAD = {
     "cut.csv.gz": (gzip.compress(text().encode())[:-30], "GZIP"),
     "cut.jsonl": (lines()[:-20], "Malformed JSON"),
     "listed.jsonl": (lines([r | {"user": ["a"]} for r in ROWS]), "row 1, column 'user': .* is a list"),
-    "bar.jsonl": (lines([r | {"tags": ["a|b"]} for r in ROWS]), "choose another --list_separator"),
     "corrupt.parquet": ("PAR1" + text(), "magic bytes"),
     "corrupt.tfrecord": (text(), "cannot be read as tf.Example"),
     "book.xlsx": ("PK", "save it as CSV"),
@@ -294,6 +296,7 @@ def test_the_movielens_gin_file_on_a_local_data_set_of_its_shape(tmp_path, monke
     logs, _ = config.load(None, ["movielens"], [], {"target": "tfds:made_up_ratings"})
     splits = prepare(logs, tmp_path / "data", load_settings().preparation).manifest.splits
     assert {name: split.rows for name, split in splits.items()} == {"target": 40, "source": 41, "valid": 5, "test": 5}
+    assert len(staged(dataclasses.replace(logs, target="tfds:made_up_ratings@train[10%:50%]"), names=["user_id"])) == 20
     with pytest.raises(UserError, match="tfds:no_such_set"):
         prepare(dataclasses.replace(logs, target="tfds:no_such_set"), tmp_path / "other")
 
@@ -303,3 +306,27 @@ def test_a_stated_decimal_mark_settles_separators_of_thousands(mark, expected, t
     rows = [ROWS[1] | {"tags": "x", "price": price} for price in ("1,341", "1.341", "0.125")]
     logs = logs_of(write_csv(tmp_path / "prices.csv", rows), decimal_mark=mark)
     assert [row[0] for row in staged(logs, names=["price"])] == expected
+
+
+def test_a_part_that_holds_the_separator_is_one_tag_in_every_format(tmp_path):
+    rows = [row | {"tags": ["a|b", "c"]} for row in ROWS]
+    save(tmp_path / "a.jsonl", lines(rows))
+    write_csv(tmp_path / "b.csv", rows)
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "c.parquet")
+    assert {tuple(row[0].split("|")) for row in staged(logs_of(tmp_path), names=["tags"])} == {("a\u241fb", "c")}
+
+
+def test_a_folder_adds_a_column_unless_the_file_has_it(tmp_path):
+    (folder := tmp_path / "item=9" / "shop=a%20b").mkdir(parents=True)
+    pq.write_table(pa.Table.from_pylist(ROWS), folder / "a.parquet")
+    save(folder / "b.jsonl", lines())
+    save(folder / "c.csv", text())
+    found = staged(logs_of(tmp_path, context="shop"), names=["item", "shop"])
+    assert [row[:2] for row in found] == [(str(row["item"]), "a b") for row in ROWS] * 3
+
+
+def test_a_float_id_is_spelt_alike_in_files_and_in_requests(tmp_path):
+    rows = [row | {"item": value} for row, value in zip(ROWS, [1234.5678, 0.1, 1e-5, 7.0, 1234567.5], strict=False)]
+    field = Field("item", "id", "item", example_type="float32")
+    served = decode(tf.constant([example(row) for row in rows]), [field], "|")["item"].numpy().astype(str).tolist()
+    assert served == [row[0] for row in staged(logs_of(write_examples(tmp_path / "a.tfrecord", rows)), names=["item"])]

@@ -63,16 +63,18 @@ def _explain(error: Exception) -> str:
 def load(
     method: str | None, gin_files: Sequence[str | os.PathLike[str]], gin_params: Sequence[str], flags: Mapping[str, Any]
 ) -> tuple[Logs, Settings]:
-    """The method's gin file comes first, then `gin_files`, then `gin_params`, then `flags`.
+    """`gin_files` come first, then `gin_params`, then `flags`.
 
-    Files that are of another method, such as a run's config.gin, come before the method's file instead.
+    What files of another method, such as a run's config.gin, say of the method's own settings is left out.
     """
-    filed = parse(gin_files, ())["Settings"].get("method")
-    method = method or parse(gin_files, gin_params)["Settings"].get("method", Settings.method)
+    filed, bound = parse(gin_files, ())["Settings"].get("method"), parse(gin_files, gin_params)
+    method = method or bound["Settings"].get("method", Settings.method)
     if method not in METHODS:
         raise UserError(f"--method cannot be {method!r}; {nearest(str(method), METHODS)}")
-    own = PACKAGED / f"{method}.gin"
-    bound = parse([own, *gin_files] if filed in (None, method) else [*gin_files, own], gin_params)
+    if filed not in (None, method):
+        bound["Transfer"] = parse(gin_files, [*(f"Transfer.{name} = None" for name in METHODS[method]), *gin_params])[
+            "Transfer"
+        ]
 
     def build(cls: Any, **others: Any) -> Any:
         given = {field.name: flags[field.name] for field in dataclasses.fields(cls) if field.name in flags}

@@ -4,22 +4,17 @@ import dataclasses
 from typing import Any
 
 from cctl_tf.data import sql
-from cctl_tf.errors import UserError
 
 MAX_CELL_BYTES = 1_000_000
 # Tidying takes surrounding spaces and the ".0" of a whole number off an id, and spells booleans one way.
 # Patterns and their replacements, for RE2 in SQL and in TensorFlow.
 TIDYING = ((r"^\s*(?:(-?\d+)\.0+|(.*?))\s*$", r"\1\2"), ("^(True|TRUE)$", "true"), ("^(False|FALSE)$", "false"))
-# An epoch time beyond the first figure is not in seconds, and is divided by the second.
-EPOCH_SCALES = ((1e17, 1e9), (1e14, 1e6), (1e11, 1e3))
+# Stands for the list separator inside one part of a list.
+SEPARATOR_IN_PART = "\u241f"
 
 _MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'null', 'none', '\\n', '-')"
 _WRITTEN_LIST = r"""^\[(["'\d].*)?\]$"""
 _INTEGERS = ("tinyint", "smallint", "integer", "bigint", "hugeint")
-_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
-_DAY_FIRST = ("%d/%m/%y", "%d/%m/%Y", "%d.%m.%y", "%d.%m.%Y", "%d-%m-%Y")
-_MONTH_FIRST = ("%m/%d/%y", "%m/%d/%Y", "%m-%d-%Y", "%m %d, %Y")
-_NAMED_MONTH = ("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%d-%b-%y", "%d-%b-%Y")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,18 +127,24 @@ def as_delimited(cell: Cell, separator: str) -> str:
 
 def joined(cell: Cell, separator: str) -> Parsed:
     """Tags or a sequence, as text with separators: the form that the served model takes."""
-    if cell.type == "varchar":  # Warehouses and pandas write a list as ["a", "b"].
-        written = f"array_to_string(TRY_CAST({cell.value} AS VARCHAR[]), {sql.text(separator)})"
-        is_list = f"regexp_matches({cell.value}, {sql.text(_WRITTEN_LIST)})"
-        cell = dataclasses.replace(cell, value=f"coalesce(CASE WHEN {is_list} THEN {written} END, {cell.value})")
-    text, listed, faults = as_delimited(cell, separator), parts(cell, separator), []
-    if cell.element or cell.type == "json":
-        holds = f"list_bool_or(list_transform({listed}, lambda one: contains(one, {sql.text(separator)})))"
-        faults.append((holds, f"has a part that holds {separator!r}; choose another --list_separator"))
+
+    def join(listed: str) -> str:
+        whole = f"list_transform({listed}, lambda one: replace(one, {sql.text(separator)}, '{SEPARATOR_IN_PART}'))"
+        return f"array_to_string({whole}, {sql.text(separator)})"
+
+    text = as_text(cell)
+    if cell.element:
+        text = join(parts(cell, separator))
+    elif cell.type == "json":
+        text = f"CASE json_type({cell.value}) WHEN 'ARRAY' THEN {join(parts(cell, separator))} ELSE {text} END"
+    elif cell.type == "varchar":  # Warehouses and pandas write a list as ["a", "b"].
+        written = join(f"TRY_CAST({text} AS VARCHAR[])")
+        text = f"coalesce(CASE WHEN regexp_matches({text}, {sql.text(_WRITTEN_LIST)}) THEN {written} END, {text})"
     untidy = rf"regexp_matches({text}, '\s|\.0|T(rue|RUE)|F(alse|ALSE)')"
+    listed = f"string_split({text}, {sql.text(separator)})"
     tidied = f"array_to_string(list_transform({listed}, lambda one: {tidy('one')}), {sql.text(separator)})"
     value = f"CASE WHEN {untidy} THEN {tidied} ELSE {text} END"
-    return Parsed(cell, f"coalesce({value}, '')", (*faults, _too_long(text)), f"({value} <> {text})")
+    return Parsed(cell, f"coalesce({value}, '')", (_too_long(text),), f"({value} <> {text})")
 
 
 def number(cell: Cell, decimal_mark: str = "") -> Parsed:
@@ -194,40 +195,3 @@ def label(cell: Cell, threshold: float | None) -> Parsed:
 def weight(cell: Cell, decimal_mark: str) -> Parsed:
     value = number(cell, decimal_mark).value
     return Parsed(cell, value, ((f"NOT coalesce({value} BETWEEN 0 AND 1e30, false)", "is not a weight of 0 or more"),))
-
-
-def time(cell: Cell, time_format: str, db: sql.Database, rows: str, file: str) -> Parsed:
-    """Epoch seconds, by the one spelling that reads all of the `rows`. Times with no zone are UTC."""
-    text = f"trim({as_text(cell)})"
-
-    def spelt(*days: str) -> str:
-        formats = ", ".join(sql.text(day + clock) for day in days for clock in _CLOCKS)
-        return f"epoch(try_strptime({text}, [{formats}]))"
-
-    def unread(value: str, sample: str = "") -> int:
-        return int(db.row(f"SELECT count({text}) - count({value}) FROM (SELECT * {rows} {sample})")[0])
-
-    if cell.type.startswith(("timestamp", "date")):
-        value = f"epoch({cell.value})"
-    elif time_format:
-        value = f"epoch(try_strptime({text}, {sql.text(time_format)}))"
-    else:
-        count = f"TRY_CAST({cell.value if cell.is_number else text} AS DOUBLE)"
-        scales = " ".join(f"WHEN abs({count}) > {least} THEN {scale}" for least, scale in EPOCH_SCALES)
-        compact = rf"CASE WHEN regexp_full_match({text}, '(19|20)\d{{6}}') THEN {spelt('%Y%m%d')} END"
-        iso = rf"CASE WHEN regexp_matches({text}, '^\d{{4}}') THEN epoch(TRY_CAST({text} AS TIMESTAMPTZ)) END"
-        day_first, month_first = spelt(*_DAY_FIRST), spelt(*_MONTH_FIRST)
-        spellings = [compact, f"{count} / CASE {scales} ELSE 1 END", iso, spelt(*_NAMED_MONTH), day_first, month_first]
-        value = min(spellings, key=lambda spelling: unread(spelling, "LIMIT 200"))
-        if value == compact and unread(compact):
-            value = spellings[1]
-        elif value in (day_first, month_first):
-            value = min(day_first, month_first, key=unread)
-            doubtful = db.run(f"SELECT {text} {rows} WHERE {day_first} <> {month_first} LIMIT 1")
-            if doubtful and unread(day_first) == unread(month_first):
-                raise UserError(
-                    f"{file}, column {cell.name!r}: {doubtful[0][0]!r} may have the day or the month first; "
-                    "give --time_format, such as %d/%m/%Y"
-                )
-    reason = "is not a time like the column's others; --time_format can state their spelling"
-    return Parsed(cell, value, ((f"NOT coalesce(abs({value}) < 1e11, false)", reason),))

@@ -1,13 +1,15 @@
 """Going on from an earlier run's data: whether today's logs may, and what becomes of the rows that it held out."""
 
-import dataclasses
+from typing import Any
+
+import numpy as np
 
 from cctl_tf import files
-from cctl_tf.data import origin, sql
-from cctl_tf.data.manifest import Field, Manifest, domain_of
+from cctl_tf.data import origin, sketch, sql
+from cctl_tf.data.manifest import Manifest, domain_of
 from cctl_tf.data.prepared import Prepared
-from cctl_tf.data.splits import Splits
 from cctl_tf.data.staging import Staged, specs
+from cctl_tf.data.vocabularies import vocabulary_key
 from cctl_tf.errors import UserError
 from cctl_tf.schema import DOMAINS, SOURCE, TARGET
 from cctl_tf.settings import Logs
@@ -17,40 +19,48 @@ _LATE_SHARE = 0.1  # Of a log, what may have arrived late and so be older than r
 _SAMPLE_ROWS = 100_000
 
 
-def check_same_columns(today: Manifest, earlier: Manifest) -> None:
-    def outline(fields: list[Field]) -> set[tuple[object, ...]]:
-        return {(f.name, f.kind, f.token, f.vocabulary, f.served, f.width if f.is_number else 0) for f in fields}
-
+def check_same_columns(staged: Staged, logs: Logs, described: dict[str, Any], earlier: Manifest) -> None:
     for domain in DOMAINS:
-        if differing := outline(today.fields[domain]) ^ outline(earlier.fields[domain]):
-            name = str(min(differing)[0]).strip()
+        before = {(f.name, f.kind, f.token, f.served, f.vocabulary) for f in earlier.logged(domain)}
+        now = {(c.name, c.kind, c.token, c.served, vocabulary_key(logs, domain, c)) for c in staged.columns[domain]}
+        resized = [
+            (f.name,) for f in earlier.logged(domain) if staged.lengths.get((domain, f.name), f.width) != f.width
+        ]
+        if differing := sorted(before ^ now) or resized:
+            name = differing[0][0]
             raise UserError(f"a warm start needs the earlier run's columns, in order; the {domain}'s {name!r} differs")
-    if changed := origin.difference(earlier.origin["identity"], {key: today.origin["identity"][key] for key in _KEPT}):
+    if bool(logs.time) != earlier.timed:
+        raise UserError("a warm start needs --time if the earlier run had it, and only then")
+    if changed := origin.difference(earlier.origin["identity"], {key: described["identity"][key] for key in _KEPT}):
         raise UserError(f"a warm start must read logs as the earlier run did, but {changed}")
 
 
-def check_new_rows(db: sql.Database, staged: Staged, logs: Logs, today: Manifest, earlier: Prepared) -> None:
+def check_new_rows(db: sql.Database, staged: Staged, logs: Logs, earlier: Prepared) -> None:
     """Rows that were learnt would count twice in the statistics, and would flatter the figures if held out now."""
-    before, now = earlier.manifest.origin, today.origin["identity"]
-    learnt = [role for role in ("valid", "test") if before.get("refitted")] + list(DOMAINS)
-    timed = today.timed and earlier.manifest.timed
-    digests = {before["identity"][f"Logs.{role}"] for role in learnt} - {""}
-    for role, spec in specs(logs).items():
-        reason = "these same files" if now[f"Logs.{role}"] in digests else ""
-        if not reason and role in learnt and timed and earlier.manifest.splits[domain_of(role)].rows:
-            newest = float(earlier.sample(domain_of(role), _SAMPLE_ROWS)["time"].max())
-            share = db.row(f"SELECT avg((time < {newest!r}::DOUBLE)::INT) FROM ({staged.rows[role]})")[0]
+    before = earlier.manifest
+    for role, query in staged.rows.items():
+        reason, domain = "", domain_of(role)
+        if logs.time and before.timed and before.splits[domain].rows and (role in DOMAINS or before.refitted):
+            # Not the very newest, which may have had a wrong clock.
+            newest = float(np.quantile(earlier.sample(domain, _SAMPLE_ROWS)["time"], 0.98, method="lower"))
+            share = db.row(f"SELECT avg((time < {newest!r}::DOUBLE)::INT) FROM ({query})")[0] or 0
             reason = f"rows that are newer than {share:.0%} of these" if share > _LATE_SHARE else ""
+        if not reason and domain == TARGET:
+            batches = db.batches(query, _SAMPLE_ROWS)
+            found = [sketch.fingerprints(rows, before.inputs(TARGET), before.timed) for rows in batches]
+            share = sketch.Sketch(**before.trained_on).share_seen(np.concatenate(found))
+            reason = f"about {share:.0%} of these rows" if share > _LATE_SHARE else ""
         if reason:
             raise UserError(
-                f"{spec}: the earlier run has already learnt {reason}. A warm start takes newer logs alone; "
-                "to train on all of them, leave out --warm_start"
+                f"{specs(logs)[role]}: the earlier run has already learnt {reason}, from other files. "
+                "A warm start takes newer rows alone; to train on all of them, leave out --warm_start"
             )
 
 
 def copy_held_out(db: sql.Database, data: Prepared, split: str) -> str:
     files.gfile.copy(data.held_out_path(split), copy := db.scratch("rows.parquet"))
-    return f"SELECT * FROM read_parquet({sql.path(copy)}, hive_partitioning = false)"
+    query = f"SELECT * FROM read_parquet({sql.path(copy)}, hive_partitioning = false)"
+    return query if "detail" in db.types(query) else f"SELECT *, NULL::UBIGINT AS detail FROM ({query})"
 
 
 def held_out(db: sql.Database, data: Prepared) -> dict[str, str]:
@@ -59,28 +69,8 @@ def held_out(db: sql.Database, data: Prepared) -> dict[str, str]:
     return {TARGET: " UNION ALL ".join(target), SOURCE: copy_held_out(db, data, SOURCE)}
 
 
-def add_held_out(db: sql.Database, splits: Splits, staged: Staged, today: Manifest, earlier: Prepared) -> Splits:
-    """Adds the earlier held-out rows to the training rows.
-
-    Those that today's logs give again count once, as today's. Source rows that would leak wait for the next run.
-    """
-    digests = {earlier.manifest.origin["identity"][f"Logs.{role}"] for role in ("valid", "test")}
-    files_of = {role: f"Logs.{role if role in staged.rows else TARGET}" for role in splits.rows if role != SOURCE}
-    # Without times, a row is known to be the same only if its file is.
-    roles = [role for role, name in files_of.items() if today.timed or today.origin["identity"][name] in digests]
-    todays = {SOURCE: [splits.rows[SOURCE], splits.withheld] * today.timed, TARGET: [splits.rows[r] for r in roles]}
-    rows = held_out(db, earlier)
-    for domain in DOMAINS:
-        if given := " UNION ALL ".join(f"SELECT hash(key, time) FROM ({query})" for query in todays[domain]):
-            if count := db.row(f"SELECT count(*) FROM ({rows[domain]}) WHERE hash(key, time) IN ({given})")[0]:
-                staged.notes.append(
-                    f"{count:,} {domain} rows that the earlier run held out are given again, and count once."
-                )
-            rows[domain] = f"FROM ({rows[domain]}) WHERE hash(key, time) NOT IN ({given})"
-    withheld, rows[SOURCE] = (f"FROM ({rows[SOURCE]}) WHERE {side} ({splits.leaks})" for side in ("", "NOT"))
-    if count := db.row(f"SELECT count(*) FROM ({withheld})")[0]:
-        staged.notes.append(f"{count:,} source rows that the earlier run kept out are kept out once more.")
-    added = {domain: f"({rows[domain]}) UNION ALL BY NAME ({splits.rows[domain]})" for domain in DOMAINS}
-    return dataclasses.replace(
-        splits, rows=splits.rows | added, withheld=f"({withheld}) UNION ALL BY NAME ({splits.withheld})"
-    )
+def carried_rows(db: sql.Database, staged: Staged, earlier: Prepared) -> dict[str, str]:
+    """The rows that the earlier run has yet to learn, less their keys, which another DuckDB may have made."""
+    if earlier.manifest.refitted:
+        return {domain: f"{staged.rows[domain]} LIMIT 0" for domain in DOMAINS}
+    return {domain: f"SELECT * EXCLUDE (key) FROM ({query})" for domain, query in held_out(db, earlier).items()}

@@ -1,9 +1,11 @@
 """Serialized tf.Example to raw columns, in the graph: for streams and for the `examples` signature."""
 
+import re
 from collections.abc import Mapping
 
 import tensorflow as tf
 
+from cctl_tf.data.cells import SEPARATOR_IN_PART
 from cctl_tf.data.manifest import Field
 
 
@@ -13,8 +15,13 @@ def _ragged(dtype: str) -> tf.io.RaggedFeature:
 
 def _as_text(values: tf.Tensor) -> tf.Tensor:
     if values.dtype == tf.float32:
-        whole = tf.strings.as_string(tf.cast(values, tf.int64))
-        return tf.where(values == tf.round(values), whole, tf.strings.as_string(values, shortest=True))
+        # The fewest digits that give the number back, which is how it is spelt when read from a file.
+        text = tf.strings.as_string(values, precision=9, shortest=True)
+        for digits in (8, 7, 6):
+            shorter = tf.strings.as_string(values, precision=digits, shortest=True)
+            text = tf.where(tf.strings.to_number(shorter) == values, shorter, text)
+        text = tf.where(values == tf.round(values), tf.strings.as_string(tf.cast(values, tf.int64)), text)
+        return tf.where(tf.math.is_nan(values), "", text)
     return values if values.dtype == tf.string else tf.strings.as_string(values)
 
 
@@ -42,9 +49,13 @@ def decode(
             rows = tf.raw_ops.RaggedTensorToSparse(
                 rt_nested_splits=[feature.row_splits], rt_dense_values=feature.values
             )
-            raw[field.name] = tf.strings.unsorted_segment_join(
-                _as_text(feature.values), rows.sparse_indices[:, 0], tf.size(serialized), separator
-            )
+            parts, owners = _as_text(feature.values), rows.sparse_indices[:, 0]
+            if field.is_list and field.example_type == "string":  # One value alone may be a list that is joined.
+                several = tf.gather(feature.row_lengths(), owners) > 1
+                parts = tf.where(
+                    several, tf.strings.regex_replace(parts, re.escape(separator), SEPARATOR_IN_PART), parts
+                )
+            raw[field.name] = tf.strings.unsorted_segment_join(parts, owners, tf.size(serialized), separator)
     return raw
 
 

@@ -1,7 +1,12 @@
 """TFRecords of ordinary tf.Example, and TensorFlow Datasets, which are stored as such."""
 
+import atexit
 import contextlib
+import functools
 import io
+import os
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
@@ -75,6 +80,20 @@ def dataset_files(spec: str) -> list[str]:
             if not builder.is_prepared():
                 with contextlib.redirect_stdout(io.StringIO()):
                     builder.download_and_prepare(file_format="tfrecord")
-        return [str(file) for file in builder.info.splits[split or "train"].filepaths]
+        return [
+            _cut(part.filename, part.skip, part.take) if not part.takes_all else part.filename
+            for part in builder.info.splits[split or "train"].file_instructions
+        ]
     except Exception as error:  # A data set's own code may raise anything.
         raise UserError(f"tfds:{spec}: {str(error).strip().splitlines()[0][:300]}") from error
+
+
+@functools.cache
+def _cut(file: str, skip: int, take: int) -> str:
+    """A copy of some of a file's records, which lasts as long as the process."""
+    folder = tempfile.mkdtemp(prefix="cctl-tf-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    with tf.io.TFRecordWriter(path := os.path.join(folder, os.path.basename(file))) as writer:
+        for record in records([file], file).skip(skip).take(take).as_numpy_iterator():
+            writer.write(record)
+    return path

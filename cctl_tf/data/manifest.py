@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from cctl_tf.schema import LIST_KINDS, NUMBER_KINDS, SCALAR_KINDS, SOURCE, TARGET
 
-FORMAT: Final = 1
+FORMAT: Final = 2
 
 # Fields derived from times. A declared name is stripped of spaces, so it cannot be one of these.
 HISTORY: Final = " history"
@@ -94,6 +94,8 @@ class Manifest:
         tidy_ids: Whether the logs spelt ids as " 7" or "7.0", so that requests may too.
         streams: With --stream, each domain's files.
         source_cut: The time from which source rows are left out.
+        time_folds: Whether the records' positions follow time.
+        trained_on: A `sketch.Sketch` of the target's training rows, those of earlier runs included.
     """
 
     origin: dict[str, Any]
@@ -105,6 +107,8 @@ class Manifest:
     splits: dict[str, Split] = dataclasses.field(default_factory=dict)
     streams: dict[str, Any] = dataclasses.field(default_factory=dict)
     source_cut: float | None = None
+    time_folds: bool = True
+    trained_on: dict[str, Any] = dataclasses.field(default_factory=dict)
     summary: dict[str, Any] = dataclasses.field(default_factory=dict)
     format: int = FORMAT
 
@@ -125,6 +129,10 @@ class Manifest:
     @property
     def timed(self) -> bool:
         return self.source_cut is not None
+
+    @property
+    def refitted(self) -> bool:
+        return bool(self.origin.get("refitted"))
 
     def field(self, domain: str, name: str | None) -> Field | None:
         return next((field for field in self.fields[domain] if field.name == name), None)

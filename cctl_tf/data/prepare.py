@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cctl_tf import files
-from cctl_tf.data import continuing, origin, records, splits, sql, staging, streaming, summary, vocabularies
+from cctl_tf.data import continuing, origin, records, sketch, splits, sql, staging, streaming, summary, vocabularies
 from cctl_tf.data.encoding import PADDING, Encoder, fingerprint, history_domain, raw_tensors
 from cctl_tf.data.histories import Clicks
 from cctl_tf.data.manifest import HISTORY, Manifest, domain_of
@@ -50,22 +50,29 @@ def prepare(
         raise UserError(f"{folder} is not an empty folder. Choose another --output_dir")
 
     with sql.Database() as db, files.replacing(folder) as partial:
-        staged = staging.stage(db, logs)
-        split = splits.split(db, staged, logs)
-        fields = vocabularies.build_fields(db, staged, split.rows, logs, preparation)
+        earlier_source = [field.name for field in earlier.manifest.logged(SOURCE)] if earlier else None
+        new_files = origin.new_files(described)
+        staged = staging.stage(db, logs, new_files, earlier_source)
+        if skipped := sum(map(len, described["files"].values())) - sum(map(len, new_files.values())):
+            staged.notes.append(f"{skipped:,} of the files were learnt by an earlier run, and were skipped.")
+        if earlier:
+            continuing.check_same_columns(staged, logs, described, earlier.manifest)
+            continuing.check_new_rows(db, staged, logs, earlier)
+        split = splits.split(db, staged, logs, continuing.carried_rows(db, staged, earlier) if earlier else None)
+        fields = (
+            earlier.manifest.fields if earlier else vocabularies.build_fields(db, staged, split.rows, logs, preparation)
+        )
         tidy = any(db.run(f"SELECT 1 FROM ({query}) WHERE untidy LIMIT 1") for query in staged.rows.values())
         ids = vocabularies.id_names(staged)
         manifest = Manifest(described, fields, ids, {}, logs.list_separator, tidy, source_cut=split.source_cut)
         if logs.stream:
-            specs = staging.specs(logs)
-            manifest.streams.update({d: streaming.describe(specs[d], logs, d, fields[d]) for d in DOMAINS})
+            manifest.streams.update(
+                {d: streaming.describe(new_files[d], logs, d, fields[d]) for d in DOMAINS if new_files.get(d)}
+            )
         if earlier:
-            continuing.check_same_columns(manifest, earlier.manifest)
-            continuing.check_new_rows(db, staged, logs, manifest, earlier)
-            manifest = dataclasses.replace(manifest, fields=earlier.manifest.fields)
-            manifest = dataclasses.replace(manifest, tidy_ids=tidy or earlier.manifest.tidy_ids)
-            if not earlier.manifest.origin.get("refitted"):
-                split = continuing.add_held_out(db, split, staged, manifest, earlier)
+            manifest = dataclasses.replace(
+                manifest, tidy_ids=tidy or earlier.manifest.tidy_ids, format=earlier.manifest.format
+            )
         held_out = {name: query for name, query in split.rows.items() if name not in DOMAINS} | {SOURCE: split.withheld}
         _Writer(db, Prepared(partial, manifest), preparation, earlier).write(split.rows, held_out, staged.notes)
     return Prepared(folder)
@@ -107,7 +114,11 @@ class _Writer:
         for name, query in held_out.items():
             self.db.save(query, os.path.abspath(data.held_out_path(name)))
         described = manifest.summary or summary.summarise(self.db, data, rows, notes)
-        files.write_json(data.path(MANIFEST), dataclasses.asdict(manifest) | {"summary": described})
+        trained_on = sketch.Sketch(**self.earlier.manifest.trained_on) if self.earlier else sketch.Sketch()
+        for batch in self.db.batches(rows[TARGET], 2**18):
+            trained_on = trained_on.add(sketch.fingerprints(batch, manifest.inputs(TARGET), manifest.timed))
+        added = {"summary": described, "trained_on": dataclasses.asdict(trained_on), "time_folds": knots is not None}
+        files.write_json(data.path(MANIFEST), dataclasses.asdict(manifest) | added)
 
     def _write_vocabularies(self, rows: Mapping[str, str]) -> None:
         manifest, earlier = self.data.manifest, self.earlier
@@ -171,7 +182,7 @@ class _Writer:
         manifest, domain, training = self.data.manifest, domain_of(split), split in DOMAINS
         fields = [f for f in manifest.fields[domain] if not f.derived and (f.served or training)]
         user = manifest.id_field(domain, "user")
-        size = max(_CHUNK_CELLS // sum(manifest.widths(domain).values()), 1024)
+        size = max(_CHUNK_CELLS // (1 + sum(manifest.widths(domain).values())), 1024)
 
         def encode(rows: pa.RecordBatch) -> records.Batch:
             raw, key, time = raw_tensors(rows, fields), rows["key"].to_numpy(), rows["time"].to_numpy(False)

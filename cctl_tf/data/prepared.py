@@ -83,7 +83,7 @@ class Prepared:
     def shards(self, split: str) -> Iterator[Batch]:
         """All rows once, as arrays. Each shard is an even sample of the split."""
         widths = self.manifest.widths(domain_of(split))
-        for shard in np.flatnonzero(self.manifest.splits[split].shards).tolist():
+        for shard in np.flatnonzero(self.manifest.splits[split].shards).tolist() or [0]:
             with self._blaming(split):
                 batch = records.read_shard(records.shard_path(self.path(split), shard), widths)
             yield {name: column.numpy() for name, column in batch.items()}
@@ -114,12 +114,12 @@ class Prepared:
 
     def training_rows(self, domain: str) -> int:
         streams = self.manifest.streams
-        return int(streams[domain]["rows"]) if streams else self.manifest.splits[domain].rows
+        return int(streams[domain]["rows"]) if domain in streams else self.manifest.splits[domain].rows
 
     def rounds(self, domain: str, steps: int, batch: int, seed: int, rounds: range) -> Iterator[Batch]:
         """Shuffled training rows for each of the `rounds`, as tensors of shape [steps, batch, ...]."""
         size, widths = steps * batch, self.manifest.widths(domain)
-        if self.manifest.streams:
+        if domain in self.manifest.streams:
             chunks = streaming.shuffled(self.manifest, domain, self.encoder(domain), seed, rounds.start * size)
         else:
             split = self.manifest.splits[domain]

@@ -8,12 +8,13 @@ import lzma
 import os
 import re
 import shutil
+import urllib.parse
 from collections.abc import Callable, Collection
 from typing import Any
 
 from cctl_tf import files
 from cctl_tf.data import examples, sql
-from cctl_tf.errors import UserError
+from cctl_tf.errors import NoRows, UserError
 from cctl_tf.schema import fold_name, parse_names
 from cctl_tf.settings import Reading
 
@@ -49,12 +50,13 @@ def expand(spec: str) -> list[str]:
     if spec.startswith("tfds:"):
         return examples.dataset_files(spec.removeprefix("tfds:"))
     found = []
+    files.check_scheme(spec)
     for part in [spec] if files.gfile.exists(spec) else spec.split(","):
-        part = os.path.expanduser(part)
+        files.check_scheme(part := os.path.expanduser(part))
         match = files.gfile.glob if files.is_remote(part) else lambda pattern: glob.glob(pattern, recursive=True)
         hits = [part] if files.gfile.exists(part) else filter(_is_data, sorted(match(part)))
         if not (matches := [file for hit in hits for file in _walk(hit)]):
-            raise UserError(f"{part}: no such file")
+            raise NoRows(f"{part}: no such file")
         found += matches
     return list({os.path.realpath(path): path for path in found}.values())
 
@@ -81,7 +83,7 @@ def open_file(db: sql.Database, path: str, reading: Reading, wanted: Collection[
     if kind == "refused":
         raise UserError(f"{path}: this format is not read; save it as CSV, JSON Lines, Parquet or TFRecord")
     if not files.gfile.stat(path).length:
-        raise UserError(f"{path}: the file is empty")
+        raise NoRows(f"{path}: the file is empty")
     with sql.blaming(path):
         if kind == "tfrecord":
             return _examples(db, path, limit)
@@ -94,12 +96,24 @@ def open_file(db: sql.Database, path: str, reading: Reading, wanted: Collection[
             except (EOFError, lzma.LZMAError) as error:
                 raise UserError(f"{path}: {error}") from error
         if kind == "parquet":
-            query = f"FROM read_parquet({sql.path(local)}, hive_types_autocast = false)"
+            query = f"FROM read_parquet({sql.path(local)}, hive_partitioning = false)"
         elif kind == "json":
             query = _json(db, path, local)
         else:
             query = _delimited(db, path, local, reading, wanted)
+        query = _with_partitions(db, query, path)
         return File(path, query, db.types(query))
+
+
+def _with_partitions(db: sql.Database, query: str, path: str) -> str:
+    """Adds a column for each key=value folder in the path, unless the file has a column of that name."""
+    own, added = set(map(fold_name, db.types(query))), {}
+    for folder in re.split(r"[/\\]", path if files.is_remote(path) else os.path.abspath(path))[:-1]:
+        key, equals, value = map(urllib.parse.unquote, folder.partition("="))
+        if key and equals and fold_name(key) not in own:
+            cell = "NULL::VARCHAR" if value in ("__HIVE_DEFAULT_PARTITION__", "NULL") else sql.text(value)
+            added[fold_name(key)] = f"{cell} AS {sql.name(key)}"
+    return f"SELECT *, {', '.join(added.values())} FROM ({query})" if added else query
 
 
 def _examples(db: sql.Database, path: str, limit: int | None) -> File:
@@ -119,7 +133,7 @@ def _json(db: sql.Database, path: str, local: str) -> str:
     if not keys:
         raise UserError(f"{path}: the file holds no JSON objects")
     columns = ", ".join(f"{sql.text(key)}: 'JSON'" for (key,) in keys)
-    return f"FROM read_json({sql.path(local)}, columns = {{{columns}}}, format = 'auto', records = true)"
+    return f"FROM read_json({sql.path(local)}, columns = {{{columns}}}, records = true, hive_partitioning = false)"
 
 
 def _delimited(db: sql.Database, path: str, local: str, reading: Reading, wanted: Collection[str]) -> str:
@@ -148,7 +162,7 @@ def _delimited(db: sql.Database, path: str, local: str, reading: Reading, wanted
     unsplit = read(["line"], "delim = '\x1e', quote = '', escape = '', header = false, strict_mode = false")
     lines = [(line or "")[:100_000] for (line,) in db.run(f"{unsplit} LIMIT {_HEADER_WITHIN}")]
     if not any(line.strip() for line in lines):
-        raise UserError(f"{path}: the file is empty")
+        raise NoRows(f"{path}: the file is empty")
     if reading.column_names:
         delimiter, names, skip = split(next(filter(None, lines)))[0], parse_names(reading.column_names), 0
     else:

@@ -28,6 +28,7 @@ COLUMNS = {
     "row": "<i8",  # Its place in the split before shuffling.
 }
 TRAINING_COLUMNS = ("ids", "numbers", "label", "weight", "position")
+NO_USER = 0x9AE16A3B2F90404F % (2**63 - 1) % 2**31  # The `user` of a blank id.
 _SHARD_ROWS = 2**17
 _MAX_SHARDS = 256  # All are open at once while writing.
 
@@ -69,7 +70,9 @@ def write(prefix: str, batches: Iterator[Batch], rows: int) -> Split:
 
 
 def read_shard(path: str | tf.Tensor, widths: Mapping[str, int], names: Sequence[str] = tuple(COLUMNS)) -> Batch:
-    blocks = tf.data.TFRecordDataset(path, buffer_size=2**20).batch(2**20).get_single_element()
+    blocks = (
+        tf.data.TFRecordDataset(path, buffer_size=2**20).batch(2**20).reduce(tf.zeros([0], tf.string), lambda _, b: b)
+    )
     parsed = tf.io.parse_example(blocks, {name: tf.io.FixedLenFeature([], tf.string) for name in names})
     flat = {
         name: tf.io.decode_raw(tf.strings.reduce_join(parsed[name]), tf.as_dtype(np.dtype(COLUMNS[name])))

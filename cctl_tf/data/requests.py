@@ -9,7 +9,7 @@ from cctl_tf.data import sql, tables
 from cctl_tf.data.cells import Parsed
 from cctl_tf.data.manifest import Field
 from cctl_tf.data.staging import staged_name
-from cctl_tf.errors import Say
+from cctl_tf.errors import Note, Say
 from cctl_tf.settings import Logs
 
 _BATCH_ROWS = 16384
@@ -24,7 +24,7 @@ class Request:
     logs: Logs
     renames: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def open(self, db: sql.Database, spec: str, say: Say | None) -> list[tables.Table]:
+    def open(self, db: sql.Database, spec: str, say: Say) -> list[tables.Table]:
         reading, wanted = self.logs.reading, tables.wanted_names(self.logs, (field.name for field in self.fields))
         joins = tables.load_joins(db, reading, self.ids, wanted)
         opened = [tables.Table(db, file, joins, self.renames) for file in tables.open_all(db, spec, reading, wanted)]
@@ -32,8 +32,8 @@ class Request:
             for field in self.fields:
                 table.need(field.name, " (the model reads it; a table to join must be given again)")
             with sql.blaming(table.file.path):
-                if say and (notes := table.unmatched()):
-                    say("\n".join(f"Note: {note}" for note in notes))
+                for note in table.unmatched():
+                    say(Note(note))
         return opened
 
     def batches(

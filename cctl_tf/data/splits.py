@@ -1,4 +1,4 @@
-"""Which rows train and which are held out, so that no held-out label reaches the model by way of the source."""
+"""Which rows train and which are held out, so that no held-out event reaches the model from any file."""
 
 import dataclasses
 import os
@@ -6,41 +6,31 @@ import os
 import numpy as np
 
 from cctl_tf import files
-from cctl_tf.data import readers, sql
-from cctl_tf.data.staging import Staged, even_sample, specs, staged_name
+from cctl_tf.data import readers, sampling, sql, times
+from cctl_tf.data.events import Identity
+from cctl_tf.data.staging import Staged, even_sample, specs
 from cctl_tf.errors import UserError
-from cctl_tf.schema import SOURCE, TARGET, Schema
+from cctl_tf.schema import SOURCE, TARGET
 from cctl_tf.settings import Logs
 
 MIN_ROWS = 20
+HELD_OUT = ("valid", "test")
 _SAMPLE_ROWS = 2_000_000
 
 
 @dataclasses.dataclass
 class Splits:
-    """Queries of staged rows with a `key`, which is the same for the repeats of a user-item pair.
+    """Queries of staged rows, with the `key` of `events.Identity`.
 
     Attributes:
         rows: For "source", "target" (its training rows), "valid" and, if there are any, "test".
         withheld: The source rows that were kept out of training.
-        leaks: The condition that kept them out.
         source_cut: The time at which validation starts.
     """
 
     rows: dict[str, str]
     withheld: str
-    leaks: str
     source_cut: float | None = None
-
-
-def keyed(query: str, staged: Staged, domain: str) -> str:
-    schema = Schema(tuple(staged.columns[domain]))
-    user, item = schema.id_of("user"), schema.id_of("item")
-    key = "place"
-    if user and item:
-        pair = staged_name(user.name), staged_name(item.name)
-        key = f"CASE WHEN {pair[0]} = '' OR {pair[1]} = '' THEN place ELSE hash({pair[0]} || chr(31) || {pair[1]}) END"
-    return f"SELECT *, hash({key}) AS key FROM ({query})"
 
 
 def sample_times(db: sql.Database, query: str) -> np.ndarray:
@@ -48,72 +38,114 @@ def sample_times(db: sql.Database, query: str) -> np.ndarray:
     return np.sort(db.table(f"SELECT time FROM ({even_sample(db, query, _SAMPLE_ROWS)})")["time"].to_numpy())
 
 
-def split(db: sql.Database, staged: Staged, logs: Logs) -> Splits:
-    for role in ("valid", "test"):
+def split(db: sql.Database, staged: Staged, logs: Logs, carried: dict[str, str] | None = None) -> Splits:
+    """Splits the staged rows.
+
+    Args:
+        carried: For each domain, a query of staged rows that an earlier run held out. They now train.
+    """
+    _check(db, staged, logs, both_classes=not carried)
+    everything = " UNION ALL ".join(f"({query})" for role, query in staged.rows.items() if role != SOURCE)
+    identity = Identity.of(db, staged.columns[TARGET], everything, TARGET)
+    rows = {role: identity.keyed(query) for role, query in staged.rows.items() if role != SOURCE}
+    if "valid" not in rows:
+        rows |= _cut(db, rows[TARGET], logs)
+    rows |= sampling.align(db, rows, logs, staged.notes)
+    held_out = " UNION ALL ".join(f"({rows[role]})" for role in HELD_OUT if role in rows)
+    cut = _start(sample_times(db, held_out)) if logs.time else None
+
+    event = identity.event(staged.precision[TARGET])
+    if carried:
+        rows[TARGET] = _add(db, rows[TARGET], identity.keyed(carried[TARGET]), event, TARGET, staged.notes)
+    if logs.valid or logs.test or carried:
+        rows[TARGET] = _without_repeats(db, rows[TARGET], held_out, event, logs, staged.notes)
+    if logs.time and (count := db.count(f"FROM ({rows[TARGET]}) WHERE time > {cut!r}::DOUBLE")):
+        staged.notes.append(f"{count:,} target training rows are later than the first held-out row.")
+
+    # A source row is compared on the columns that both domains have. One alone would match unrelated rows.
+    common = [column for column in staged.columns[TARGET] if column in staged.columns[SOURCE] and column.served]
+    comparable = len(common) > 1 or common == staged.columns[TARGET]
+    if common != staged.columns[TARGET]:
+        compared = common if comparable else staged.columns[SOURCE]
+        identity = Identity.of(db, compared, everything if comparable else f"{staged.rows[SOURCE]} LIMIT 0", SOURCE)
+    source, event = identity.keyed(staged.rows[SOURCE]), identity.event(max(staged.precision.values()))
+    if carried:
+        source = _add(db, source, identity.keyed(carried[SOURCE]), event, SOURCE, staged.notes)
+    leaks = ["false" if cut is None else f"time >= {cut!r}::DOUBLE"]
+    if comparable:
+        early = "true" if cut is None else f"time < {cut!r}::DOUBLE"
+        events = f"SELECT {event} FROM ({identity.keyed(f'SELECT * EXCLUDE (key) FROM ({held_out}) WHERE {early}')})"
+        leaks += [f"{event} IN ({events})"] if db.run(f"{events} LIMIT 1") else []
+    withheld, rows[SOURCE] = (f"FROM ({source}) WHERE {side} ({' OR '.join(leaks)})" for side in ("", "NOT"))
+    if count := db.count(withheld):
+        why = "are not earlier than the held-out rows" if logs.time else "repeat a held-out row of the target"
+        if not carried and not db.run(f"SELECT 1 FROM ({rows[SOURCE]}) LIMIT 1"):
+            raise UserError(f"{specs(logs)[SOURCE]}: no source row is left, because all {count:,} {why}")
+        staged.notes.append(f"{count:,} source rows {why}, and were kept out of training.")
+    return Splits(rows, withheld, cut)
+
+
+def _check(db: sql.Database, staged: Staged, logs: Logs, both_classes: bool) -> None:
+    for role in HELD_OUT:
         for path in sorted(_paths(getattr(logs, role)) & _paths(logs.target)):
             raise UserError(f"{path} is in both --target and --{role}, so held-out rows would be trained on")
-    rows = {role: keyed(query, staged, SOURCE if role == SOURCE else TARGET) for role, query in staged.rows.items()}
-    for role in (TARGET, SOURCE):
-        low, high = db.row(f"SELECT min(label), max(label) FROM ({rows[role]})")
-        if low == high and not logs.stream:
+    for role in (TARGET, SOURCE) if both_classes and not logs.stream else ():
+        low, high = db.row(f"SELECT min(label), max(label) FROM ({staged.rows[role]})")
+        if low is not None and low == high:
             raise UserError(
                 f"{specs(logs)[role]}, column {logs.label!r}: every {role} label is {int(low)}; both classes are needed"
             )
-    if "valid" not in rows:
-        rows |= _cut(db, rows[TARGET], logs)
-    held_out = " UNION ALL ".join(f"SELECT key, time FROM ({rows[role]})" for role in ("valid", "test") if role in rows)
-
-    cut, leaks = None, "false"
-    if logs.time:
-        cut = db.row(f"SELECT min(time) FROM ({held_out})")[0]
-        leaks = f"time >= {cut!r}::DOUBLE"
-    elif _may_repeat_target(staged, logs):
-        leaks = f"key IN (SELECT key FROM ({held_out}))"
-    withheld = f"FROM ({rows[SOURCE]}) WHERE {leaks}"
-    rows[SOURCE] = f"FROM ({rows[SOURCE]}) WHERE NOT ({leaks})"
-    if count := db.row(f"SELECT count(*) FROM ({withheld})")[0]:
-        why = "are not earlier than the held-out rows" if logs.time else "repeat a held-out row of the target"
-        if not db.run(f"SELECT 1 FROM ({rows[SOURCE]}) LIMIT 1"):
-            raise UserError(f"{specs(logs)[SOURCE]}: no source row is left, because all {count:,} {why}")
-        staged.notes.append(f"{count:,} source rows {why}, and were kept out of training.")
-    if logs.time and (count := db.row(f"SELECT count(*) FROM ({rows[TARGET]}) WHERE time > {cut!r}::DOUBLE")[0]):
-        staged.notes.append(f"{count:,} target training rows are later than the first held-out row.")
-    return Splits(rows, withheld, leaks, cut)
 
 
 def _paths(spec: str) -> set[str]:
-    return (
-        {path if files.is_remote(path) else os.path.realpath(path) for path in readers.expand(spec)} if spec else set()
-    )
+    paths = readers.expand(spec) if spec else []
+    return {path if files.is_remote(path) else os.path.realpath(path) for path in paths}
 
 
-def _may_repeat_target(staged: Staged, logs: Logs) -> bool:
-    """Whether a source row can be a target row over again: the same pair of ids, or the same file."""
-    schema = Schema(tuple(staged.columns[TARGET]))
-    if all((column := schema.id_of(token)) and column.shared for token in ("user", "item")):
-        return True
-    paths = {role: _paths(spec) for role, spec in specs(logs).items()}
-    return not logs.domain_column and bool(paths.pop(SOURCE) & set().union(*paths.values()))
+def _start(held_out_times: np.ndarray) -> float:
+    """The first of some sorted times, but for stray ones far before the rest, which a wrong clock gave."""
+    low, high = np.quantile(held_out_times, [0.01, 0.99], method="nearest")
+    return float(held_out_times[np.searchsorted(held_out_times, low - max(high - low, times.DAY))])
+
+
+def _add(db: sql.Database, todays: str, earlier: str, event: str, domain: str, notes: list[str]) -> str:
+    """Today's rows and the earlier ones. Those that today's logs give again count once, as today's."""
+    given_again = f"{event} IN (SELECT {event} FROM ({todays}))"
+    if count := db.count(f"FROM ({earlier}) WHERE {given_again}"):
+        notes.append(f"{count:,} {domain} rows that the earlier run held out are given again, and count once.")
+    return f"(FROM ({earlier}) WHERE NOT {given_again}) UNION ALL BY NAME ({todays})"
+
+
+def _without_repeats(db: sql.Database, target: str, held_out: str, event: str, logs: Logs, notes: list[str]) -> str:
+    repeats = f"{event} IN (SELECT {event} FROM ({held_out}))"
+    if not (count := db.count(f"FROM ({target}) WHERE {repeats}")):
+        return target
+    given = " or ".join(filter(None, [logs.valid, logs.test])) or "the held-out rows"
+    if count == db.count(target):
+        raise UserError(f"{logs.target}: no training row is left, because all {count:,} repeat a row of {given}")
+    notes.append(f"{count:,} target rows repeat a row of {given}, and were kept out of training.")
+    return f"FROM ({target}) WHERE NOT {repeats}"
 
 
 def _cut(db: sql.Database, target: str, logs: Logs) -> dict[str, str]:
     """80/10/10, or 90/10 where test rows were given. Rows with one time, or one key, stay together."""
-    total = db.row(f"SELECT count(*) FROM ({target})")[0]
+    total = db.count(target)
     shares = [0.9] if logs.test else [0.8, 0.9]
     order, cuts = "key % 10", [10 * share for share in shares]
     if logs.time and total:
-        times = sample_times(db, target)
-        order, cuts, later = "time", [], np.unique(times)[1:]
+        ordered = sample_times(db, target)
+        order, cuts, later = "time", [], np.unique(ordered)[1:]
         for share in shares:
             if len(later):
-                cuts.append(float(later[min(np.searchsorted(later, times[int(share * len(times))]), len(later) - 1)]))
+                place = np.searchsorted(later, ordered[int(share * len(ordered))])
+                cuts.append(float(later[min(place, len(later) - 1)]))
                 later = later[later > cuts[-1]]
         if not cuts:
             raise UserError(f"{logs.target}, column {logs.time!r}: every row has the same time; leave out --time")
     bounds = ["'-inf'", *map(repr, cuts), "'inf'"]
     parts = {
         role: f"FROM ({target}) WHERE {order} >= {low}::DOUBLE AND {order} < {high}::DOUBLE"
-        for role, low, high in zip((TARGET, "valid", "test"), bounds, bounds[1:], strict=False)
+        for role, low, high in zip((TARGET, *HELD_OUT), bounds, bounds[1:], strict=False)
     }
     parts = {role: query for role, query in parts.items() if db.run(f"SELECT 1 FROM ({query}) LIMIT 1")}
     if total < MIN_ROWS or not {TARGET, "valid"} <= parts.keys():

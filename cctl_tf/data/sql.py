@@ -70,6 +70,9 @@ class Database(contextlib.AbstractContextManager["Database"]):
     def row(self, query: str) -> tuple[Any, ...]:
         return self.run(query)[0]
 
+    def count(self, query: str) -> int:
+        return int(self.row(f"SELECT count(*) FROM ({query})")[0])
+
     def table(self, query: str) -> pa.Table:
         return self.connection.sql(query).to_arrow_table()
 

@@ -115,7 +115,10 @@ def tally(
         places: For the target, its ids' places in the graph.
     """
     later = np.tri(folds, k=-1)
-    views = np.concatenate([np.ones((folds, 1)), later.T + later * (_LATER_WEIGHT if manifest.timed else 1)], axis=1)
+    views = np.concatenate(
+        [np.ones((folds, 1)), later.T + later * (_LATER_WEIGHT if manifest.timed and manifest.time_folds else 1)],
+        axis=1,
+    )
     views = views.astype(np.float32)  # The weight of each fold's rows in each view.
     cells = {name: manifest.cells(domain, name)[0] for name in sizes}
     counts = {name: np.zeros((2, size * folds)) for name, size in sizes.items()}

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from cctl_tf import files
-from cctl_tf.data import cells, examples, readers
+from cctl_tf.data import examples, times
 from cctl_tf.data.decoding import decode, decode_number
 from cctl_tf.data.encoding import Encoder
 from cctl_tf.data.manifest import Field, Manifest
@@ -20,9 +20,9 @@ _OPEN_FILES = 16
 _SIZE_SAMPLE = 2000
 
 
-def describe(spec: str, logs: Logs, domain: str, fields: list[Field]) -> dict[str, Any]:
+def describe(paths: list[str], logs: Logs, domain: str, fields: list[Field]) -> dict[str, Any]:
     """A domain's files, the features to read, and the rows that the files' sizes suggest."""
-    paths = [path for path in readers.expand(spec) if files.gfile.stat(path).length]
+    paths = [path for path in paths if files.gfile.stat(path).length]
     types = examples.feature_types(paths[0])
     spelt, renames = {fold_name(name): name for name in types}, logs.renames() if domain == SOURCE else {}
 
@@ -68,7 +68,7 @@ def shuffled(manifest: Manifest, domain: str, encoder: Encoder, seed: int, start
 
     def earlier_than_cut(serialized: tf.Tensor) -> tf.Tensor:
         time = column(serialized, "time")
-        for least, scale in cells.EPOCH_SCALES:
+        for least, scale in times.EPOCH_SCALES:
             time = tf.where(tf.abs(time) > least, time / scale, time)
         return tf.boolean_mask(serialized, time < manifest.source_cut)
 

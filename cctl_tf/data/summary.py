@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cctl_tf.data import sql
+from cctl_tf.data import sql, times
 from cctl_tf.data.manifest import Field
 from cctl_tf.data.prepared import Prepared
 from cctl_tf.data.records import Batch
@@ -16,7 +16,8 @@ from cctl_tf.schema import DOMAINS, SOURCE, TARGET
 
 _SAMPLE_ROWS = 50_000
 _LOOKS_SHARED = 0.5  # The share of the target's ids that the source has too.
-_GIVES_AWAY = 0.9  # The share of the label's variance that one column explains.
+# The AUC of one column alone that is too good to be true: of the user or item id, and of any other column.
+_GIVES_AWAY = {True: 0.95, False: 0.85}
 
 
 def summarise(db: sql.Database, data: Prepared, rows: Mapping[str, str], notes: list[str]) -> dict[str, Any]:
@@ -33,7 +34,10 @@ def summarise(db: sql.Database, data: Prepared, rows: Mapping[str, str], notes: 
         notes.append(
             "The validation rows are all of one class, so training will refuse them. Add rows, or give --valid."
         )
-    if 2 * splits[SOURCE]["rows"] < splits[TARGET]["rows"] and not manifest.origin["identity"]["--warm_start"]:
+    rates = splits[TARGET]["rate"], splits["valid"]["rate"]
+    if max(rates) > 3 * min(rates) > 0:
+        notes.append("The click rates of the training and validation rows are far apart. Was either down-sampled?")
+    if 0 < 2 * splits[SOURCE]["rows"] < splits[TARGET]["rows"] and not manifest.origin["identity"]["--warm_start"]:
         notes.append("The source has under half the target's rows. Are the two the right way round?")
 
     training, valid = data.sample(TARGET, _SAMPLE_ROWS), data.sample("valid", _SAMPLE_ROWS)
@@ -50,11 +54,12 @@ def summarise(db: sql.Database, data: Prepared, rows: Mapping[str, str], notes: 
                 ids = valid["ids"][:, manifest.cells(TARGET, name)]
                 unknown = (ids == 0) | (ids >= manifest.vocabularies[first.vocabulary].target_size)
                 column["unknown"] = float(unknown.sum() / max((ids >= 0).sum(), 1))
-        for domain in fields:
+        for domain in (domain for domain in fields if splits[domain]["rows"]):
             blank = "''" if not first.is_number else "NULL"
             if not db.run(f"SELECT 1 FROM ({rows[domain]}) WHERE {staged_name(name)} IS DISTINCT FROM {blank} LIMIT 1"):
                 notes.append(f"{name} is empty in every {domain} training row.")
-        if TARGET in fields and _explained(data, training, fields[TARGET]) > _GIVES_AWAY:
+        is_id = name in manifest.ids[TARGET].values()
+        if TARGET in fields and _auc_alone(data, training, fields[TARGET]) > _GIVES_AWAY[is_id]:
             notes.append(f"{name} all but gives the label away. Is it known before the click?")
         columns.append(column)
         if first.served and not column.get("shared") and column.get("overlap", 0) >= _LOOKS_SHARED:
@@ -64,12 +69,14 @@ def summarise(db: sql.Database, data: Prepared, rows: Mapping[str, str], notes: 
             f"Not --shared, though the source has most of the target's ids: {', '.join(undeclared)}. "
             "Add each whose ids mean the same thing in both."
         )
-    if not any(vocabulary.shared for vocabulary in manifest.vocabularies.values()):
+    if manifest.fields[SOURCE] and not any(vocabulary.shared for vocabulary in manifest.vocabularies.values()):
         notes.append("No column is --shared, so the source can teach little.")
     return {"splits": splits, "columns": columns, "notes": notes}
 
 
 def _day(time: float) -> str:
+    if not times.is_date(time):
+        return f"{time:g}"
     return str(np.datetime64(int(time), "s").astype(datetime.datetime))[:16]
 
 
@@ -95,13 +102,15 @@ def _likelier_kind(data: Prepared, field: Field) -> str | None:
     return next((kind for kind, share in shares.items() if share > 0.5), None)
 
 
-def _explained(data: Prepared, rows: Batch, field: Field) -> float:
-    """The share of the label's variance, in half of the rows, that the other half's means by this column explain."""
+def _auc_alone(data: Prepared, rows: Batch, field: Field) -> float:
+    """The AUC, in half of the rows, of the other half's click rates by this column."""
     values = rows["numbers" if field.is_number else "ids"][:, data.manifest.cells(TARGET, field.name)[0]]
     values = np.unique(np.round(values * 25) if field.is_number else values, return_inverse=True)[1]
     label, half = rows["label"], len(values) // 2
     if min(label[half:].sum(), (1 - label[half:]).sum()) < 5:
         return 0.0
     sums, counts = (np.bincount(values[:half], weights, len(values)) for weights in (label[:half], None))
-    means = (sums + 0.01 * label.mean()) / (counts + 0.01)
-    return float(1 - np.mean((label[half:] - means[values[half:]]) ** 2) / label[half:].var())
+    score = ((sums + label.mean()) / (counts + 1))[values[half:]]
+    clicks, others = score[label[half:] > 0], np.sort(score[label[half:] == 0])
+    below = np.searchsorted(others, clicks, "left") + np.searchsorted(others, clicks, "right")
+    return float(below.mean() / (2 * len(others)))

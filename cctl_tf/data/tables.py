@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from cctl_tf.data import cells, readers, sql
+from cctl_tf.data import cells, readers, sql, times
 from cctl_tf.data.cells import Cell, Parsed
 from cctl_tf.errors import UserError, nearest
 from cctl_tf.schema import fold_name
@@ -96,7 +96,7 @@ class Table:
 
     def time(self, name: str, time_format: str) -> Parsed:
         with sql.blaming(self.file.path):
-            return cells.time(self.need(name), time_format, self.db, self.rows, self.file.path)
+            return times.parse(self.need(name), time_format, self.db, self.rows, self.file.path)
 
     def keys(self, name: str) -> str:
         """A query of the ids in a column; of none if there is no such column."""

@@ -21,19 +21,21 @@ def id_names(staged: Staged) -> dict[str, dict[str, str]]:
     return {domain: Schema(tuple(staged.columns[domain])).ids for domain in DOMAINS}
 
 
+def vocabulary_key(logs: Logs, domain: str, column: Column) -> str:
+    """The name of the vocabulary that holds a column's ids; empty for numbers."""
+    declared = logs.schema().columns
+    place = [other.name for other in declared].index(column.lists or column.name)
+    return "" if column.kind in NUMBER_KINDS else f"{'shared' if declared[place].shared else domain}-{place}"
+
+
 def build_fields(
     db: sql.Database, staged: Staged, rows: Mapping[str, str], logs: Logs, preparation: Preparation
 ) -> dict[str, list[Field]]:
     declared = logs.schema().columns
-    places = {column.name: place for place, column in enumerate(declared)}
-
-    def vocabulary(domain: str, column: Column) -> str:
-        owner = declared[places[column.lists]] if column.lists else column
-        return f"{'shared' if owner.shared else domain}-{places[owner.name]}"
 
     def longest(column: Column) -> int:
         parts = f"max(len(string_split({staged_name(column.name)}, {sql.text(logs.list_separator)})))"
-        found = (db.row(f"SELECT {parts} FROM ({rows[d]})")[0] for d in DOMAINS if column in staged.columns[d])
+        found = (db.row(f"SELECT {parts} FROM ({rows[d]})")[0] or 1 for d in DOMAINS if column in staged.columns[d])
         return min(max(found), preparation.list_length)
 
     widths = {column.name: longest(column) for column in declared if column.kind in LIST_KINDS}
@@ -46,7 +48,7 @@ def build_fields(
                 column.kind,
                 column.token,
                 width=staged.lengths.get((domain, column.name)) or widths.get(column.name, 2 if number else 1),
-                vocabulary="" if number else vocabulary(domain, column),
+                vocabulary=vocabulary_key(logs, domain, column),
                 served=column.served,
                 quantiles=_quantiles(db, rows[domain], column) if column.kind == "numeric" else [],
                 example_type=staged.example_types[domain].get(column.name, "float32" if number else "string"),
@@ -70,13 +72,21 @@ def _add_histories(fields: dict[str, list[Field]], ids: dict[str, dict[str, str]
 
 
 def _quantiles(db: sql.Database, rows: str, column: Column) -> list[list[float]]:
+    """Knots and their ranks: the mean of the rank among rows and among distinct values.
+
+    By rows alone, all other values of a column that is mostly one value would get nearly the same rank.
+    """
     name = staged_name(column.name)
     given = even_sample(db, f"FROM ({rows}) WHERE {name} NOT NULL", _SAMPLE_ROWS)
     values = db.table(f"SELECT {name} FROM ({given}) WHERE abs({name}) < 3e38")[name]
-    values = np.sort(values.to_numpy().astype(np.float32)) if len(values) else np.zeros(1, np.float32)
-    knots = np.unique(np.quantile(values, np.linspace(0, 1, _QUANTILES), method="nearest"))
-    ranks = (np.searchsorted(values, knots, "left") + np.searchsorted(values, knots, "right")) / (2 * len(values))
-    return [knots.tolist(), ranks.tolist()]
+    values = values.to_numpy().astype(np.float32) if len(values) else np.zeros(1, np.float32)
+    distinct, counts = np.unique(values, return_counts=True)
+    shares = (counts / counts.sum() + 1 / len(counts)) / 2
+    ends = np.cumsum(shares)
+    chosen = np.minimum(np.searchsorted(ends, np.linspace(0, 1, _QUANTILES)), len(ends) - 1)
+    heavy = np.flatnonzero(shares > 1 / _QUANTILES)  # Their neighbours are knots too, to keep the step beside them.
+    chosen = np.unique(np.clip(np.concatenate([chosen, heavy - 1, heavy + 1]), 0, len(ends) - 1))
+    return [distinct[chosen].tolist(), (ends - shares / 2)[chosen].tolist()]
 
 
 def count_ids(
@@ -109,7 +119,8 @@ def count_ids(
         "FROM (SELECT id, coalesce(sum(target), 0)::BIGINT AS target, coalesce(sum(source), 0)::BIGINT AS source,"
         " min(idle)::INTEGER AS idle, coalesce(max(was), 0)::INTEGER AS was"
         f" FROM ({' UNION ALL BY NAME '.join(parts)}) GROUP BY id)"
-        f" WHERE id <> '' AND idle < {expire_after or 2**31} ORDER BY target DESC, source DESC, id"
+        f" WHERE id <> '' AND idle < {expire_after or 2**31} "
+        " ORDER BY target DESC, CASE WHEN target = 0 THEN source END DESC, id"
     )
 
 
