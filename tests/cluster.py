@@ -33,6 +33,10 @@ try:
             awaited[-1].kill()
             deadline = min(deadline, time.monotonic() + 3)  # As a job's manager would, stop the others too.
         time.sleep(0.02)
+    if "ps" in counts:  # Their job's manager would now stop the other tasks.
+        for process, _ in tasks.values():
+            process.terminate()
+            process.wait(10)
 finally:
     for process, output in tasks.values():
         process.kill()

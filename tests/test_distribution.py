@@ -90,7 +90,7 @@ def test_two_workers_resume_after_one_is_killed_and_match_one(data, alone, tmp_p
     assert not run.finished
     tasks = cluster({"worker": 2}, train(data, tmp_path))
     assert tasks["worker0"][0] == 0 and "Resuming from step" in tasks["worker0"][1], tasks
-    assert tasks["worker1"] == [0, ""]
+    assert tasks["worker1"][0] == 0 and "AUC" not in tasks["worker1"][1]
     assert_matches(run, alone)
 
 
@@ -100,7 +100,7 @@ def test_parameter_servers_shard_the_tables(small_logs, tmp_path):
     logs = ids_only(small_logs, context="channel,time:hashed")
     data = cctl_tf.prepare(logs, tmp_path / "data", quick("cctl", big).preparation).folder
     tasks = cluster({"chief": 1, "worker": 2, "ps": 2}, train(data, tmp_path / "run", big))
-    assert tasks["chief0"][0] == 0, tasks
+    assert [status for status, _ in tasks.values()] == [0] + [-15] * 4, tasks
     assert Run(tmp_path / "run").metrics()["valid_auc"] > 0.62
     assert len(list(tmp_path.glob("run/checkpoints/model/round-*.data-*"))) > 1
 

@@ -8,10 +8,9 @@ import tarfile
 
 import numpy as np
 import pytest
-from helpers import ROOT, column, read_csv, write_csv
+from helpers import ROOT, column, command, read_csv, write_csv
 
 import cctl_tf
-from cctl_tf.cli import main
 
 
 @pytest.fixture(autouse=True)
@@ -20,10 +19,6 @@ def stored(tmp_path, monkeypatch):
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
-
-
-def command(*arguments):
-    return main.main(main.parse(["cctl-tf", *arguments]))
 
 
 def test_the_export_and_one_made_anew_from_the_checkpoints_give_the_stored_scores():

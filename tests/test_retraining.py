@@ -82,7 +82,8 @@ def test_yesterdays_validation_file_counts_once_as_todays_target(days, time, tmp
     middle, last = write_csv(tmp_path / "middle.csv", rows[:500]), write_csv(tmp_path / "last.csv", rows[500:])
     earlier = prepare(dataclasses.replace(days[0], valid=middle, time=time), tmp_path / "a")
     data = prepare(dataclasses.replace(days[1], target=middle, valid=last, time=time), tmp_path / "b", earlier=earlier)
-    assert data.manifest.splits["target"].rows == 500
+    held_out = {(row["user_id"], row["item_id"]) for row in rows[500:] if not time}
+    assert data.manifest.splits["target"].rows == sum((r["user_id"], r["item_id"]) not in held_out for r in rows[:500])
 
 
 def test_source_rows_that_are_still_too_late_wait_for_the_next_run(days, small_logs, tmp_path):
@@ -99,9 +100,9 @@ def test_a_warm_start_refuses_rows_that_were_learnt_and_another_label(days, yest
     def go_on(logs, earlier=None):
         prepare(logs, tmp_path / "data", SETTINGS.preparation, earlier or yesterday.data())
 
-    with pytest.raises(UserError, match=r"source0.csv: the earlier run has already learnt these same files"):
-        go_on(dataclasses.replace(days[1], source=days[0].source))
-    with pytest.raises(UserError, match=r"already learnt rows that are newer than 48% of these"):
+    with pytest.raises(UserError, match=r"target0.csv: the earlier run has already learnt these same files"):
+        go_on(dataclasses.replace(days[1], target=days[0].target))
+    with pytest.raises(UserError, match=r"already learnt rows that are newer than 47% of these"):
         go_on(dataclasses.replace(days[1], target=small_logs.target))
     with pytest.raises(UserError, match=r"Logs.negative_rate was 1.0 and is now 0.5"):
         go_on(dataclasses.replace(days[1], negative_rate=0.5))

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
-from helpers import column, example, ids_only, quick, read_csv, snapshot, write_csv
+from helpers import COMMAND, ENVIRONMENT, column, example, ids_only, quick, read_csv, snapshot, write_csv
 from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
@@ -88,11 +88,30 @@ def request(rows):
     return {name: [typed(row)[name] for row in rows] for name in typed(rows[0])}
 
 
-def graph_mode(export, requests):
-    command = [sys.executable, Path(__file__).with_name("graph_loader.py"), export]
-    done = subprocess.run(command, input=pickle.dumps(requests), capture_output=True)
+def run_script(name, arguments, requests, **environment):
+    command = [sys.executable, Path(__file__).with_name(name), *arguments]
+    done = subprocess.run(command, input=pickle.dumps(requests), capture_output=True, env=os.environ | environment)
     assert done.returncode == 0, done.stderr.decode()
-    return pickle.loads(done.stdout)
+    return [np.array(scores) for scores in pickle.loads(done.stdout)]
+
+
+def graph_mode(export, requests):
+    return run_script("graph_loader.py", [export], requests)
+
+
+def cpp_runtime(export, requests):
+    if not (library := os.environ.get("LIBTENSORFLOW")):
+        pytest.skip("LIBTENSORFLOW does not name a libtensorflow.so")
+    saved = saved_model_pb2.SavedModel.FromString((export / "saved_model.pb").read_bytes()).meta_graphs[0]
+    calls = []
+    for name, inputs in requests:
+        signature = saved.signature_def[name]
+        kinds = {
+            key: object if spec.dtype == tf.string.as_datatype_enum else float for key, spec in signature.inputs.items()
+        }
+        feeds = {signature.inputs[key].name: np.array(values, kinds[key]) for key, values in inputs.items()}
+        calls.append((feeds, signature.outputs["score"].name))
+    return run_script("c_loader.py", [library, export], calls, LD_LIBRARY_PATH=os.path.dirname(library))
 
 
 def test_the_run_folder(run, logs):
@@ -131,7 +150,8 @@ def test_evaluate_agrees_with_the_runs_own_figures(run, rows, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out) == pytest.approx(found["models"][found["exported"]]["test"], abs=1e-4)
 
 
-def test_every_signature_under_the_graph_mode_loader(run, rows, scores, tmp_path):
+@pytest.mark.parametrize("loader", [graph_mode, cpp_runtime])
+def test_every_signature_and_warm_up_request(loader, run, rows, scores, tmp_path):
     moved = shutil.copytree(run / "export" / "1", tmp_path / "moved")
     assert str(run).encode() not in (moved / "saved_model.pb").read_bytes()
     user = {name: rows[0][name] for name in ("user_id", "segment", "age", "seen")}
@@ -143,9 +163,10 @@ def test_every_signature_under_the_graph_mode_loader(run, rows, scores, tmp_path
         "price": [np.nan, np.inf, -3e38],
         "looks": [[np.nan, 3e38]] * 3,
     }
-    (warm_up, _) = tf.data.TFRecordDataset(str(moved / "assets.extra" / "tf_serving_warmup_requests"))
-    warm_up = prediction_log_pb2.PredictionLog.FromString(warm_up.numpy()).predict_log.request
-    found = graph_mode(
+    records = tf.data.TFRecordDataset(str(moved / "assets.extra" / "tf_serving_warmup_requests")).as_numpy_iterator()
+    warm_ups = [prediction_log_pb2.PredictionLog.FromString(record).predict_log.request for record in records]
+    assert len({request.model_spec.signature_name for request in warm_ups}) == 5
+    found = loader(
         moved,
         [
             ("serving_default", request(rows)),
@@ -156,7 +177,10 @@ def test_every_signature_under_the_graph_mode_loader(run, rows, scores, tmp_path
             ("candidates_with_history", candidates | {"history": ["t1"]}),
             ("serving_default", odd),
             ("examples", {"examples": [example({})]}),
-            (warm_up.model_spec.signature_name, {name: tf.make_ndarray(t) for name, t in warm_up.inputs.items()}),
+            *(
+                (one.model_spec.signature_name, {k: tf.make_ndarray(t) for k, t in one.inputs.items()})
+                for one in warm_ups
+            ),
         ],
     )
     np.testing.assert_allclose(found[0], scores, atol=1e-5)
@@ -165,6 +189,7 @@ def test_every_signature_under_the_graph_mode_loader(run, rows, scores, tmp_path
     assert (np.abs(found[4] - found[2]) > 1e-7).tolist() == [False, True, True, True, False]
     assert found[5][1] == pytest.approx(found[4][1], abs=1e-6)
     assert all(((score > 0) & (score < 1)).all() for score in found[6:])
+    assert [len(score) for score in found[8:]] == [1] * 5
 
 
 def test_python_callers_get_every_signature(run):
@@ -223,7 +248,28 @@ def test_a_failed_predict_leaves_the_earlier_output(run, rows, tmp_path):
         cctl_tf.predict(run, given, given)
     with pytest.raises(UserError, match="is not a run folder"):
         cctl_tf.predict(tmp_path, given, output)
+    for own in ("metrics.json", "data/held-out-test.parquet", "export/1/assets.extra/cctl_tf.json"):
+        with pytest.raises(UserError, match="belongs to what cctl-tf stores"):
+            cctl_tf.predict(run, given, run / own)
     assert output.read_text() == "earlier" and len(list(tmp_path.iterdir())) == 2
+
+
+def test_sigterm_during_predict_leaves_nothing_and_shows_no_traceback(run, rows, tmp_path):
+    flags = [f"--model={run}", f"--input={write_csv(tmp_path / 'in.csv', rows * 2000)}", f"--output={tmp_path}/out.csv"]
+    with subprocess.Popen([*COMMAND, "predict", *flags], stderr=subprocess.PIPE, text=True, env=ENVIRONMENT) as process:
+        while not list(tmp_path.glob(".out.csv*")) and process.poll() is None:
+            time.sleep(0.01)
+        time.sleep(0.2)
+        process.terminate()
+        assert (process.stderr.read(), process.wait()) == ("cctl-tf: interrupted\n", 143)
+    assert os.listdir(tmp_path) == ["in.csv"]
+
+
+def test_a_truncated_checkpoint_is_named(run, logs, tmp_path):
+    for path in shutil.copytree(run, tmp_path / "run").glob("checkpoints/model/round-*.data-*"):
+        os.truncate(path, 100)
+    with pytest.raises(UserError, match=r"round-\d+: the checkpoint is damaged"):
+        cctl_tf.weights(tmp_path / "run", logs.source, tmp_path / "out.csv")
 
 
 def test_weights_single_out_the_harmful_channel(run, logs, tmp_path):

@@ -36,7 +36,6 @@ def test_a_sequence_lists_the_item_id_unless_told_otherwise():
         ({"shared": "users"}, "--shared names 'users'"),
         ({"context": "Y"}, "cannot also be a feature"),
         ({"context": ",".join(f"c{n}" for n in range(1000))}, "the limit is 1000"),
-        ({"source": ""}, "--source is required"),
         ({"domain_column": "d"}, "go together"),
         ({"source_names": "x=y"}, "renames 'x'"),
         ({"stream": True}, "needs --valid"),

@@ -11,11 +11,14 @@ from cctl_tf.report import words
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     shared.add_model(parser, "Labelled target rows")
+    parser.add_argument(
+        "--negative_rate", type=float, metavar="X", help="The share of non-clicks that these rows kept."
+    )
     parser.add_argument("--json", action="store_true", help="Print JSON in place of a table.")
 
 
 def run(flags: argparse.Namespace) -> None:
     reading = shared.reading(flags)
     start_tensorflow()
-    found = cctl_tf.evaluate(flags.model, flags.input, reading, say=None if flags.json else say)
+    found = cctl_tf.evaluate(flags.model, flags.input, reading, negative_rate=flags.negative_rate, say=say)
     say(json.dumps(found) if flags.json else words.aligned(words.metric_table({"export": found})))

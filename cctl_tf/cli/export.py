@@ -5,19 +5,21 @@ import dataclasses
 
 import cctl_tf
 from cctl_tf.cli import flags as shared
-from cctl_tf.cli.runtime import say, start_tensorflow
+from cctl_tf.cli.runtime import HELD_BACK, say, start_tensorflow
 from cctl_tf.errors import UserError
 from cctl_tf.report import words
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", required=True, metavar="RUN", help="A run folder.")
+    parser.add_argument(
+        "--model", required=True, metavar="RUN", help="A run folder, or a published version to roll back to."
+    )
     parser.add_argument("--export_dir", metavar="DIR", help="A base path to publish the next version under.")
     parser.add_argument("--force", action="store_true", help="Publish with no check against the live version.")
     shared.add_gin(parser)
 
 
-def run(flags: argparse.Namespace) -> None:
+def run(flags: argparse.Namespace) -> int:
     from cctl_tf.cli import config
 
     changes = config.parse(flags.gin_file, flags.gin_param)["Serving"]
@@ -26,7 +28,11 @@ def run(flags: argparse.Namespace) -> None:
     start_tensorflow()
     from cctl_tf.runs.folder import Run
 
-    finished = Run(flags.model)
-    finished.metrics()  # Says what is wrong with a folder that is no finished run.
-    serving = dataclasses.replace(finished.settings().serving, **changes)
-    say(words.publication(cctl_tf.export(flags.model, flags.export_dir, serving, force=flags.force)))
+    serving = None
+    if changes:
+        finished = Run(flags.model)
+        finished.metrics()  # Says what is wrong with a folder that is no finished run.
+        serving = dataclasses.replace(finished.settings().serving, **changes)
+    found = cctl_tf.export(flags.model, flags.export_dir, serving, force=flags.force)
+    say(words.publication(found))
+    return 0 if found.get("published", True) else HELD_BACK

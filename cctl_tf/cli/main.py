@@ -12,10 +12,11 @@ from absl import flags as absl_flags
 import cctl_tf
 from cctl_tf.cli import compare, demo, evaluate, export, predict, prepare, train, weights
 from cctl_tf.cli.runtime import say
-from cctl_tf.errors import Preempted, UserError, nearest
+from cctl_tf.errors import Note, Preempted, UserError, nearest
 
 COMMANDS = (demo, train, predict, weights, evaluate, prepare, compare, export)
 _LISTS = ("--source", "--target", "--valid", "--test", "--input", "--user", "--item", "--context", "--shared")
+_signals: list[int] = []
 
 
 class _Parser(argparse.ArgumentParser):
@@ -44,29 +45,33 @@ def parse(argv: list[str]) -> argparse.Namespace:
                 parsers[argv[1]].error(f"there is no flag {name}; {nearest(name, known)}")
         for name in _LISTS:
             if names.count(name) > 1:
-                say(f"Note: only the last {name} counts. To give several, separate them with commas.")
+                say(Note(f"only the last {name} counts. To give several, separate them with commas."))
     return parser.parse_args(argv[1:])
 
 
 def main(flags: Any) -> int:
     try:
-        flags.run(flags)
-    except UserError as error:
-        return _fail(str(error), 1)
+        return flags.run(flags) or 0
     except Preempted as error:
         return _fail(str(error), 128 + signal.SIGTERM)
-    except KeyboardInterrupt:
-        return _fail(
-            "interrupted" + "; the same command resumes" * (flags.command in ("train", "compare")), 128 + signal.SIGINT
-        )
-    except Exception as error:
+    except BaseException as error:
+        if _signals:  # DuckDB and TensorFlow turn an interruption into errors of their own.
+            resumes = flags.command in ("train", "compare")
+            return _fail("interrupted; the same command resumes" if resumes else "interrupted", 128 + _signals[0])
+        if isinstance(error, UserError):
+            return _fail(str(error), 1)
         if not _is_environmental(error):
             raise
         return _fail(getattr(error, "message", str(error)).split("}} ")[-1].split(" [Op:")[0].strip(), 1)
-    return 0
 
 
-def _is_environmental(error: Exception) -> bool:
+def _interrupt(number: int, _: object) -> None:
+    """Unwinds the stack, so that scratch files go. Training has a handler of its own, which saves first."""
+    _signals.append(number)
+    raise KeyboardInterrupt
+
+
+def _is_environmental(error: BaseException) -> bool:
     """A full disk, a file that may not be read, a worker that has gone: none is a fault to show a traceback for."""
     names = ("ResourceExhausted", "PermissionDenied", "NotFound", "Unavailable", "DataLoss", "FailedPrecondition")
     return isinstance(error, OSError) or type(error).__name__.removesuffix("Error") in (*names, "Unimplemented")
@@ -80,6 +85,6 @@ def _fail(message: str, status: int) -> int:
 def run() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    # Outside training, which saves first, SIGTERM unwinds the stack so that scratch files go.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, _interrupt)
     app.run(main, flags_parser=parse)

@@ -19,4 +19,5 @@ def run(flags: argparse.Namespace) -> None:
     logs.schema()
     start_tensorflow()
     data = cctl_tf.prepare(logs, flags.output_dir, settings.preparation)
-    say(f"{words.data_summary(data.manifest.summary)}\nTrain on it with --prepared={data.folder}")
+    words.tell_data(data.manifest.summary, say)
+    say(f"Train on it with --prepared={data.folder}")

@@ -6,6 +6,9 @@ import sys
 
 from absl import logging as absl_logging
 
+from cctl_tf.errors import Note
+
+HELD_BACK = 3  # The exit status when a model was trained but not published.
 _FEW_CORES = (2, 4)
 
 
@@ -34,4 +37,4 @@ def start_tensorflow() -> None:
 
 
 def say(text: str) -> None:
-    print(text, flush=True)
+    print(text, flush=True, file=sys.stderr if isinstance(text, Note) else sys.stdout)

@@ -4,7 +4,7 @@ import argparse
 
 import cctl_tf
 from cctl_tf.cli import flags as shared
-from cctl_tf.cli.runtime import say, share_out_cores, start_tensorflow
+from cctl_tf.cli.runtime import HELD_BACK, say, share_out_cores, start_tensorflow
 from cctl_tf.settings import STRATEGIES
 
 
@@ -27,7 +27,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     shared.add_gin(parser)
 
 
-def run(flags: argparse.Namespace) -> None:
+def run(flags: argparse.Namespace) -> int:
     logs, settings = shared.configure(flags)
     data = shared.logs_or_prepared(flags, logs)
     share_out_cores()
@@ -36,4 +36,5 @@ def run(flags: argparse.Namespace) -> None:
 
     serve_if_told_to(flags.strategy)
     options = {name: getattr(flags, name) for name in ("warm_start", "refit", "export_dir", "strategy")}
-    cctl_tf.train(data, flags.output_dir, settings, say=say, **options)
+    found = cctl_tf.train(data, flags.output_dir, settings, say=say, **options)
+    return 0 if found.get("published", True) else HELD_BACK

@@ -35,9 +35,10 @@ def difference(outcomes: Outcomes, scores: Sequence[np.ndarray], baselines: Sequ
     value = float(signs @ np.array(found))
 
     random = np.random.default_rng(0)
-    users, owner = np.unique(outcomes.user, return_inverse=True)
-    if len(users) < 10:  # Too few to resample, so rows stand in for them.
-        users = owner = np.arange(len(owner))
+    _, owner, sizes = np.unique(outcomes.user, return_inverse=True, return_counts=True)
+    # An id with a tenth of all rows is a crowd, such as "guest", and its rows are resampled one by one.
+    crowd = sizes[owner] > len(owner) / 10
+    users, owner = np.unique(np.where(crowd, -1 - np.arange(len(owner)), owner), return_inverse=True)
     kept = np.flatnonzero((random.random(len(users)) < _MOST_ROWS / len(owner))[owner])
     rankings, _ = gap(kept)
     sampled, owner = np.unique(owner[kept], return_inverse=True)

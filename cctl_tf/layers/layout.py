@@ -69,6 +69,8 @@ class Layout:
     def __init__(self, manifest: Manifest, settings: Settings) -> None:
         self.manifest, self.size = manifest, settings.network.embedding_size
         self.folds, self.with_source = settings.network.folds, settings.uses_source
+        # A model of the target alone keeps no room for the source, or it would depend on which source there is.
+        self._alone = not self.with_source and manifest.format > 1
         served = [field for field in manifest.fields[TARGET] if field.served]
         self.slots = Slots.of(sorted(served, key=lambda field: not self.is_shared(field)))
         self.shared = [field for field in self.slots.scalars if self.is_shared(field)]
@@ -80,6 +82,7 @@ class Layout:
         # A token that the target has no column for still needs room for what SAN makes of the source's.
         self.empty_tokens = sorted({f.token for f in manifest.fields[SOURCE] if f.served} - {f.token for f in served})
 
+        self.empty_tokens = [] if self._alone else self.empty_tokens
         self.blocks: dict[tuple[str, str], range] = {}
         self._place([(COMMON, field.vocabulary) for field in served + unserved if field.vocabulary])
         first_private = self.rows
@@ -100,7 +103,7 @@ class Layout:
             self._place_statistics(SOURCE, [f for f in source if f.is_scalar and (f.name, f.width) in slotted])
 
     def is_shared(self, field: Field) -> bool:
-        return field.is_scalar and self.manifest.vocabularies[field.vocabulary].shared
+        return not self._alone and field.is_scalar and self.manifest.vocabularies[field.vocabulary].shared
 
     def indexes(self, vocabulary: str) -> int:
         found = self.manifest.vocabularies[vocabulary]

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from cctl_tf.errors import Note, Say
+
 _SPLITS = {"source": "source", "target": "target, train", "valid": "target, validation", "test": "target, test"}
 _MOST_COLUMNS = 25
 _LOW_WEIGHT = 0.5  # Of the column's best value.
@@ -30,6 +32,7 @@ def aligned(table: Table) -> str:
 def split_table(summary: Mapping[str, Any]) -> Table:
     splits = {label: summary["splits"][name] for name, label in _SPLITS.items() if name in summary["splits"]}
     rows = [[label, f"{split['rows']:,}", f"{split['rate']:.2%}", split["span"]] for label, split in splits.items()]
+    rows = [row for row in rows if row[1] != "0"]
     return [row[: 4 if rows[0][3] else 3] for row in [["data", "rows", "click rate", "time (UTC)"], *rows]]
 
 
@@ -51,11 +54,12 @@ def column_table(summary: Mapping[str, Any]) -> Table:
     return [["column", "kind", "source ids", "target ids", "overlap", "unknown in validation"], *rows]
 
 
-def data_summary(summary: Mapping[str, Any]) -> str:
+def tell_data(summary: Mapping[str, Any], say: Say) -> None:
     columns = column_table(summary)
     more = f"\nand {len(columns) - 1 - _MOST_COLUMNS} more columns" if len(columns) > _MOST_COLUMNS + 1 else ""
-    notes = "".join(f"\nNote: {_printable(note)}" for note in summary["notes"])
-    return f"{aligned(split_table(summary))}\n\n{aligned(columns[: _MOST_COLUMNS + 1])}{more}\n{notes}".rstrip() + "\n"
+    say(f"{aligned(split_table(summary))}\n\n{aligned(columns[: _MOST_COLUMNS + 1])}{more}\n")
+    for note in summary["notes"]:
+        say(Note(note))
 
 
 def verdict(found: Mapping[str, Any]) -> tuple[str, str]:
@@ -68,10 +72,15 @@ def verdict(found: Mapping[str, Any]) -> tuple[str, str]:
         return "Not clearly.", f"The {split['rows']:,} held-out rows have too few clicks, or non-clicks, to tell."
     answer = "Yes." if gain["low"] > 0 else "No, it hurt." if gain["high"] < 0 else "Not clearly."
     rows = "test rows" if on_test else "validation rows, which also steered the run and so flatter it"
-    return answer, (
+    evidence = (
         f"AUC {gain['value']:+.4f} against a model of the target alone "
         f"(95% interval {gain['low']:+.4f} to {gain['high']:+.4f}), on {rows}."
     )
+    if on_test and (choice := found.get("choice")):
+        evidence += f" Validation rows, which choose the export, gave {choice['value']:+.4f}."
+        if answer == ("Yes." if found["exported"] == "control" else "No, it hurt."):
+            return "Not clearly.", f"{evidence} The two disagree."
+    return answer, evidence
 
 
 def exported(found: Mapping[str, Any]) -> str:
@@ -80,7 +89,7 @@ def exported(found: Mapping[str, Any]) -> str:
         return "the target-only control, as transfer was not ahead on validation rows. It uses nothing of the source."
     routes, used = found["routes"], []
     if routes["rows"] == "selected" and (routes["share_taken"] or routes["carried"]):
-        used.append(f"rows (mean weight {found['trust']['mean']:.2f})")
+        used.append(f"rows (mean weight {found['trust']['mean']:.2f})" if found["trust"] else "rows")
     elif routes["rows"] in ("pooled", "pretrained"):
         used.append("rows")
     if routes["statistics"]:
@@ -97,7 +106,7 @@ def is_low(entry: Mapping[str, Any], entries: Sequence[Mapping[str, Any]]) -> bo
 
 def distrusted(found: Mapping[str, Any]) -> list[str]:
     """Values whose rows get far less weight than others of their column, the lowest first."""
-    least = max(_NOTABLE_SHARE, _NOTABLE_ROWS / found["data"]["splits"]["source"]["rows"])
+    least = max(_NOTABLE_SHARE, _NOTABLE_ROWS / max(found["data"]["splits"]["source"]["rows"], 1))
     low = [
         (entry["weight"], f"{name} = {entry['value'][:40] or '(empty)'} (weight {entry['weight']:.2f})")
         for name, entries in (found["trust"] or {}).get("columns", {}).items()

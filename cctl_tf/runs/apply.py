@@ -1,5 +1,6 @@
 """Applying a finished run to files of rows: predict, weights and evaluate."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
@@ -9,17 +10,18 @@ import numpy as np
 import pyarrow as pa
 
 from cctl_tf import files
-from cctl_tf.data import readers, sql, staging, tables, writers
+from cctl_tf.data import readers, records, sampling, sketch, sql, staging, tables, writers
 from cctl_tf.data.encoding import fingerprint, raw_tensors
 from cctl_tf.data.parallel import map_ahead
 from cctl_tf.data.requests import Request
-from cctl_tf.errors import Say, UserError
+from cctl_tf.errors import Note, Say, UserError, silent
 from cctl_tf.evaluation import metrics
-from cctl_tf.runs.folder import MODEL, Run
+from cctl_tf.runs.folder import MODEL, Run, check_not_stored
 from cctl_tf.schema import SOURCE
 from cctl_tf.serving.models import Trained
 from cctl_tf.serving.scoring import DESCRIPTION, Export, live_version
 from cctl_tf.settings import Logs, Reading, from_dict
+from cctl_tf.training.loop import outcomes
 
 
 def load(model: files.PathLike) -> Export:
@@ -70,31 +72,60 @@ def weights(
 
 
 def evaluate(
-    model: files.PathLike, input: files.PathLike, reading: Reading | None = None, *, say: Say | None = None
+    model: files.PathLike,
+    input: files.PathLike,
+    reading: Reading | None = None,
+    *,
+    negative_rate: float | None = None,
+    say: Say | None = None,
 ) -> dict[str, float | None]:
-    """AUC, GAUC by user, log loss and predicted ÷ observed of an export, on labelled target rows."""
-    export = load(model)
+    """AUC, GAUC by user, log loss and predicted ÷ observed of an export, on labelled target rows.
+
+    Args:
+        negative_rate: The share of their non-clicks that the rows kept. By default 1 or that of the training rows,
+            as their click rate shows.
+
+    Returns:
+        Those figures. If some of the rows were trained on, which flatters them, also their share as `trained_on`.
+    """
+    export, say = load(model), say or silent
     description = export.description
-    logs = Logs(**description.logs, reading=reading or Reading())
+    logs = Logs(**description.logs, test_negative_rate=negative_rate, reading=reading or Reading())
     request, user = Request(description.fields, description.ids, logs), description.ids.get("user")
 
-    def score_rows(rows: pa.RecordBatch) -> tuple[np.ndarray, ...]:
+    def score_rows(rows: pa.RecordBatch) -> records.Batch:
         raw = raw_tensors(rows, request.fields)
-        users = fingerprint(raw[user]).numpy() if user else np.zeros(len(rows), int)
-        return rows["label"].to_numpy(False), rows["weight"].to_numpy(), users, export(raw)
+        return {
+            "label": rows["label"].to_numpy(False),
+            "weight": rows["weight"].to_numpy(),
+            "user": fingerprint(raw[user]).numpy() % 2**31 if user else np.full(len(rows), records.NO_USER),
+            "score": export(raw),
+            "fingerprint": sketch.fingerprints(rows, request.fields, timed="time" in rows.schema.names),
+        }
 
-    parts: list[tuple[np.ndarray, ...]] = []
+    parts: list[records.Batch] = []
     with sql.Database() as db:
         opened = request.open(db, os.fspath(input), say)
         for table in opened:
             outcome = table.outcome(logs, tables.is_weighted(opened, logs))
+            if logs.time and table.find(logs.time):
+                with contextlib.suppress(UserError):  # The times serve only to know training rows again.
+                    outcome["time"] = f"coalesce({table.time(logs.time, logs.reading.time_format).value}, 0)::DOUBLE"
             batches = request.batches(table, outcome, staging.in_domain(table, "test", logs))
             parts += map_ahead(score_rows, filter(len, batches))
-    if not any(weight.any() for _, weight, *_ in parts):
+    if not any(part["weight"].any() for part in parts):
         raise UserError(f"{input}: there are no target rows{' with a weight above 0' * bool(parts)}")
-    *columns, score = map(np.concatenate, zip(*parts, strict=True))
-    found = metrics.measure(metrics.Outcomes(*columns).undo_sampling(logs.negative_rate), score)
-    return found if user else found | {"gauc": None}
+    rows = records.concatenate(parts)
+    clicks = float(np.sum(rows["label"] * rows["weight"]) / rows["weight"].mean())
+    counts = sampling.Counts(clicks, len(rows["label"]) - clicks), sampling.Counts(*description.counts)
+    rate = sampling.negative_rate(*counts, logs.negative_rate, negative_rate, str(input), "--negative_rate")
+    if logs.negative_rate < 1 and not negative_rate:
+        say(Note(f"{input} is taken to hold {rate:.0%} of its non-clicks; --negative_rate states that."))
+    found = metrics.measure(outcomes(rows).undo_sampling(rate), rows["score"])
+    if share := sketch.Sketch(**description.trained_on).share_seen(rows["fingerprint"]):
+        say(Note(f"The model was trained on about {share:.0%} of these rows, so the figures flatter it."))
+        found["trained_on"] = share
+    return found
 
 
 def _annotate(
@@ -111,8 +142,9 @@ def _annotate(
     ]
     if os.path.realpath(output) in map(os.path.realpath, inputs):
         raise UserError(f"{output} is also an input; choose another --output")
+    check_not_stored(output)
     with sql.Database() as db:
-        opened = request.open(db, spec, say)
+        opened = request.open(db, spec, say or silent)
         kept, as_json = writers.kept_columns(opened, output, name, request.logs.list_separator)
 
         # Stand-in names keep the files' columns apart from the staged ones.

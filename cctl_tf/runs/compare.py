@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from cctl_tf import files
+from cctl_tf.data.prepare import prepare
 from cctl_tf.errors import Say, UserError
 from cctl_tf.evaluation import intervals, metrics
 from cctl_tf.report import words
 from cctl_tf.runs import findings
 from cctl_tf.runs.folder import Run, identity
-from cctl_tf.runs.train import finish, take_data
-from cctl_tf.settings import Logs, Settings
+from cctl_tf.runs.train import check_source, finish, take_data
+from cctl_tf.settings import Logs, Settings, from_dict
 from cctl_tf.training.devices import Devices
 from cctl_tf.training.loop import Job, fit
 
@@ -54,15 +55,27 @@ def compare(
             table = list(files.read_json(run.path("metrics.json"))["comparison"])
             tell(f"{run.folder} is already finished; nothing was changed.\n\n{words.comparison(table)}")
             return table
-        data, devices = run.data(), Devices("single")
-        tell(words.data_summary(data.manifest.summary))
-        held_out = findings.HeldOut(data)
+        devices = Devices("single")
+        words.tell_data(run.data().manifest.summary, tell)
+        held_out = findings.HeldOut(run.data())
+        prepared = {first.preparation: held_out}
+        for name, settings in methods.items():
+            check_source(from_dict(Logs, run.data().manifest.origin["logs"]), settings)
+            if settings.preparation not in prepared:
+                if not isinstance(logs, Logs):
+                    raise UserError(f"{name} has other Preparation settings than {logs}; give the logs in its place")
+                data = prepare(logs, run.path(f"data-{len(prepared)}"), settings.preparation)
+                prepared[settings.preparation] = findings.HeldOut(data)
         scored: dict[str, list[findings.Scored]] = {name: [] for name in methods}
         for seed in seeds:
             for name, settings in methods.items():
-                own, label = dataclasses.replace(settings, seed=seed), f"{name}-{seed}"
-                fit(Job(data, own, run.checkpoints(label), run.path("tensorboard", label)), devices, bool(say))
-                scored[name].append(findings.Scored.of(held_out, own, run.checkpoints(label)))
+                own, label, rows = (
+                    dataclasses.replace(settings, seed=seed),
+                    f"{name}-{seed}",
+                    prepared[settings.preparation],
+                )
+                fit(Job(rows.data, own, run.checkpoints(label), run.path("tensorboard", label)), devices, bool(say))
+                scored[name].append(findings.Scored.of(rows, own, run.checkpoints(label)))
                 gc.collect()
 
         table = [_row(name, held_out, scored[name], scored[BASELINE]) for name in methods]
@@ -93,6 +106,9 @@ def _row(
         "method": name,
         "rows": split,
         "seeds": len(chosen),
+        "valid_auc": float(
+            np.mean([metrics.auc(held_out.outcomes["valid"], m.scores["valid"]) or 0.5 for m in chosen])
+        ),
         "auc": float(aucs.mean()),
         "auc_sd": float(aucs.std(ddof=1)) if len(aucs) > 1 else 0.0,
         "log_loss": float(losses.mean()),

@@ -14,6 +14,7 @@ from cctl_tf.schema import SOURCE, TARGET
 from cctl_tf.serving.models import Trained
 from cctl_tf.settings import Settings
 from cctl_tf.training.checkpoints import Checkpoints, Progress
+from cctl_tf.training.loop import outcomes
 
 # Transfer must be ahead by this many standard errors, because the validation rows also steered it.
 MARGIN = 0.25
@@ -39,17 +40,21 @@ class HeldOut:
         cell = manifest.cells(TARGET, user.name)[0] if user else None
         self.logged: dict[str, metrics.Outcomes] = {}
         self._users: dict[str, np.ndarray] = {}
+        self.order: dict[str, np.ndarray] = {}
         for split in ("valid", "test"):
             if split in manifest.splits:
                 rows = records.concatenate(
                     [
-                        {name: shard[name] for name in ("label", "weight", "user")}
+                        {name: shard[name] for name in ("label", "weight", "user", "row")}
                         | {"index": shard["user"] if cell is None else shard["ids"][:, cell].copy()}
                         for shard in data.shards(split)
                     ]
                 )
+                self.order[split] = np.argsort(rows["row"])
+                rows = records.take(rows, self.order[split])
+                rows["user"] = rows["user"] if user else np.full(len(rows["user"]), records.NO_USER)
                 self._users[split] = rows.pop("index")
-                self.logged[split] = metrics.Outcomes(**rows)
+                self.logged[split] = outcomes(rows)
         self.outcomes = {split: logged.undo_sampling(self.negative_rate) for split, logged in self.logged.items()}
         test = manifest.splits.get("test")
         self.verdict_split = "test" if test and 0 < test.rate < 1 else "valid"
@@ -79,13 +84,13 @@ class Scored:
     scores: dict[str, np.ndarray]
 
     @classmethod
-    def of(
-        cls, held_out: HeldOut, settings: Settings, checkpoints: Checkpoints, slope: float | None = None
-    ) -> "Scored":
+    def of(cls, held_out: HeldOut, settings: Settings, checkpoints: Checkpoints) -> "Scored":
         model, progress = Trained(held_out.data, settings, checkpoints), checkpoints.progress()
         assert progress
-        logits = {split: np.concatenate(list(map(model, held_out.data.shards(split)))) for split in held_out.logged}
-        calibration = calibrate(held_out.logged["valid"], logits["valid"], held_out.negative_rate, slope)
+        logits = {
+            s: np.concatenate(list(map(model, held_out.data.shards(s))))[order] for s, order in held_out.order.items()
+        }
+        calibration = calibrate(held_out.logged["valid"], logits["valid"], held_out.negative_rate)
         return cls(settings, checkpoints, progress, calibration, {s: calibration(z) for s, z in logits.items()})
 
     def describe(self, held_out: HeldOut) -> dict[str, Any]:
@@ -114,6 +119,7 @@ def choose(held_out: HeldOut, model: Scored, control: Scored | None) -> Scored:
 def gather(held_out: HeldOut, model: Scored, control: Scored | None) -> dict[str, Any]:
     split, chosen = held_out.verdict_split, choose(held_out, model, control)
     outcomes, progress = held_out.outcomes[split], model.progress
+    deciding = gain(held_out, "valid", model, control) if control else None
     described = {"model": model.describe(held_out)} | ({"control": control.describe(held_out)} if control else {})
     exported = "model" if chosen is model else "control"
     found = gain(held_out, split, model, control) if control else None
@@ -125,13 +131,14 @@ def gather(held_out: HeldOut, model: Scored, control: Scored | None) -> dict[str
         "exported": exported,
         "models": described,
         "verdict": {"split": split, "gain": dataclasses.asdict(found) if found else None},
+        "choice": dataclasses.asdict(deciding) if deciding else None,
         "routes": {
             "rows": model.settings.transfer.rows,
             "share_taken": progress.share_taken(),
             "carried": bool(held_out.data.manifest.origin["identity"]["--warm_start"]),
             "statistics": model.settings.source_statistics and _has_source_statistics(held_out.data),
         },
-        "trust": _trust(held_out.data, model) if model.settings.transfer.rows == "selected" else None,
+        "trust": _trust(held_out.data, model) if _weighs_rows(held_out.data, model.settings) else None,
         "cohorts": _cohorts(held_out, model, control),
         "reliability": _reliability(outcomes, chosen.scores[split]),
         "history": progress.history,
@@ -151,6 +158,10 @@ def _cohorts(held_out: HeldOut, model: Scored, control: Scored | None) -> list[d
         }
         found += [{"history": name, "rows": int(rows.sum())} | aucs] if rows.any() else []
     return found
+
+
+def _weighs_rows(data: Prepared, settings: Settings) -> bool:
+    return settings.transfer.rows == "selected" and data.manifest.splits[SOURCE].rows > 0
 
 
 def _has_source_statistics(data: Prepared) -> bool:

@@ -1,9 +1,9 @@
 """A run folder, and whether a command may work in it."""
 
-import dataclasses
 import hashlib
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, Final
 
@@ -11,13 +11,29 @@ from cctl_tf import files
 from cctl_tf.data import origin
 from cctl_tf.data.prepared import MANIFEST, Prepared
 from cctl_tf.errors import UserError
-from cctl_tf.settings import Logs, Settings, bindings, from_dict
+from cctl_tf.settings import Logs, Settings, bindings, from_dict, to_dict
 from cctl_tf.training.checkpoints import Checkpoints
 
-FORMAT: Final = 1
+FORMAT: Final = 2
 MODEL: Final = "model"
 CONTROL: Final = "control"
 _MAY_CHANGE = ("Schedule.checkpoint_seconds",)
+
+
+_OWN = re.compile(
+    r"(run|metrics)\.json|report\.html|config\.gin|comparison\.csv|test-scores\.parquet"
+    r"|data(-\d+)?|refit-data|checkpoints|export|tensorboard"
+)
+
+
+def check_not_stored(output: str) -> None:
+    """Refuses a path that is one of a run's own, or that lies in prepared data or in an export."""
+    path = output if files.is_remote(output) else os.path.realpath(output)
+    while (folder := os.path.dirname(path)) != path and not folder.endswith(":"):
+        marks = ["saved_model.pb", "valid-00000.tfrecord"] + ["run.json"] * bool(_OWN.fullmatch(os.path.basename(path)))
+        if any(files.gfile.exists(os.path.join(folder, mark)) for mark in marks):
+            raise UserError(f"{output} belongs to what cctl-tf stores in {folder}; choose another --output")
+        path = folder
 
 
 def models(settings: Settings) -> dict[str, Settings]:
@@ -70,7 +86,7 @@ class Run:
     def checkpoints(self, name: str, refit: bool = False) -> Checkpoints:
         return Checkpoints(self.path("checkpoints", f"{name}-refit" if refit else name))
 
-    def claim(self, wanted: Mapping[str, Any], settings: Settings) -> None:
+    def claim(self, wanted: Mapping[str, Any], settings: Settings, warm_start: "Run | None" = None) -> None:
         """Starts a run, or makes sure that the one here is the same. Until it has data, it holds nothing to lose."""
         found = files.entries(self.folder)
         if found and "run.json" not in found:
@@ -81,7 +97,10 @@ class Run:
             if changed := origin.difference(self.record()["identity"], dict(wanted)):
                 raise UserError(f"{self.folder} holds another run: {changed}. Choose another --output_dir")
         else:
-            record = {"format": FORMAT, "identity": wanted, "settings": dataclasses.asdict(settings)}
+            record = {"format": FORMAT, "identity": wanted, "settings": to_dict(settings)}
+            if warm_start:
+                before = warm_start.folder
+                record["warm_start"] = before if files.is_remote(before) else os.path.abspath(before)
             files.write_json(self.path("run.json"), record)
 
     def adopt(self, data: Prepared, settings: Settings) -> Prepared:

@@ -14,10 +14,10 @@ from cctl_tf.errors import Say, UserError
 from cctl_tf.layers import backbones
 from cctl_tf.layers.layout import Layout
 from cctl_tf.report import page, words
-from cctl_tf.runs import findings, publish
+from cctl_tf.runs import chain, findings, publish
 from cctl_tf.runs.folder import CONTROL, MODEL, Run, identity, models
 from cctl_tf.schema import TARGET
-from cctl_tf.settings import Logs, Settings, bindings
+from cctl_tf.settings import Logs, Settings, bindings, from_dict
 from cctl_tf.training.devices import Devices
 from cctl_tf.training.loop import Job, fit
 from cctl_tf.training.warm_start import Earlier
@@ -64,13 +64,13 @@ def train(
     backbones.find(chosen.network.backbone)
     if export_dir:
         files.check_folder(os.fspath(export_dir))
-    before = _check_warm_start(Run(warm_start), logs, chosen) if warm_start else None
     tell = say if say and devices.is_chief else lambda _: None
+    before = _check_warm_start(chain.last_sound_run(warm_start, run, tell), logs, chosen) if warm_start else None
     with contextlib.ExitStack() as stack:
 
         def start() -> None:
             stack.enter_context(files.locked(run.folder))
-            run.claim({"command": "train", "--refit": refit} | identity(chosen), chosen)
+            run.claim({"command": "train", "--refit": refit} | identity(chosen), chosen, before)
             take_data(run, logs, chosen, before.data(bool(before.metrics()["refit"])) if before else None)
 
         devices.on_chief(start)
@@ -78,7 +78,7 @@ def train(
             advice = " To publish it now, use `cctl-tf export`." * bool(export_dir)
             tell(f"{run.folder} is already finished; nothing was changed.{advice}")
             return run.metrics() if devices.is_chief else {}
-        tell(words.data_summary(run.data().manifest.summary))
+        words.tell_data(run.data().manifest.summary, tell)
         saved = (run.checkpoints(name, again).progress() for name in models(chosen) for again in (False, True))
         if resumed := sum(progress.step for progress in saved if progress):
             tell(f"Resuming from step {resumed:,}.")
@@ -103,8 +103,10 @@ def train(
 def take_data(run: Run, logs: Logs | files.PathLike, settings: Settings, earlier: Prepared | None = None) -> None:
     """Prepares the run's data, or makes sure that what it has is this."""
     if isinstance(logs, Logs):
+        check_source(logs, settings)
         data = prepare(logs, run.path("data"), settings.preparation, earlier)
     else:
+        check_source(from_dict(Logs, Prepared(logs).manifest.origin["logs"]), settings)
         data = run.adopt(Prepared(logs), settings)
     for name, rows in ((TARGET, "training"), ("valid", "validation")):
         if not 0 < (split := data.manifest.splits[name]).rate < 1:
@@ -116,6 +118,11 @@ def take_data(run: Run, logs: Logs | files.PathLike, settings: Settings, earlier
             )
     if not run.finished:
         run.write_config(settings)
+
+
+def check_source(logs: Logs, settings: Settings) -> None:
+    if settings.uses_source and not (logs.source or logs.domain_column):
+        raise UserError(f"--source is required by {settings.method}, unless --domain_column splits --target in two")
 
 
 def finish(run: Run, found: dict[str, Any], settings: Settings) -> None:
@@ -163,9 +170,8 @@ def _assess(run: Run, refit: bool) -> dict[str, Any]:
     scored = {name: findings.Scored.of(held_out, own, run.checkpoints(name)) for name, own in trained.items()}
     found: dict[str, Any] = findings.gather(held_out, scored[MODEL], scored.get(CONTROL)) | {"refit": None}
     if refit:
-        # The rows are in-sample by now, which would flatter the slope, so only the intercept is fitted anew.
-        name = found["exported"]
-        slope, seen = scored[name].calibration.slope, findings.HeldOut(run.data(refit=True))
-        again = findings.Scored.of(seen, trained[name], run.checkpoints(name, refit=True), slope)
-        found["refit"] = {"calibration": dataclasses.asdict(again.calibration), "rows": again.progress.rows}
+        # No row is held out from the refit, so it keeps the calibration that unseen rows gave.
+        progress = run.checkpoints(found["exported"], refit=True).progress()
+        assert progress
+        found["refit"] = {"calibration": found["models"][found["exported"]]["calibration"], "rows": progress.rows}
     return found

@@ -14,7 +14,7 @@ from cctl_tf.data.manifest import Field
 from cctl_tf.errors import UserError
 from cctl_tf.serving.signatures import DEFAULT, SCORE, argument_name
 
-FORMAT: Final = 1
+FORMAT: Final = 2
 DESCRIPTION: Final = "assets.extra/cctl_tf.json"
 
 
@@ -27,12 +27,18 @@ class Description:
         ids: The user and item id columns.
         logs: How the training logs gave their label, weight and so on.
         run: Tells which run this came from.
+        valid_auc: Its AUC on that run's validation rows.
+        counts: The clicks and non-clicks among the target's training rows.
+        trained_on: A `sketch.Sketch` of those rows.
     """
 
     columns: list[dict[str, Any]]
     ids: dict[str, str]
     logs: dict[str, Any]
     run: str
+    valid_auc: float | None = None
+    counts: list[float] = dataclasses.field(default_factory=lambda: [0, 0])
+    trained_on: dict[str, Any] = dataclasses.field(default_factory=dict)
     format: int = FORMAT
 
     @property

@@ -3,6 +3,7 @@
 import keyword
 import os
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -102,18 +103,21 @@ def save(model: Trained, calibration: Calibration, histories: bool, folder: str)
     with files.gfile.GFile(path, "wb") as file:
         file.write(saved.SerializeToString())
     files.remove(os.path.join(folder, "fingerprint.pb"))  # It is of the file as first written, and is optional.
-    _write_warm_up(fields, folder)
+    _write_warm_up({name: definitions[name] for name in signatures}, folder)
 
 
-def _write_warm_up(fields: list[Field], folder: str) -> None:
-    """Requests for TF Serving to run before it takes traffic. They hold no user's data."""
+def _write_warm_up(definitions: Mapping[str, Any], folder: str) -> None:
+    """A request for each signature, for TF Serving to run before it takes traffic. They hold no user's data.
+
+    Each has one row, since a batching server fails to load a model whose warm-up is larger than its batches.
+    """
     files.gfile.makedirs(extra := os.path.join(folder, "assets.extra"))
     with tf.io.TFRecordWriter(os.path.join(extra, "tf_serving_warmup_requests")) as writer:
-        for rows in (1, 100):
+        for name, definition in definitions.items():
             log = prediction_log_pb2.PredictionLog()
-            log.predict_log.request.model_spec.signature_name = DEFAULT
-            for field in fields:
-                spec = raw_spec(field)
-                blank = np.full([rows, *spec.shape[1:]], 0.0 if field.is_number else "")
-                log.predict_log.request.inputs[field.name].CopyFrom(tf.make_tensor_proto(blank, spec.dtype))
+            log.predict_log.request.model_spec.signature_name = name
+            for key, spec in definition.inputs.items():
+                shape, dtype = [1, *(dim.size for dim in spec.tensor_shape.dim[1:])], tf.as_dtype(spec.dtype)
+                blank = np.full(shape, "" if dtype == tf.string else 0.0)
+                log.predict_log.request.inputs[key].CopyFrom(tf.make_tensor_proto(blank, dtype))
             writer.write(log.SerializeToString())

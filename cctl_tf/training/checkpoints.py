@@ -4,15 +4,17 @@
 are deleted only after that, so a kill or a full disk at any moment leaves a good state.
 """
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
 import numpy as np
 import tensorflow as tf
 
 from cctl_tf import files
+from cctl_tf.errors import UserError
 from cctl_tf.training.reward import Baseline
 
 FORMAT: Final = 1
@@ -52,6 +54,14 @@ class Progress:
         return float(np.mean(shares)) if shares else 0.0
 
 
+@contextlib.contextmanager
+def _blaming(prefix: str) -> Iterator[None]:
+    try:
+        yield
+    except (tf.errors.OpError, IndexError, RuntimeError) as error:
+        raise UserError(f"{prefix}: the checkpoint is damaged or incomplete; train again in another folder") from error
+
+
 class Stored:
     """The arrays of a checkpoint, by name."""
 
@@ -60,7 +70,7 @@ class Stored:
 
     def _read(self, name: str) -> tf.Tensor:
         """A checkpoint reader would hold a large table in memory twice."""
-        with tf.device("CPU"):
+        with tf.device("CPU"), _blaming(self._prefix):
             names = [f"{name}/.ATTRIBUTES/VARIABLE_VALUE"]
             return tf.raw_ops.RestoreV2(
                 prefix=self._prefix, tensor_names=names, shape_and_slices=[""], dtypes=[tf.float32]
@@ -102,8 +112,8 @@ class Checkpoints:
         return Stored(self._path(_STATISTICS))
 
     def restore(self, variables: Mapping[str, Any], progress: Progress) -> None:
-        status = tf.train.Checkpoint(**variables).read(self._path(f"round-{progress.round}"))
-        status.assert_existing_objects_matched().expect_partial()
+        with _blaming(prefix := self._path(f"round-{progress.round}")):
+            tf.train.Checkpoint(**variables).read(prefix).assert_existing_objects_matched().expect_partial()
 
     def save_statistics(self, arrays: Mapping[str, np.ndarray]) -> None:
         """They do not change in training, so they are written once, before the first checkpoint."""

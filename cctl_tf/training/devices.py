@@ -7,6 +7,7 @@ evaluation) runs whole on every replica, and so needs no exchange.
 
 import json
 import os
+import signal
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -51,6 +52,8 @@ def serve_if_told_to(name: str) -> None:
     """Under parameter servers every task but the chief only serves it, and never returns."""
     cluster, task = _cluster()
     if resolve(name) == "parameter_server" and task.get("type") != "chief":
+        for number in (signal.SIGTERM, signal.SIGINT):  # The server waits in C, where no Python handler runs.
+            signal.signal(number, signal.SIG_DFL)
         tf.distribute.Server(tf.train.ClusterSpec(cluster), task["type"], task["index"], protocol="grpc").join()
 
 

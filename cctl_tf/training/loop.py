@@ -7,12 +7,13 @@ import threading
 import time
 from collections.abc import Generator, Iterator
 
+import numpy as np
 import psutil
 import tensorflow as tf
 import tqdm
 
 from cctl_tf.data.prepared import Prepared
-from cctl_tf.data.records import Batch
+from cctl_tf.data.records import NO_USER, Batch
 from cctl_tf.errors import Preempted, UserError
 from cctl_tf.evaluation import metrics
 from cctl_tf.layers.layout import Layout
@@ -48,7 +49,9 @@ class Job:
 
 
 def outcomes(batch: Batch) -> metrics.Outcomes:
-    return metrics.Outcomes(batch["label"], batch["weight"], batch["user"])
+    """Rows with a blank user id each get a user of their own."""
+    user = np.where(batch["user"] == NO_USER, -1 - np.arange(len(batch["user"])), batch["user"])
+    return metrics.Outcomes(batch["label"], batch["weight"], user)
 
 
 def check_memory(layout: Layout, settings: Settings) -> None:
@@ -102,6 +105,8 @@ class _Loop:
                 job.checkpoints.restore(model.pure.tables() | model.pure.dense(), progress)
         else:
             carried = carry_over(job.earlier, job.data, model) if job.earlier else {}
+            if carried:  # The tower that the selector reads through was trained with its statistics in place.
+                model.statistics.table.assign(tallies.compute(job.data, model.layout, None, carried)["statistics"])
             self.trainer.rehearse()
             arrays = tallies.compute(job.data, model.layout, self.trainer.weigh, carried)
             model.statistics.table.assign(arrays["statistics"])

@@ -68,7 +68,11 @@ class Trainer:
     def rehearse(self) -> None:
         """Trains the selector before any source row reaches a tower. No tower has yet seen the target's training
         rows either, so they can serve in the probe."""
-        if not (self.model.selector and self._transfer.credit) or self.share is not None:
+        if (
+            not (self.model.selector and self._transfer.credit)
+            or self.share is not None
+            or not self._data.training_rows(SOURCE)
+        ):
             return
         target = records.concatenate([_for_training(self._data.sample(TARGET, _REHEARSAL_POOL)), self._probe])
         source = _for_training(self._data.sample(SOURCE, _REHEARSAL_POOL))
@@ -92,7 +96,7 @@ class Trainer:
                 "Lower Optimizer.dense_rate or Optimizer.embedding_rate in a new run"
             )
         if self.model.selector:
-            if self.share is None:
+            if self.share is None and SOURCE in batches:
                 self._teach_selector(number, batches[SOURCE], figures.reward, passes, baseline)
             guarded = self._transfer.guard and self.share is None
             found["sync"] = self._sync.choose(self._guard) if guarded else 1.0 if self.share is None else self.share
