@@ -18,7 +18,7 @@ from common import header, row
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import cctl_tf
-from cctl_tf.data.simulator import Simulation
+from cctl_tf.dataset.simulator import Simulation
 from cctl_tf.settings import METHODS
 
 ABLATIONS = {

@@ -12,7 +12,7 @@ from common import cctl, flags_of, header, row
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import cctl_tf
-from cctl_tf.data.simulator import Simulation
+from cctl_tf.dataset.simulator import Simulation
 
 
 def measure(folder: Path, rows: int) -> dict[str, str]:

@@ -11,7 +11,7 @@ from common import cctl, flags_of, header, row
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import cctl_tf
-from cctl_tf.data.simulator import Simulation
+from cctl_tf.dataset.simulator import Simulation
 
 SPANS = {"before": (0, 0.85), "today": (0.85, 0.9), "all": (0, 0.9), "after": (0.9, 1)}
 

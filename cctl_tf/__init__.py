@@ -21,19 +21,22 @@ os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
 
 if TYPE_CHECKING:
     from cctl_tf.cli.config import load_settings
-    from cctl_tf.data.prepare import prepare
-    from cctl_tf.runs.apply import evaluate, predict, weights
+    from cctl_tf.dataset.prepare import prepare
+    from cctl_tf.runs.annotate import predict, weights
     from cctl_tf.runs.compare import compare
+    from cctl_tf.runs.evaluate import evaluate
+    from cctl_tf.runs.loading import load
     from cctl_tf.runs.publish import export
     from cctl_tf.runs.train import train
 
 # Imported on first use, so that `cctl-tf --help` does not wait for TensorFlow.
 _HOMES = {
     "load_settings": "cli.config",
-    "prepare": "data.prepare",
-    "evaluate": "runs.apply",
-    "predict": "runs.apply",
-    "weights": "runs.apply",
+    "prepare": "dataset.prepare",
+    "evaluate": "runs.evaluate",
+    "load": "runs.loading",
+    "predict": "runs.annotate",
+    "weights": "runs.annotate",
     "compare": "runs.compare",
     "export": "runs.publish",
     "train": "runs.train",
@@ -46,6 +49,7 @@ __all__ = [
     "compare",
     "evaluate",
     "export",
+    "load",
     "load_settings",
     "predict",
     "prepare",

@@ -1,6 +1,7 @@
 """Writing files whole or not at all, through tf.io.gfile so that paths may be remote."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import re
@@ -10,6 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import filelock
+import pyarrow as pa
+import pyarrow.parquet as pq
 import tensorflow as tf
 
 from cctl_tf.errors import UserError
@@ -113,7 +116,7 @@ def write_text(path: str, text: str) -> None:
 
 
 def write_json(path: str, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
+    write_text(path, json.dumps(value, indent=1, allow_nan=False, default=dataclasses.asdict) + "\n")
 
 
 def read_json(path: str, version: int | None = None) -> Any:
@@ -137,6 +140,11 @@ def local_copy(path: str) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as scratch:
         gfile.copy(path, copy := os.path.join(scratch, os.path.basename(path)))
         yield copy
+
+
+def read_parquet(path: str, columns: list[str] | None = None) -> pa.Table:
+    with local_copy(path) as local, open(local, "rb") as file:
+        return pq.ParquetFile(file).read(columns)
 
 
 def check_folder(folder: str) -> None:

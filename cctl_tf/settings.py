@@ -6,11 +6,14 @@ train. All of them are gin configurables under their class names.
 
 import dataclasses
 import math
+import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from cctl_tf.errors import UserError, nearest
-from cctl_tf.schema import Schema, fold_name, parse_names
+from cctl_tf.references import Reference
+from cctl_tf.spec import MAX_SOURCES, Task, declare, fold_name, parse_names
 
 # What each method makes of the `Transfer` settings that are left open.
 METHODS: dict[str, dict[str, Any]] = {
@@ -27,6 +30,28 @@ def _option(default: Any, text: str, **limits: Any) -> Any:
     return dataclasses.field(default=default, metadata={"help": text, **limits})
 
 
+def is_frame(value: Any) -> bool:
+    """Whether it is an Arrow table, a pandas or Polars frame, or the like."""
+    return hasattr(value, "__arrow_c_stream__")
+
+
+def _rows(text: str) -> Any:
+    """A field that takes files or, in Python, a frame."""
+    return _option("", text, rows=True)
+
+
+def _as_rows(name: str, value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    if name == "Logs.source" and isinstance(value, list | tuple):
+        return tuple(_as_rows("Each source", one) for one in value) if len(value) != 1 else _as_rows(name, value[0])
+    if name == "Logs.source" and isinstance(value, dict):
+        return {str(key): _as_rows("Each source", one) for key, one in value.items()}
+    if not is_frame(value):
+        raise UserError(f"{name} must be a path or a frame, got {value!r}")
+    return value
+
+
 @dataclasses.dataclass(frozen=True)
 class _Checked:
     """Checks each field's type, and its `least`, `above`, `most` and `choices`."""
@@ -40,8 +65,13 @@ class _Checked:
                     raise UserError(f"{name} must be a list of positive whole numbers, got {value!r}")
                 object.__setattr__(self, field.name, tuple(value))
                 continue
-            if field.type is str and hasattr(value, "__fspath__"):
-                object.__setattr__(self, field.name, value := str(value))
+            if "rows" in limits:
+                object.__setattr__(self, field.name, _as_rows(name, value))
+                continue
+            if "component" in limits:
+                value = Reference.to(value) if isinstance(value, type) else Reference.restore(value)
+                value = value.path if isinstance(value, Reference) and not value.selector else value
+                object.__setattr__(self, field.name, value)
             expected: Any = field.type
             if type(value) is int and isinstance(0.0, expected):
                 object.__setattr__(self, field.name, value := float(value))
@@ -73,9 +103,9 @@ class Reading(_Checked):
     decimal_mark: str = _option(
         "", "A point or a comma, for numbers whose thousands are separated by the other.", choices=("", ".", ",")
     )
-    user_table: str = _option("", "Files to join on the first user column.")
+    user_table: Any = _rows("Files to join on the first user column.")
     user_table_columns: str = _option("", "The columns of a user table that has no header.")
-    item_table: str = _option("", "Files to join on the first item column.")
+    item_table: Any = _rows("Files to join on the first item column.")
     item_table_columns: str = _option("", "The columns of an item table that has no header.")
 
 
@@ -83,11 +113,13 @@ class Reading(_Checked):
 class Logs(_Checked):
     """The logs of both domains, and what their columns mean."""
 
-    source: str = _option("", "The big surface's logs: files, globs or folders (comma-separated), or tfds:NAME.")
-    target: str = _option("", "The logs of the surface to predict for.")
-    valid: str = _option("", "Target rows to validate on. Without it, the target is split 80/10/10.")
-    test: str = _option("", "Target rows to test on. They steer nothing.")
-    label: str = _option("", "The column to predict: 0/1 or true/false.")
+    source: Any = _rows(
+        "A big surface's logs: files, globs or folders (comma-separated), or tfds:NAME. Repeat it for several sources."
+    )
+    target: Any = _rows("The logs of the surface to predict for.")
+    valid: Any = _rows("Target rows to validate on. Without it, the target is split 80/10/10.")
+    test: Any = _rows("Target rows to test on. They steer nothing.")
+    label: str = _option("", "The column to predict, 0/1 or true/false; or several, of which the first steers.")
     label_threshold: float | None = _option(None, "Read the label as a rating: 1 from this value up.", least=-math.inf)
     user: str = _option("", "User columns, as name[:kind],... The first is the user id.")
     item: str = _option("", "Item columns, likewise. Kinds: id, hashed, numeric, tags, sequence, vector.")
@@ -108,33 +140,51 @@ class Logs(_Checked):
     test_negative_rate: float | None = _option(None, "The same for --test.", above=0, most=1)
     stream: bool = _option(False, "Train straight from tf.Example TFRecords, with hashed ids and no preparing pass.")
     reading: Reading = dataclasses.field(default_factory=Reading)
+    source_column: str = _option("", "A column of the source whose values are sources of their own.")
+    group: str = _option("", "The column that says which rows were shown together, such as a request id.")
+    baseline: str = _option("", "A column with the score of the model in production, to compare with.")
+    slices: str = _option("", "Columns to break the figures down by. They need not be features.")
 
-    def schema(self) -> Schema:
-        """The declared columns, once the fields are seen to fit together."""
+    def task(self) -> Task:
+        """What the fields declare, once they are seen to fit together."""
         for name in ("target", "label", "list_separator"):
-            if not getattr(self, name):
+            if isinstance(value := getattr(self, name), str) and not value:
                 raise UserError(f"--{name} is required")
         if bool(self.domain_column) != bool(self.target_values) or (self.source_values and not self.domain_column):
             raise UserError("--domain_column and --target_values go together")
-        if self.stream and not self.valid:
+        if len(self.source_specs) > MAX_SOURCES:
+            raise UserError(f"{len(self.source_specs)} sources are given; the limit is {MAX_SOURCES}")
+        if self.source_column and len(self.source_specs) > 1:
+            raise UserError("--source_column splits one --source; separate its files with commas")
+        if self.stream and not is_frame(self.valid) and not self.valid:
             raise UserError("--stream needs --valid")
-        if self.stream and (self.domain_column or self.reading.user_table or self.reading.item_table):
-            raise UserError("--stream cannot split one log by --domain_column or join tables")
-        schema = Schema.parse(self.user, self.item, self.context, self.shared, self.training_only)
-        if fold_name(self.label) in (fold_name(column.name) for column in schema.columns):
-            raise UserError(f"the label {self.label!r} cannot also be a feature")
-        known = [self.label, self.time, self.weight, self.domain_column, *(c.name for c in schema.columns)]
+        if self.stream and (
+            self.domain_column or self.source_column or self.reading.user_table or self.reading.item_table
+        ):
+            raise UserError("--stream cannot split a log by --domain_column or --source_column, or join tables")
+        columns = declare((self.user, self.item, self.context), self.shared, self.training_only)
+        labels, slices = tuple(parse_names(self.label)), tuple(parse_names(self.slices))
+        task = Task(columns, labels, self.time, self.weight, self.group, self.baseline, slices)
+        known = [*task.names, self.domain_column]
         for name in self.renames().keys() - map(fold_name, known):
             raise UserError(f"--source_names renames {name!r}, which is not used; {nearest(name, filter(None, known))}")
-        return schema
+        return task
 
-    def renames(self) -> dict[str, str]:
-        """From a declared name, folded, to the source's name for that column."""
-        pairs = re.findall(r'(?:"[^"]*"|[^,"])+', self.source_names)
-        sides = [parse_names(pair.replace("=", ",", 1)) for pair in pairs]
-        if any(len(side) != 2 for side in sides):
-            raise UserError(f"cannot read --source_names={self.source_names}: expected target_name=source_name,...")
-        return {fold_name(ours): theirs for ours, theirs in sides}
+    @property
+    def source_specs(self) -> list[str]:
+        """The files of each --source. Where --domain_column splits one log, those are the target's."""
+        if isinstance(self.source, dict | tuple):
+            return list(self.source.values() if isinstance(self.source, dict) else self.source)
+        return [self.source] if is_frame(self.source) or self.source else [self.target] if self.domain_column else []
+
+    def renames(self) -> dict[str, list[str]]:
+        """From a declared name, folded, to what sources call that column. One of several may keep the name."""
+        found: dict[str, list[str]] = {}
+        for pair in re.findall(r'(?:"[^"]*"|[^,"])+', self.source_names):
+            if len(sides := parse_names(pair.replace("=", ",", 1))) != 2:
+                raise UserError(f"cannot read --source_names={self.source_names}: expected target_name=source_name,...")
+            found.setdefault(fold_name(sides[0]), []).append(sides[1])
+        return {ours: [*theirs, ours] if len(self.source_specs) > 1 else theirs for ours, theirs in found.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,7 +201,9 @@ class Preparation(_Checked):
 class Network(_Checked):
     """The tower."""
 
-    backbone: str = _option("deepfm", "mlp, deepfm, dcn, dlrm, or a class of your own as 'package.module:Class'.")
+    backbone: str | Reference = _option(
+        "deepfm", "mlp, deepfm, dcn, dlrm, or a class of your own: @Class or 'package.module:Class'.", component=True
+    )
     embedding_size: int = _option(8, "The width of each id's vector.", least=1)
     units: tuple[int, ...] = _option((64, 32), "The backbone's hidden layers.")
     statistics: bool = _option(True, "Whether the tower reads out-of-fold statistics of each id.")
@@ -176,10 +228,10 @@ class Optimizer(_Checked):
 class Transfer(_Checked):
     """What is taken from the source, and how. A setting that is left at None follows `Settings.method`."""
 
-    rows: str | None = _option(
+    rows: str | Reference | None = _option(
         None,
-        "How source rows are used: 'selected' (two towers), 'pooled', 'pretrained' (on them first) or 'none'.",
-        choices=("selected", "pooled", "pretrained", "none"),
+        "How source rows are used: 'selected' (two towers), 'pooled', 'pretrained', 'none', or a class of your own.",
+        component=True,
     )
     statistics: bool | None = _option(None, "Whether the tower reads the source's id statistics.")
     control: bool | None = _option(None, "Also train on the target alone, and export that unless transfer is ahead.")
@@ -272,6 +324,19 @@ def bindings(section: Any) -> dict[str, Any]:
     for field in (field for field in dataclasses.fields(section) if field.repr):
         value = getattr(section, field.name)
         found |= (
-            bindings(value) if dataclasses.is_dataclass(value) else {f"{type(section).__name__}.{field.name}": value}
+            bindings(value)
+            if dataclasses.is_dataclass(field.type)
+            else {f"{type(section).__name__}.{field.name}": value}
         )
     return found
+
+
+def with_bindings(section: Any, values: Mapping[str, Any]) -> Any:
+    """A copy of `Logs` or `Settings` with some values, which are given under their gin names, changed."""
+    changes = {}
+    for field in dataclasses.fields(section):
+        if dataclasses.is_dataclass(field.type):
+            changes[field.name] = with_bindings(getattr(section, field.name), values)
+        elif (name := f"{type(section).__name__}.{field.name}") in values:
+            changes[field.name] = values[name]
+    return dataclasses.replace(section, **changes)

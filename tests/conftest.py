@@ -20,6 +20,6 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def small_logs(tmp_path_factory):
     """Simulated logs with times, tags, numbers and a harmful channel."""
-    from cctl_tf.data.simulator import Simulation
+    from cctl_tf.dataset.simulator import Simulation
 
     return Simulation(6000, 2500, users=150, items=60).write(tmp_path_factory.mktemp("logs"))

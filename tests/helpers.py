@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -81,6 +82,14 @@ def in_order(data, split):
     return {name: values[np.argsort(rows["row"])] for name, values in rows.items()}
 
 
+def results(**given):
+    """A run's results, with nothing in the fields that are not given."""
+    from cctl_tf.report.results import RunResults
+
+    needed = [f.name for f in dataclasses.fields(RunResults) if f.default is f.default_factory is dataclasses.MISSING]
+    return RunResults(**dict.fromkeys(needed) | given)
+
+
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
 
@@ -113,3 +122,13 @@ def score(run, rows):
     rows.to_parquet(run / "given.parquet")
     cctl_tf.predict(run, run / "given.parquet", run / "scored.parquet")
     return pd.read_parquet(run / "scored.parquet").score.to_numpy()
+
+
+def start_trainer(data, settings, earlier=None):
+    """A trainer as it stands before its first round."""
+    from cctl_tf.training import fit
+    from cctl_tf.training.checkpoints import Checkpoints
+    from cctl_tf.training.strategies import Devices
+
+    checkpoints = Checkpoints(tempfile.mkdtemp(dir=Path(data.folder).parent))
+    return fit.set_up(fit.Job(data, settings, checkpoints, "", earlier), Devices())[0]

@@ -14,7 +14,7 @@ from helpers import COMMAND, ENVIRONMENT, QUICK, ids_only, quick
 import cctl_tf
 from cctl_tf import UserError
 from cctl_tf.runs.folder import Run
-from cctl_tf.training.devices import resolve
+from cctl_tf.training.strategies import resolve
 
 BINDINGS = ["Transfer.control=False", "Schedule.patience=0", "Schedule.checkpoint_seconds=0"]
 ISOLATED = ["unshare", "--net", *["--user", "--map-root-user"] * (os.geteuid() != 0)]
@@ -67,7 +67,9 @@ def assert_matches(run, alone):
     """In both losses, the reward, the selector's weights and each sync's share, round by round."""
     assert run.metrics()["history"] == [pytest.approx(figures, abs=1e-3) for figures in alone.metrics()["history"]]
     assert run.metrics()["trust"]["mean"] == pytest.approx(alone.metrics()["trust"]["mean"], abs=1e-3)
-    np.testing.assert_allclose(*(one.checkpoints("model").progress().witness for one in (run, alone)), atol=1e-3)
+    np.testing.assert_allclose(
+        *(one.checkpoints("model").progress().reference_logits for one in (run, alone)), atol=1e-3
+    )
 
 
 def test_two_mirrored_replicas_under_xla_match_one(data, alone, tmp_path):

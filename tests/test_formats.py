@@ -1,6 +1,7 @@
 """What an earlier release stored still opens.
 
 format-1.tar.gz is a refitted run on simulated logs, with those logs and the scores and weights that it gave them.
+format-1-other.tar.gz has the other kinds of column, a source in two files, and a run that was interrupted.
 """
 
 import json
@@ -14,13 +15,14 @@ import cctl_tf
 
 
 @pytest.fixture(autouse=True)
-def stored(tmp_path, monkeypatch):
-    with tarfile.open(ROOT / "tests/format-1.tar.gz") as archive:
+def stored(tmp_path, monkeypatch, request):
+    with tarfile.open(ROOT / f"tests/{getattr(request, 'param', 'format-1')}.tar.gz") as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.parametrize("stored", ["format-1", "format-1-other"], indirect=True)
 def test_the_export_and_one_made_anew_from_the_checkpoints_give_the_stored_scores():
     for export in ("run/export/1", cctl_tf.export("run")["export"]):
         cctl_tf.predict(export, "target.csv", "now.csv")
@@ -40,7 +42,10 @@ def test_its_command_finds_the_run_finished(capsys):
 def test_a_warm_start_goes_on_from_it(tmp_path):
     for name in ("source.csv", "target.csv"):
         write_csv(name, [row | {"time": int(row["time"]) + 10**7} for row in read_csv(name)])
-    assert command("train", "--gin_file=run/config.gin", "--warm_start=run", "--output_dir=next") == 0
+    # Its flags alone: the settings that shape the model come from the run.
+    flags = [line for line in (tmp_path / "run/config.gin").read_text().splitlines() if line.startswith("Logs.")]
+    (tmp_path / "logs.gin").write_text("\n".join(flags))
+    assert command("train", "--gin_file=logs.gin", "--warm_start=run", "--output_dir=next") == 0
     assert json.loads((tmp_path / "next/metrics.json").read_text())["test_auc"] > 0.6
 
 
@@ -55,3 +60,17 @@ def test_a_newer_format_is_refused(name, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
     with pytest.raises(cctl_tf.UserError, match="99"):
         cctl_tf.weights("run", "source.csv", "now.csv")
+
+
+@pytest.mark.parametrize("stored", ["format-1-other"], indirect=True)
+def test_a_warm_start_skips_the_files_that_it_learnt(capsys):
+    write_csv("target.csv", [row | {"item_id": f"new{n % 9}"} for n, row in enumerate(read_csv("target.csv"))])
+    write_csv("source-3.csv", read_csv("source-2.csv")[:99])
+    assert command("train", "--gin_file=run/config.gin", "--warm_start=run", "--output_dir=next") == 0
+    assert "2 of the files were learnt" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("stored", ["format-1-other"], indirect=True)
+def test_an_interrupted_run_resumes(tmp_path):
+    assert command("train", "--gin_file=unfinished/config.gin", "--output_dir=unfinished") == 0
+    assert json.loads((tmp_path / "unfinished/metrics.json").read_text())["resumed_from_step"] > 0

@@ -11,12 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cctl_tf import Logs, UserError, prepare
-from cctl_tf.data import graph, records, sql, statistics
-from cctl_tf.data.encoding import scale_number
-from cctl_tf.data.histories import Clicks
-from cctl_tf.data.manifest import HISTORY
-from cctl_tf.data.prepared import Prepared
-from cctl_tf.data.staging import staged_name
+from cctl_tf.dataset import records
+from cctl_tf.dataset.prepared import Prepared
+from cctl_tf.features.base import staged_name
+from cctl_tf.features.clicks import Clicks
+from cctl_tf.features.kinds.history import HISTORY
+from cctl_tf.features.kinds.lists import Sequence
+from cctl_tf.features.kinds.numeric import Numeric
+from cctl_tf.io import sql
 
 
 @pytest.fixture(scope="module")
@@ -82,52 +84,22 @@ def test_histories_hold_strictly_earlier_clicks_of_the_same_user(clicks):
 
 def test_held_out_rows_get_the_history_that_the_export_holds(data):
     rows = in_order(data, "test")
-    histories = rows["ids"][:, data.manifest.cells("target", HISTORY)]
+    histories = data.manifest.columns["target"].read(rows, HISTORY)
     assert (histories > 0).any()
     np.testing.assert_array_equal(histories, data.history("target")[rows["ids"][:, 0]])
 
 
-def tally(data, rows, located=True):
-    sizes = {
-        f.name: data.manifest.vocabularies[f.vocabulary].size for f in data.manifest.inputs("target") if f.is_scalar
-    }
-    places = graph.locate(data, ["target", "source"]) if located else {}
-    return statistics.tally(data.manifest, "target", sizes, lambda: [rows], 4, {}, {}, places)
-
-
-def test_no_label_reaches_the_statistics_of_its_own_fold(data):
-    rows = in_order(data, "target")
-    fold = statistics.fold_of(rows["position"], 4) == 2
-    before, after = tally(data, rows), tally(data, rows | {"label": np.where(fold, 1 - rows["label"], rows["label"])})
-    for name in before:
-        np.testing.assert_array_equal(before[name].features()[1 + 2], after[name].features()[1 + 2])
-        assert not np.allclose(before[name].features()[0], after[name].features()[0])
-
-
-def test_statistics_on_paper(data):
-    ids = np.ones((8, data.manifest.widths("target")["ids"]), np.int32)
-    ids[4:, 0] = 2
-    label = np.array([1, 1, 1, 0, 0, 0, 0, 1], np.float32)
-    rows = {"ids": ids, "label": label, "weight": np.ones(8, np.float32), "position": np.zeros(8, np.float32)}
-    found = tally(data, rows, located=False)["user_id"].features()
-    lift, count, effect = found[0, 1, :3]
-    assert lift == pytest.approx(np.arcsinh(4 * (3 - 2) / (4 + 4)))
-    assert count == pytest.approx(np.log(5) / 4)
-    assert 3 - 4 / (1 + np.exp(-effect)) == pytest.approx(effect, abs=1e-3)  # The slope balances the prior.
-    assert not found[1].any()
-
-
 def test_numbers_on_paper():
-    found = scale_number(tf.constant([0.0, 5.0, 1e30, -np.inf, np.nan]), [[0, 10], [0.25, 0.75]])
+    found = Numeric("n", quantiles=[[0, 10], [0.25, 0.75]]).encode(tf.constant([0.0, 5.0, 1e30, -np.inf, np.nan]), None)
     assert found.numpy().tolist() == [[-1, 0], [0, 0], [1, 0], [-1, 0], [0, 1]]
 
 
 def test_tags_keep_their_first_parts_and_sequences_their_last(data):
-    field, encoder = data.manifest.field("source", "topics"), data.encoder("source")
+    field, encoder = data.manifest.columns["source"]["topics"], data.encoder("source")
     a, b, c = data.vocabulary(field.vocabulary)["id"].to_pylist()[:3]
     cells = tf.constant([f"{a}|{b}|{c}", "", f"|{c}|", "unknown"])
     assert encoder.encode(field, cells).numpy().tolist() == [[1, 2], [-1, -1], [3, -1], [0, -1]]
-    sequence = dataclasses.replace(field, kind="sequence")
+    sequence = Sequence(**dataclasses.asdict(field))
     assert encoder.encode(sequence, cells).numpy().tolist() == [[2, 3], [-1, -1], [-1, 3], [-1, 0]]
 
 
@@ -150,7 +122,7 @@ def test_a_request_is_encoded_just_as_its_row_in_a_log_was(tmp_path_factory, row
     paths = [write_csv(folder / f"{name}.csv", [r | {"y": n % 2} for n, r in enumerate(rows)]) for name in "st"]
     valid = write_csv(folder / "v.csv", [rows[0] | {"id": "other", "y": 0}])
     data = prepare(Logs(*paths, valid, label="y", context=",".join(f"{k}:{k}" for k in rows[0])), folder / "data")
-    served = data.encoder("target", serving=True)({name: tf.constant([row[name] for row in rows]) for name in rows[0]})
+    served = data.encoder("target")({name: tf.constant([row[name] for row in rows]) for name in rows[0]})
     for name, values in served.items():
         assert np.isfinite(values).all()
         np.testing.assert_array_equal(values, in_order(data, "target")[name])
@@ -161,11 +133,13 @@ def test_shuffled_passes_cover_every_row_and_can_start_anywhere(tmp_path, monkey
     batch = {name: np.arange(50) for name in records.COLUMNS} | {
         "ids": np.arange(50)[:, None],
         "numbers": np.ones((50, 0)),
+        "label": np.ones((50, 1)),
     }
-    split = records.write(str(tmp_path / "r"), iter([batch]), 50)
+    split = records.write(str(tmp_path / "r"), [batch], 50, labels=1)
+    stored = records.Records(str(tmp_path / "r"), split.shards, {"ids": 1, "numbers": 0, "label": 1})
 
     def read(start, seed=0):
-        chunks = records.shuffled(str(tmp_path / "r"), split, {"ids": 1, "numbers": 0}, seed, start, 100 - start)
+        chunks = stored.shuffled(seed, start, 100 - start)
         return np.concatenate([chunk["ids"][:, 0] for chunk in chunks]).tolist()
 
     whole = read(0)
@@ -178,7 +152,7 @@ def test_a_hashed_column_keeps_its_buckets_though_the_log_starts_with_few_values
     rows = [{"user": 1, "shop": max(n - 150_000, 0), "y": n % 2} for n in range(160_000)]
     source, target = write_csv(tmp_path / "s.csv", rows), write_csv(tmp_path / "t.csv", rows[:400])
     data = prepare(Logs(source, target, label="y", user="user:hashed", context="shop:hashed"), tmp_path / "data")
-    assert {data.manifest.vocabularies[field.vocabulary].size for field in data.manifest.fields["source"]} == {2**18}
+    assert {data.manifest.vocabularies[field.vocabulary].size for field in data.manifest.columns["source"]} == {2**18}
 
 
 def test_raw_rows_match_their_records(data):
@@ -197,20 +171,3 @@ def test_a_folder_is_never_mixed_or_misread(data, small_logs, tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(UserError, match="has format 99"):
         Prepared(tmp_path)
-
-
-def test_a_rare_item_takes_after_the_items_that_share_its_audience(tmp_path):
-    """Two crowds of users, which only the source shows well. Each has its own items, and those of one do better."""
-    random = np.random.default_rng(0)
-
-    def log(name, rows, items):
-        crowd = random.integers(0, 2, rows)
-        user, item = (2 * random.integers(0, count, rows) + crowd for count in (3000, items))
-        label = (random.random(rows) < 0.3 + 0.4 * crowd).astype(int)
-        return write_csv(tmp_path / name, [{"u": u, "i": i, "y": y} for u, i, y in zip(user, item, label, strict=True)])
-
-    logs = Logs(log("s.csv", 40_000, 100), log("t.csv", 3000, 500), label="y", user="u", item="i", shared="u")
-    data = prepare(logs, tmp_path / "data")
-    kin = tally(data, in_order(data, "target"))["i"].features()[0, 1:, statistics.FEATURES.index("kin")]
-    crowd = np.array(data.vocabulary(data.manifest.field("target", "i").vocabulary)["id"].to_pylist(), int) % 2
-    assert np.corrcoef(kin, crowd)[0, 1] > 0.8

@@ -16,10 +16,11 @@ from helpers import example, in_order, write_csv, write_examples
 
 from cctl_tf import Logs, Reading, UserError, load_settings, prepare
 from cctl_tf.cli import config
-from cctl_tf.data import sql, staging
-from cctl_tf.data.decoding import decode
-from cctl_tf.data.manifest import Field
-from cctl_tf.data.staging import staged_name
+from cctl_tf.dataset import staging
+from cctl_tf.features.base import staged_name
+from cctl_tf.features.columns import from_examples
+from cctl_tf.features.kinds.ids import Id
+from cctl_tf.io import sql
 
 USERS = ["007", "7", "12345678901234567890", "Zoë", "#1", "a'b", "2020-01-01"]
 ROWS = [
@@ -327,6 +328,8 @@ def test_a_folder_adds_a_column_unless_the_file_has_it(tmp_path):
 
 def test_a_float_id_is_spelt_alike_in_files_and_in_requests(tmp_path):
     rows = [row | {"item": value} for row, value in zip(ROWS, [1234.5678, 0.1, 1e-5, 7.0, 1234567.5], strict=False)]
-    field = Field("item", "id", "item", example_type="float32")
-    served = decode(tf.constant([example(row) for row in rows]), [field], "|")["item"].numpy().astype(str).tolist()
+    field = Id("item", example_type="float32")
+    served = (
+        from_examples(tf.constant([example(row) for row in rows]), [field], "|")["item"].numpy().astype(str).tolist()
+    )
     assert served == [row[0] for row in staged(logs_of(write_examples(tmp_path / "a.tfrecord", rows)), names=["item"])]

@@ -17,8 +17,8 @@ from cctl_tf.errors import Preempted
 from cctl_tf.runs.folder import Run
 from cctl_tf.serving import signatures
 from cctl_tf.training.checkpoints import Checkpoints
-from cctl_tf.training.devices import Devices
-from cctl_tf.training.loop import Job, fit
+from cctl_tf.training.fit import Job, fit
+from cctl_tf.training.strategies import Devices
 from cctl_tf.training.trainer import Trainer
 
 BINDINGS = ["Transfer.control=False", "Schedule.patience=0", "Schedule.checkpoint_seconds=0"]
@@ -27,14 +27,14 @@ SETTINGS = quick("cctl", *BINDINGS)
 KILLED = """
 import os, signal
 from cctl_tf.cli import main
-from cctl_tf.training.checkpoints import Checkpoints
-write = Checkpoints._write
-def dying(self, variables, name):
-    write(self, variables, name)
-    if name == "round-3":
-        os.truncate(os.path.join(self.folder, name + ".index"), 9)
+from cctl_tf.models import storage
+write = storage.write
+def dying(prefix, variables):
+    write(prefix, variables)
+    if prefix.endswith("round-3"):
+        os.truncate(prefix + ".index", 9)
         os.kill(os.getpid(), signal.SIGKILL)
-Checkpoints._write = dying
+storage.write = dying
 main.run()
 """
 
@@ -77,17 +77,17 @@ def test_a_kill_a_sigterm_and_a_full_disk_change_nothing(small_logs, tmp_path, m
     progress = fit(Job(run.data(), SETTINGS, unbroken, str(tmp_path / "board")), Devices())
     assert found["resumed_from_step"] == progress.step and os.listdir(run.path("export")) == ["1"]
     assert found["history"] == [pytest.approx(figures, abs=1e-6) for figures in progress.history]
-    np.testing.assert_allclose(run.checkpoints("model").progress().witness, progress.witness, atol=1e-5)
+    np.testing.assert_allclose(
+        run.checkpoints("model").progress().reference_logits, progress.reference_logits, atol=1e-5
+    )
 
 
 def test_a_loss_that_is_not_finite_ends_the_run_with_its_checkpoint_intact(small_logs, tmp_path, monkeypatch):
-    before_round(monkeypatch, 2, lambda trainer: trainer.model.pure.tower.served_weights[0].assign(np.nan))
+    before_round(monkeypatch, 2, lambda trainer: trainer.ranker.heads[0].offset.assign(np.nan))
     with pytest.raises(UserError, match="stopped being finite in round 3"):
         cctl_tf.train(ids_only(small_logs), tmp_path, quick("target_only", *BINDINGS))
     assert Run(tmp_path).checkpoints("model").progress().round == 2
-    assert np.isfinite(
-        tf.train.load_variable(str(tmp_path / "checkpoints/model/round-2"), "tower_0/.ATTRIBUTES/VARIABLE_VALUE")
-    )
+    assert np.isfinite(tf.train.load_variable(str(tmp_path / "checkpoints/model/round-2"), "heads/0/offset"))
 
 
 def test_a_second_process_is_refused(small_logs, tmp_path):

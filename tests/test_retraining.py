@@ -6,15 +6,15 @@ import os
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from helpers import column, ids_only, in_order, quick, read_csv, write_csv, write_examples
+import tensorflow as tf
+from helpers import column, ids_only, in_order, quick, read_csv, start_trainer, write_csv, write_examples
 
 import cctl_tf
 from cctl_tf import UserError
-from cctl_tf.data.prepare import prepare
-from cctl_tf.layers.layout import Layout
+from cctl_tf.dataset import streaming
+from cctl_tf.dataset.prepare import prepare
 from cctl_tf.runs.folder import Run
-from cctl_tf.training.model import Model
-from cctl_tf.training.warm_start import Earlier, carry_over
+from cctl_tf.training.warm_start import Earlier, carried_sums
 
 SETTINGS = quick("cctl", "Transfer.control=False", "Preparation.history_length=3")
 
@@ -51,15 +51,16 @@ def test_rows_histories_and_statistics_carry_on_and_stale_ids_expire(days, yeste
     expiring = dataclasses.replace(SETTINGS.preparation, expire_after=1)
     assert "gone" not in ids(prepare(days[1], tmp_path / "expired", expiring, old))
 
-    earlier = Earlier(yesterday.checkpoints("model"), Layout(old.manifest, SETTINGS))
-    model = Model(Layout(new.manifest, SETTINGS), SETTINGS)
-    sums, stored = carry_over(earlier, new, model), earlier.checkpoints.best()
+    checkpoints = yesterday.checkpoints("model")
+    earlier = Earlier(checkpoints, checkpoints.layout(old.manifest, SETTINGS))
+    ranker = start_trainer(new, SETTINGS, earlier).ranker
+    stored, sums = checkpoints.best(ranker).array("vectors"), carried_sums(earlier, new, ranker)["sums/0/0/0"]
     for user in ids(old)[1::10]:
         for part in ("common", "source"):
-            was = earlier.layout.blocks[part, "shared-0"][ids(old).index(user)]
-            now = model.layout.blocks[part, "shared-0"][ids(new).index(user)]
-            np.testing.assert_array_equal(model.mixed.embeddings.vectors[now], stored["vectors"][was])
-    assert sums["sums_target_0"][ids(new).index("gone"), 0] == 1 and sums["sums_target_0"][:, 0].sum() == 1200
+            was = earlier.layout.layout.tables[part, "shared-0"][ids(old).index(user)]
+            now = ranker.layout.tables[part, "shared-0"][ids(new).index(user)]
+            np.testing.assert_array_equal(ranker.embeddings.vectors[now], stored[was])
+    assert sums[ids(new).index("gone"), 0] == 1 and sums[:, 0].sum() == 1200
 
     rows = read_csv(days[0].target) + read_csv(days[1].target)[:800]
     items = ["", *new.vocabulary("target-1")["id"].to_pylist()]
@@ -119,8 +120,8 @@ def test_a_warm_start_with_a_refit_is_published_as_the_next_version(days, yester
     found = cctl_tf.train(days[1], tmp_path, SETTINGS, warm_start=yesterday.folder, refit=True, export_dir=base)
     assert found["published"] == os.path.join(base, "2") and "validation rows" in found["note"]
     assert found["valid_auc"] > 0.62
-    refit = Run(tmp_path).checkpoints("model", refit=True).statistics()
-    assert refit["sums_target_0"][:, 0].sum() == 2500  # Every target row of both days, once.
+    sums = tf.train.load_variable(str(tmp_path / "checkpoints/model-refit/statistics"), "sums/0/0/0")
+    assert sums[:, 0].sum() == 2500  # Every target row of both days, once.
     assert cctl_tf.export(tmp_path, base)["published"] == os.path.join(base, "3")  # It is not compared with itself.
     newest = write_csv(tmp_path / "newest.csv", read_csv(days[1].target)[-100:])
     assert cctl_tf.evaluate(tmp_path, newest)["auc"] > found["test_auc"]
@@ -191,7 +192,8 @@ def test_a_stream_matches_the_prepared_encoding_and_can_start_anywhere(streamed,
     data = prepare(streamed, tmp_path / "data")
 
     def read(rounds):
-        return np.concatenate([batch["ids"][0] for batch in data.rounds("source", 1, rows, 0, rounds)])
+        chunks = streaming.shuffled(data.manifest, "source", data.encoder("source"), 0, rounds.start * rows)
+        return np.concatenate([batch["ids"] for batch in chunks.rebatch(rows).take(len(rounds))])
 
     rows = data.manifest.splits["source"].rows  # The sample is all of this small source, up to the cut.
     whole = read(range(3))

@@ -26,7 +26,6 @@ from tensorflow_serving.apis import prediction_log_pb2
 import cctl_tf
 from cctl_tf import UserError
 from cctl_tf.cli import config, main
-from cctl_tf.runs.folder import Run
 from cctl_tf.settings import Serving
 
 HOSTILE = "<script>document.title='hacked'</script>$x^$"
@@ -118,7 +117,6 @@ def test_the_run_folder(run, logs):
     found = json.loads((run / "metrics.json").read_text())
     assert found["train_rows"] > 10_000 and found["train_rows_per_second"] > 0 and found["resumed_from_step"] == 0
     assert found["valid_auc"] > 0.6 and found["verdict"]["split"] == "test"
-    assert found["models"]["model"]["valid"]["predicted_over_observed"] == pytest.approx(1, abs=0.01)
     assert config.load(None, [run / "config.gin"], [], {}) == (logs, SETTINGS)
     (events,) = (run / "tensorboard" / "model").iterdir()
     tags = {value.tag for event in tf.compat.v1.train.summary_iterator(str(events)) for value in event.summary.value}
@@ -199,11 +197,9 @@ def test_python_callers_get_every_signature(run):
 
 def test_the_export_holds_the_served_weights_once_and_nothing_else(run):
     shapes = dict(tf.train.list_variables(str(run / "export" / "1" / "variables" / "variables")))
-    stored = Run(run).checkpoints(Run(run).metrics()["exported"]).best()
-    dense = [stored[f"tower_{n}"] for n in range(99) if f"tower_{n}" in stored]
-    weights = {name: shape for name, shape in shapes.items() if name.startswith("weights/")}
-    assert len(weights) == len(dense) + 3  # With the vectors, the biases and the statistics.
-    assert max(shape[0] for shape in weights.values() if len(shape) == 1) < len(stored["biases"])
+    weights = [name.split("/")[1].replace(".S", "/") for name in shapes if name.startswith("weights/")]
+    assert {"vectors", "biases", "encodings", "heads/0/backbone/top/kernel"} <= set(weights)
+    assert not [name for name in weights if re.search("adam|slots|source|selector", name)]
     assert all(name.startswith(("weights/", "encoder/", "_CHECKPOINTABLE")) for name in shapes)
     saved = saved_model_pb2.SavedModel.FromString((run / "export" / "1" / "saved_model.pb").read_bytes()).meta_graphs[0]
     assert not [op.name for op in saved.meta_info_def.stripped_op_list.op if re.search("PyFunc|Adam|Dataset", op.name)]

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import coin_flips, in_order, quick, score, write_logs
+from helpers import coin_flips, in_order, quick, results, score, write_logs
 
 import cctl_tf
 from cctl_tf import Settings, UserError
@@ -97,5 +97,5 @@ def test_the_verdict_never_contradicts_the_export(exported, gain):
         "exported": exported,
         "data": {"splits": {"test": {"rows": 1000, "rate": 0.1}}},
     }
-    answer, evidence = words.verdict(found)
+    answer, evidence = words.verdict(results(**found))
     assert answer == "Not clearly." and "Validation rows, which choose the export" in evidence

@@ -11,20 +11,23 @@ from hypothesis import strategies as st
 
 from cctl_tf import Logs, Settings, UserError, load_settings
 from cctl_tf.cli import config, main
-from cctl_tf.schema import KINDS, Schema, parse_columns
+from cctl_tf.features import columns
 from cctl_tf.settings import METHODS, bindings, from_dict
+from cctl_tf.spec import parse_columns
 
 
-@given(st.lists(st.tuples(st.text(min_size=1).map(str.strip).filter(bool), st.sampled_from(KINDS)), max_size=4))
-def test_any_name_can_be_quoted(columns):
-    text = ",".join('"{}":{}'.format(name.replace('"', '""'), kind) for name, kind in columns)
-    assert [(column.name, column.kind) for column in parse_columns(text)] == columns
+@given(
+    st.lists(st.tuples(st.text(min_size=1).map(str.strip).filter(bool), st.sampled_from(["id", "tags"])), max_size=4)
+)
+def test_any_name_can_be_quoted(declared):
+    text = ",".join('"{}":{}'.format(name.replace('"', '""'), kind) for name, kind in declared)
+    assert [(column.name, column.kind) for column in parse_columns(text)] == declared
 
 
 def test_a_sequence_lists_the_item_id_unless_told_otherwise():
-    schema = Schema.parse("u, seen:sequence, kinds:sequence=Kind", "i,kind", shared="U")
-    assert [column.lists for column in schema.columns] == ["", "i", "kind", "", ""]
-    assert schema.id_of("user").shared
+    task = Logs(target="t", label="y", user="u, seen:sequence, kinds:sequence=Kind", item="i,kind", shared="U").task()
+    vocabularies = [feature.vocabulary for feature in columns.declare(task, "target").values()]
+    assert vocabularies == ["shared-0", "target-3", "target-4", "target-3", "target-4"]
 
 
 @pytest.mark.parametrize(
@@ -44,7 +47,8 @@ def test_a_sequence_lists_the_item_id_unless_told_otherwise():
 )
 def test_mistakes_in_logs(changes, message):
     with pytest.raises(UserError, match=message):
-        Logs(**{"source": "s", "target": "t", "label": "y", "user": "u", "item": "i"} | changes).schema()
+        logs = Logs(**{"source": "s", "target": "t", "label": "y", "user": "u", "item": "i"} | changes)
+        columns.declare(logs.task(), "target")
 
 
 @pytest.mark.parametrize(
@@ -59,7 +63,7 @@ def test_mistakes_in_logs(changes, message):
         ("Schedule.passes=%N", "has no value"),
         ("train/Schedule.passes=3", "take no scope"),
         ("Settings.network=3", "Settings.network"),
-        ("Transfer.rows='pool'", "did you mean 'pooled'"),
+        ("Network.backbone=@Nowhere", "no section or configurable Nowhere"),
     ],
 )
 def test_mistakes_in_gin(binding, message):
@@ -99,7 +103,7 @@ def test_a_mistake_gets_one_line(arguments, message):
     assert done.returncode and message in done.stderr and len(done.stderr.splitlines()) == 1
 
 
-@pytest.mark.parametrize("module", main.COMMANDS)
+@pytest.mark.parametrize("module", main.COMMANDS.values())
 def test_each_command_has_help(module, capsys):
     with pytest.raises(SystemExit, match="0"):
         main.parse(["cctl-tf", module.__name__.rpartition(".")[2], "--help"])
@@ -109,3 +113,9 @@ def test_each_command_has_help(module, capsys):
 def test_flags_are_read_without_tensorflow():
     check = "import sys, cctl_tf.cli.main, cctl_tf.cli.config; sys.exit('tensorflow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_flags_can_come_from_a_file(tmp_path):
+    (tmp_path / "flags").write_text("# The logs\n--source=a.csv\n--source=b.csv\n--label=y\n")
+    flags = main.parse(["cctl-tf", "train", f"--flagfile={tmp_path / 'flags'}", "--output_dir", "run"])
+    assert (flags.source, flags.label, flags.output_dir) == (["a.csv", "b.csv"], "y", "run")

@@ -6,10 +6,10 @@ import json
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from helpers import ids_only, quick, read_csv, write_csv
+from helpers import ids_only, quick, read_csv, results, write_csv
 
 import cctl_tf
-from cctl_tf.data.simulator import Simulation
+from cctl_tf.dataset.simulator import Simulation
 from cctl_tf.report import words
 
 
@@ -52,7 +52,10 @@ def test_labels_of_pure_noise_give_an_auc_of_one_half(tmp_path):
     found = cctl_tf.train(logs, tmp_path / "run", quick())
     for model in found["models"].values():
         assert (model["valid"]["auc"], model["test"]["auc"]) == pytest.approx((0.5, 0.5), abs=0.04)
-    assert words.verdict(found)[0] == "Not clearly."
+        assert model["valid"]["log_loss"] < 0.7
+    assert words.verdict(results(**found))[0] == "Not clearly."
+    # A leak inside training would let the towers beat a coin on the rows that they train on.
+    assert min(figures["loss_tgt"] for figures in found["history"]) > 0.65
 
 
 def test_scores_suit_a_down_sampled_target_whose_source_clicks_twenty_times_as_often(tmp_path):
@@ -80,8 +83,10 @@ def test_scores_suit_a_down_sampled_target_whose_source_clicks_twenty_times_as_o
 def test_the_summary_names_every_route_from_the_source(exported, share, statistics, sentence):
     routes = {"rows": "selected", "share_taken": share, "carried": False, "statistics": statistics}
     found = {"exported": exported, "routes": routes, "trust": {"mean": 0.01}, "models": {"model": {"method": "cctl"}}}
-    assert sentence in words.exported(found)
-    assert ("source's rows" in words.exported(found | {"routes": routes | {"carried": True}})) == (exported == "model")
+    assert sentence in words.exported(results(**found))
+    assert ("source's rows" in words.exported(results(**found | {"routes": routes | {"carried": True}}))) == (
+        exported == "model"
+    )
 
 
 @pytest.mark.parametrize(
@@ -89,5 +94,5 @@ def test_the_summary_names_every_route_from_the_source(exported, share, statisti
 )
 def test_a_verdict_says_what_it_rests_on(rows, answer, evidence):
     verdict = {"split": "valid", "gain": {"value": -0.02, "low": -0.03, "high": -0.01}}
-    said = words.verdict({"verdict": verdict, "data": {"splits": {"valid": {"rows": rows, "rate": 0.1}}}})
+    said = words.verdict(results(verdict=verdict, data={"splits": {"valid": {"rows": rows, "rate": 0.1}}}))
     assert said[0] == answer and evidence in said[1]

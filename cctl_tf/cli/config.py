@@ -1,94 +1,165 @@
-"""Gin files and bindings, to `Settings` and `Logs`."""
+"""Gin files and bindings, to `Settings` and `Logs`.
+
+Gin's parser reads them, but nothing is bound in gin itself, so a host program's own bindings stay as they are.
+"""
 
 import dataclasses
+import importlib
+import inspect
 import os
-import re
+import tokenize
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import gin
+from gin import config_parser
 
 from cctl_tf.errors import UserError, nearest
-from cctl_tf.settings import METHODS, Logs, Reading, Settings, bindings
+from cctl_tf.references import Reference
+from cctl_tf.settings import METHODS, Logs, Settings, bindings, with_bindings
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the files inside the package, and a checkout beside it.
 PACKAGED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "gin"
-_SECTIONS: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(Settings) if dataclasses.is_dataclass(f.type)}
-for _class in (Logs, Reading, Settings, *_SECTIONS.values()):
-    _nested = [field.name for field in dataclasses.fields(_class) if dataclasses.is_dataclass(field.type)]
-    gin.external_configurable(_class, module="cctl_tf", denylist=_nested or None)
-gin.add_config_file_search_path(str(PACKAGED))
+_KNOWN = list(bindings(Logs()) | bindings(Settings()))
+_SECTIONS = {name.split(".")[0] for name in _KNOWN}
+
+GinFiles = Sequence[str | os.PathLike[str]]
 
 
-def _find(name: str) -> str:
+@dataclasses.dataclass(frozen=True)
+class _Macro:
+    name: str
+
+
+class _Delegate(config_parser.ParserDelegate):
+    """Leaves references and macros to be looked up once all is read."""
+
+    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> Reference:
+        return Reference("", scoped_configurable_name, called=evaluate)
+
+    def macro(self, macro_name: str) -> _Macro:
+        return _Macro(macro_name)
+
+
+def _find(name: str) -> Path:
     for path in (Path(name), PACKAGED / name, PACKAGED / f"{name}.gin"):
         if path.is_file():
-            return str(path)
+            return path
     known = [*(path.stem for path in PACKAGED.glob("*.gin")), *map(str, Path(name).parent.glob("*.gin"))]
     raise UserError(f"{name}: no such gin file; {nearest(name, known)}")
 
 
-def parse(gin_files: Sequence[str | os.PathLike[str]], gin_params: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """The values bound to each class. Gin's own state is left empty."""
-    paths = [_find(os.fspath(name)) for name in gin_files]
+def _configurable(selector: str) -> Any:
     try:
-        for place, text in enumerate([*paths, *gin_params]):
-            try:
-                gin.parse_config_file(text) if place < len(paths) else gin.parse_config(text)
-            except Exception as error:  # Gin lets the tokenizer's and Python's own errors through.
-                raise UserError(f"{text}: {_explain(error)}") from error
-        if scoped := re.search(r"^[\w/]+/\w+\.\w+", gin.config_str(), re.MULTILINE):
-            raise UserError(f"{scoped[0]}: settings take no scope")
-        names = (cls.__name__ for cls in (Logs, Reading, Settings, *_SECTIONS.values()))
-        return {name: dict(gin.get_bindings(f"cctl_tf.{name}")) for name in names}
-    except (TypeError, ValueError) as error:
-        raise UserError(f"a gin macro or reference has no value: {' '.join(str(error).split())[-200:]}") from error
-    finally:
-        gin.clear_config()
+        return gin.get_configurable(selector)
+    except (KeyError, ValueError):
+        raise UserError(
+            f"there is no section or configurable {selector}; {nearest(selector, sorted(_SECTIONS))} "
+            "(a class of your own needs @gin.configurable, and an `import` of its module)"
+        ) from None
 
 
-def _explain(error: Exception) -> str:
-    known, message = bindings(Logs()) | bindings(Settings()), str(error)
-    if unknown := re.search(r"Configurable '(\w+)' doesn't have a parameter named '(\w+)'", message):
-        name = ".".join(unknown.groups())
-        return f"there is no setting {name}; {nearest(name, known)}"
-    if unknown := re.search(r"No configurable matching '([^']+)'", message):
-        return f"there is no section {unknown[1]}; {nearest(unknown[1], (name.split('.')[0] for name in known))}"
-    cause = "a value cannot be read" if "malformed node" in message else message.splitlines()[0]
-    return f"{cause} (expected Section.name = value, with text in quotes)"
+class _Bindings:
+    """What gin texts say. Later statements win."""
+
+    def __init__(self) -> None:
+        self.settings: dict[str, Any] = {}
+        self._macros: dict[str, Any] = {}
+        self._arguments: dict[Any, dict[str, Any]] = {}
+
+    def read(self, text: str, name: str, including: tuple[Path, ...] = ()) -> None:
+        try:
+            for statement in config_parser.ConfigParser(text, _Delegate()):
+                if isinstance(statement, config_parser.IncludeStatement):
+                    self.read_file(statement.filename, including)
+                elif isinstance(statement, config_parser.ImportStatement):
+                    importlib.import_module(statement.module)
+                elif isinstance(statement, config_parser.BindingStatement):
+                    self._bind(statement)
+        except (SyntaxError, tokenize.TokenError) as error:
+            raise UserError(f"{name}: cannot be read; expected Section.name = value, with text in quotes") from error
+        except (UserError, ImportError) as error:
+            raise UserError(f"{name}: {error}") from error
+
+    def read_file(self, name: str, including: tuple[Path, ...] = ()) -> None:
+        if (path := _find(name).resolve()) in including:
+            raise UserError(f"{name} includes itself")
+        self.read(path.read_text(encoding="utf-8-sig", errors="replace"), name, (*including, path))
+
+    def _bind(self, statement: config_parser.BindingStatement) -> None:
+        selector, argument = statement.selector, statement.arg_name
+        if statement.scope:
+            raise UserError(f"{statement.scope}/{selector}: settings take no scope")
+        if not argument:
+            self._macros[selector] = statement.value
+        elif (section := selector.removeprefix("cctl_tf.")) in _SECTIONS:
+            if (name := f"{section}.{argument}") not in _KNOWN:
+                raise UserError(f"there is no setting {name}; {nearest(name, _KNOWN)}")
+            self.settings[name] = statement.value
+        else:
+            parameters = inspect.signature(target := _configurable(selector)).parameters
+            if argument not in parameters and not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
+                raise UserError(f"{selector} has no parameter {argument!r}; {nearest(argument, parameters)}")
+            self._arguments.setdefault(target, {})[argument] = statement.value
+
+    def values(self) -> dict[str, Any]:
+        """The settings that were bound, with their macros and references looked up."""
+        return {name: self._resolve(value) for name, value in self.settings.items()}
+
+    def _resolve(self, value: Any) -> Any:
+        if isinstance(value, _Macro):
+            if value.name not in self._macros:
+                raise UserError(f"the gin macro %{value.name} has no value")
+            return self._resolve(self._macros[value.name])
+        if isinstance(value, list | tuple):
+            return type(value)(map(self._resolve, value))
+        if not isinstance(value, Reference):
+            return value
+        target = _configurable(value.selector)
+        bound = gin.get_bindings(value.selector) | self._arguments.get(target, {})
+        arguments = {name: self._resolve(one) for name, one in bound.items()}
+        return Reference.to(target, selector=value.selector, arguments=arguments, called=value.called)
+
+
+def parse(gin_files: GinFiles, gin_params: Sequence[str], method: str | None = None) -> dict[str, Any]:
+    """The values that are bound, by their gin names. `gin_params` win over `gin_files`.
+
+    What files of another method than `method`, such as a run's config.gin, say of that method's settings is left out.
+    """
+    bound = _Bindings()
+    for name in gin_files:
+        bound.read_file(os.fspath(name))
+    filed, from_files = bound.settings.get("Settings.method"), bound.settings
+    bound.settings = {}
+    for text in gin_params:
+        bound.read(text, text)
+    if filed not in (None, method or bound.settings.get("Settings.method", filed)):
+        own = {f"Transfer.{name}" for name in METHODS["cctl"]}
+        from_files = {name: value for name, value in from_files.items() if name not in own}
+    bound.settings = from_files | bound.settings
+    return bound.values()
 
 
 def load(
-    method: str | None, gin_files: Sequence[str | os.PathLike[str]], gin_params: Sequence[str], flags: Mapping[str, Any]
+    method: str | None, gin_files: GinFiles, gin_params: Sequence[str], flags: Mapping[str, Any]
 ) -> tuple[Logs, Settings]:
-    """`gin_files` come first, then `gin_params`, then `flags`.
-
-    What files of another method, such as a run's config.gin, say of the method's own settings is left out.
-    """
-    filed, bound = parse(gin_files, ())["Settings"].get("method"), parse(gin_files, gin_params)
-    method = method or bound["Settings"].get("method", Settings.method)
-    if method not in METHODS:
+    """`gin_files` come first, then `gin_params`, then `method` and the `flags`."""
+    values = parse(gin_files, gin_params, method)
+    for name in _KNOWN:
+        section, field = name.split(".")
+        if field in flags and (section in ("Logs", "Reading") or name == "Settings.seed"):
+            values[name] = flags[field]
+    values["Settings.method"] = method = method or values.get("Settings.method", Settings.method)
+    if method not in METHODS and "Transfer.rows" not in values:
         raise UserError(f"--method cannot be {method!r}; {nearest(str(method), METHODS)}")
-    if filed not in (None, method):
-        bound["Transfer"] = parse(gin_files, [*(f"Transfer.{name} = None" for name in METHODS[method]), *gin_params])[
-            "Transfer"
-        ]
-
-    def build(cls: Any, **others: Any) -> Any:
-        given = {field.name: flags[field.name] for field in dataclasses.fields(cls) if field.name in flags}
-        return cls(**bound[cls.__name__] | given | others)
-
-    sections = {name: cls(**bound[cls.__name__]) for name, cls in _SECTIONS.items()}
-    return build(Logs, reading=build(Reading)), build(Settings, method=method, **sections)
+    open_ones = dict.fromkeys(f"Transfer.{name}" for name in METHODS["cctl"])
+    return with_bindings(Logs(), values), with_bindings(Settings(), open_ones | {"Transfer._filled": ()} | values)
 
 
 def load_settings(
-    method: str | None = None,
-    gin_files: Sequence[str | os.PathLike[str]] = (),
-    gin_params: Sequence[str] = (),
-    seed: int | None = None,
+    method: str | None = None, gin_files: GinFiles = (), gin_params: Sequence[str] = (), seed: int | None = None
 ) -> Settings:
     """A method's settings (cctl's by default), changed by gin files and bindings such as "Network.backbone = 'dcn'"."""
     return load(method, gin_files, gin_params, {} if seed is None else {"seed": seed})[1]

@@ -20,7 +20,7 @@ def run(flags: argparse.Namespace) -> None:
     _, settings = shared.configure(flags)
     share_out_cores()
     start_tensorflow()
-    from cctl_tf.data.simulator import Simulation
+    from cctl_tf.dataset.simulator import Simulation
 
     say("Simulated logs of two surfaces. In the source, the channel `giveaway` is misleading.\n")
     with tempfile.TemporaryDirectory(prefix="cctl-tf-") as folder:

@@ -6,7 +6,6 @@ import json
 import cctl_tf
 from cctl_tf.cli import flags as shared
 from cctl_tf.cli.runtime import say, start_tensorflow
-from cctl_tf.report import words
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -20,5 +19,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     reading = shared.reading(flags)
     start_tensorflow()
+    from cctl_tf.report import words
+
     found = cctl_tf.evaluate(flags.model, flags.input, reading, negative_rate=flags.negative_rate, say=say)
     say(json.dumps(found) if flags.json else words.aligned(words.metric_table({"export": found})))

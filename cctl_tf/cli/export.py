@@ -1,13 +1,12 @@
 """Export a finished run again, and publish it under a base path."""
 
 import argparse
-import dataclasses
 
 import cctl_tf
 from cctl_tf.cli import flags as shared
 from cctl_tf.cli.runtime import HELD_BACK, say, start_tensorflow
 from cctl_tf.errors import UserError
-from cctl_tf.report import words
+from cctl_tf.settings import with_bindings
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -22,17 +21,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> int:
     from cctl_tf.cli import config
 
-    changes = config.parse(flags.gin_file, flags.gin_param)["Serving"]
+    changes = {k: v for k, v in config.parse(flags.gin_file, flags.gin_param).items() if k.startswith("Serving.")}
     if any(not binding.strip().startswith("Serving.") for binding in flags.gin_param):
         raise UserError("only Serving settings can change once a model is trained")
     start_tensorflow()
+    from cctl_tf.report import words
+    from cctl_tf.report.results import Publication
     from cctl_tf.runs.folder import Run
 
     serving = None
     if changes:
         finished = Run(flags.model)
         finished.metrics()  # Says what is wrong with a folder that is no finished run.
-        serving = dataclasses.replace(finished.settings().serving, **changes)
+        serving = with_bindings(finished.settings().serving, changes)
     found = cctl_tf.export(flags.model, flags.export_dir, serving, force=flags.force)
-    say(words.publication(found))
+    offered = Publication(found["published"], found["note"]) if "published" in found else None
+    say(words.publication(found["export"], offered))
     return 0 if found.get("published", True) else HELD_BACK

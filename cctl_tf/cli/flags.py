@@ -4,16 +4,32 @@ import argparse
 import dataclasses
 from typing import Any
 
-from cctl_tf.errors import UserError
+from cctl_tf.cli.runtime import say
+from cctl_tf.errors import Note, UserError
 from cctl_tf.settings import Logs, Reading, Settings, bindings
+
+_LISTS = ("target", "valid", "test", "input", "label", "user", "item", "context", "shared", "slices", "source_names")
+
+
+class _Once(argparse.Action):
+    """A flag that takes a list in one value, and says so if it is repeated."""
+
+    def __call__(self, parser: Any, flags: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        if getattr(flags, self.dest, None) and self.dest in _LISTS:
+            say(Note(f"only the last {flag} counts. To give several, separate them with commas."))
+        setattr(flags, self.dest, value)
 
 
 def _add_fields(parser: argparse.ArgumentParser, cls: Any, title: str) -> None:
     group = parser.add_argument_group(title)
     for field in dataclasses.fields(cls):
         if field.metadata:
-            how: dict[str, Any] = {"type": str if field.type is str else float, "metavar": "X"}
-            how = {"action": "store_true"} if field.type is bool else how
+            is_number = field.type in (float, float | None)
+            how: dict[str, Any] = {"type": float if is_number else str, "metavar": "X", "action": _Once}
+            if field.name == "source":
+                how["action"] = "append"
+            if field.type is bool:
+                how = {"action": "store_true"}
             text = field.metadata["help"].replace("%", "%%")
             group.add_argument(f"--{field.name}", default=argparse.SUPPRESS, help=text, **how)
 
@@ -44,7 +60,9 @@ def add_method(parser: argparse.ArgumentParser) -> None:
 
 def add_model(parser: argparse.ArgumentParser, rows: str, output: str | None = None) -> None:
     parser.add_argument("--model", required=True, metavar="RUN", help="A run folder.")
-    parser.add_argument("--input", required=True, metavar="FILES", help=f"{rows}: files, globs or folders.")
+    parser.add_argument(
+        "--input", required=True, action=_Once, metavar="FILES", help=f"{rows}: files, globs or folders."
+    )
     if output:
         parser.add_argument(
             "--output", required=True, metavar="FILE", help=f"{output}: .csv, .tsv, .jsonl or .parquet."
@@ -64,7 +82,7 @@ def configure(flags: argparse.Namespace, method: str | None = None) -> tuple[Log
 
 def logs_or_prepared(flags: argparse.Namespace, logs: Logs) -> Logs | str:
     if not getattr(flags, "prepared", None):
-        logs.schema()
+        logs.task()
         return logs
     if given := [name for key in bindings(logs) if hasattr(flags, name := key.split(".")[1])]:
         raise UserError(f"--prepared stands for the logs and their columns, so --{given[0]} cannot go with it")

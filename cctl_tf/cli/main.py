@@ -2,51 +2,59 @@
 
 import argparse
 import io
+import re
 import signal
 import sys
 from typing import Any, NoReturn
 
-from absl import app
+from absl import app, logging
 from absl import flags as absl_flags
+from absl.flags import argparse_flags
 
 import cctl_tf
 from cctl_tf.cli import compare, demo, evaluate, export, predict, prepare, train, weights
-from cctl_tf.cli.runtime import say
-from cctl_tf.errors import Note, Preempted, UserError, nearest
+from cctl_tf.errors import Preempted, UserError, nearest
 
-COMMANDS = (demo, train, predict, weights, evaluate, prepare, compare, export)
-_LISTS = ("--source", "--target", "--valid", "--test", "--input", "--user", "--item", "--context", "--shared")
+COMMANDS = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (demo, train, predict, weights, evaluate, prepare, compare, export)
+}
 _signals: list[int] = []
 
 
-class _Parser(argparse.ArgumentParser):
+class _Parser(argparse_flags.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"cctl-tf: {message} (see {self.prog} --help)\n")
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    absl_flags.FLAGS.mark_as_parsed()
-    parser = _Parser("cctl-tf", description="Predict clicks on a small surface with the logs of a big one.")
-    parser.add_argument("--version", action="version", version=f"cctl-tf {cctl_tf.__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    parsers = {}
-    for module in COMMANDS:
-        name, text = module.__name__.rpartition(".")[2], module.__doc__
-        parsers[name] = commands.add_parser(
-            name, help=text, description=text, allow_abbrev=False, usage="%(prog)s [flags]"
+    """The command's flags, absl's own (--flagfile, --verbosity and so on) included."""
+    if len(argv) < 2 or argv[1] not in COMMANDS:
+        top = _Parser(
+            prog="cctl-tf",
+            description="Predict clicks on a small surface with the logs of big ones.",
+            inherited_absl_flags=None,
         )
-        parsers[name].set_defaults(run=module.run)
-        module.add_flags(parsers[name])
-    if len(argv) > 1 and argv[1] in parsers:  # A misspelt flag is the likely cause of a missing one, so it comes first.
-        known = parsers[argv[1]]._option_string_actions
-        names = [word.partition("=")[0] for word in argv[2:] if word.startswith("--")]
-        for name in names:
-            if name not in known:
-                parsers[argv[1]].error(f"there is no flag {name}; {nearest(name, known)}")
-        for name in _LISTS:
-            if names.count(name) > 1:
-                say(Note(f"only the last {name} counts. To give several, separate them with commas."))
-    return parser.parse_args(argv[1:])
+        top.add_argument("--version", action="version", version=f"cctl-tf {cctl_tf.__version__}")
+        commands = top.add_subparsers(metavar="COMMAND", required=True)
+        for name, module in COMMANDS.items():
+            commands.add_parser(name, help=module.__doc__)
+        top.parse_args(argv[1:2])
+    module = COMMANDS[argv[1]]
+    parser = _Parser(
+        prog=f"cctl-tf {argv[1]}", description=module.__doc__, allow_abbrev=False, usage="%(prog)s [flags]"
+    )
+    module.add_flags(parser)
+    try:
+        words = absl_flags.FLAGS.read_flags_from_files(argv[2:], force_gnu=True)
+    except absl_flags.Error as error:
+        parser.error(str(error))
+    # A misspelt flag is the likely cause of a missing one, so it comes first.
+    own = re.findall(r"^  (?:-h, )?(--\w+)", parser.format_help(), re.MULTILINE)
+    for name in (word.partition("=")[0] for word in words if word.startswith("--")):
+        if name not in own and name[2:].removeprefix("no") not in absl_flags.FLAGS:
+            parser.error(f"there is no flag {name}; {nearest(name, own)}")
+    return parser.parse_args(words, argparse.Namespace(command=argv[1], run=module.run))
 
 
 def main(flags: Any) -> int:
@@ -56,25 +64,34 @@ def main(flags: Any) -> int:
         return _fail(str(error), 128 + signal.SIGTERM)
     except BaseException as error:
         if _signals:  # DuckDB and TensorFlow turn an interruption into errors of their own.
-            resumes = flags.command in ("train", "compare")
+            resumes = flags.command in ("train", "compare", "tune")
             return _fail("interrupted; the same command resumes" if resumes else "interrupted", 128 + _signals[0])
-        if isinstance(error, UserError):
+        if isinstance(error, UserError | OSError):
             return _fail(str(error), 1)
-        if not _is_environmental(error):
+        if not isinstance(error, _environmental_errors()):
             raise
-        return _fail(getattr(error, "message", str(error)).split("}} ")[-1].split(" [Op:")[0].strip(), 1)
+        return _fail(str(error).split("}} ")[-1].split(" [Op:")[0].strip(), 1)
+
+
+def _environmental_errors() -> tuple[Any, ...]:
+    """A full disk, a file that may not be read, a worker that has gone: none is a fault to show a traceback for."""
+    from tensorflow import errors
+
+    return (
+        errors.DataLossError,
+        errors.FailedPreconditionError,
+        errors.NotFoundError,
+        errors.PermissionDeniedError,
+        errors.ResourceExhaustedError,
+        errors.UnavailableError,
+        errors.UnimplementedError,
+    )
 
 
 def _interrupt(number: int, _: object) -> None:
     """Unwinds the stack, so that scratch files go. Training has a handler of its own, which saves first."""
     _signals.append(number)
     raise KeyboardInterrupt
-
-
-def _is_environmental(error: BaseException) -> bool:
-    """A full disk, a file that may not be read, a worker that has gone: none is a fault to show a traceback for."""
-    names = ("ResourceExhausted", "PermissionDenied", "NotFound", "Unavailable", "DataLoss", "FailedPrecondition")
-    return isinstance(error, OSError) or type(error).__name__.removesuffix("Error") in (*names, "Unimplemented")
 
 
 def _fail(message: str, status: int) -> int:
@@ -87,4 +104,10 @@ def run() -> None:
         sys.stdout.reconfigure(errors="replace")
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _interrupt)
-    app.run(main, flags_parser=parse)
+
+    def start(flags: argparse.Namespace) -> int:
+        if not absl_flags.FLAGS["verbosity"].present:  # absl has raised it to INFO.
+            logging.set_verbosity(logging.ERROR)
+        return main(flags)
+
+    app.run(start, flags_parser=parse)

@@ -5,7 +5,6 @@ import argparse
 import cctl_tf
 from cctl_tf.cli import flags as shared
 from cctl_tf.cli.runtime import say, start_tensorflow
-from cctl_tf.report import words
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -16,8 +15,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     logs, settings = shared.configure(flags)
-    logs.schema()
+    logs.task()
     start_tensorflow()
+    from cctl_tf.report import words
+
     data = cctl_tf.prepare(logs, flags.output_dir, settings.preparation)
     words.tell_data(data.manifest.summary, say)
     say(f"Train on it with --prepared={data.folder}")

@@ -4,8 +4,6 @@ import logging
 import os
 import sys
 
-from absl import logging as absl_logging
-
 from cctl_tf.errors import Note
 
 HELD_BACK = 3  # The exit status when a model was trained but not published.
@@ -33,7 +31,6 @@ def start_tensorflow() -> None:
         os.dup2(errors, 2)
         os.close(errors)
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
-    absl_logging.set_verbosity(absl_logging.ERROR)
 
 
 def say(text: str) -> None:

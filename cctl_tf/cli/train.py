@@ -32,7 +32,7 @@ def run(flags: argparse.Namespace) -> int:
     data = shared.logs_or_prepared(flags, logs)
     share_out_cores()
     start_tensorflow()
-    from cctl_tf.training.devices import serve_if_told_to
+    from cctl_tf.training.strategies import serve_if_told_to
 
     serve_if_told_to(flags.strategy)
     options = {name: getattr(flags, name) for name in ("warm_start", "refit", "export_dir", "strategy")}

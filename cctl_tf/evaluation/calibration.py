@@ -33,6 +33,8 @@ def calibrate(
 
     A `slope` that is given stays, and only the intercept is fitted.
     """
+    if not outcomes.weight.any():
+        return Calibration()
     weight = outcomes.weight / outcomes.weight.mean(dtype=float)
     centre = float(np.average(logits, weights=weight))
     design = np.stack([logits - centre, np.ones(len(logits))], axis=1)

@@ -4,6 +4,8 @@ import dataclasses
 
 import numpy as np
 
+from cctl_tf.dataset import records
+
 _EPSILON = 1e-7
 
 
@@ -15,12 +17,18 @@ class Outcomes:
     weight: np.ndarray
     user: np.ndarray
 
+    @classmethod
+    def of(cls, rows: records.Batch, label: int = 0, negative_rate: float = 1.0) -> "Outcomes":
+        """Of one label in some records. Rows with a blank user id each get a user of their own.
+
+        Rows that were not clicked are weighted to stand also for those that `negative_rate` took out.
+        """
+        values, weight = records.observed(rows, label)
+        user = np.where(rows["user"] == records.NO_USER, -1 - np.arange(len(values)), rows["user"])
+        return cls(values, np.where(rows["label"][:, 0] == 0, weight / negative_rate, weight), user)
+
     def __getitem__(self, rows: np.ndarray) -> "Outcomes":
         return Outcomes(self.label[rows], self.weight[rows], self.user[rows])
-
-    def undo_sampling(self, negative_rate: float) -> "Outcomes":
-        """Weights non-clicks so that they stand for those that down-sampling took out as well."""
-        return dataclasses.replace(self, weight=np.where(self.label > 0, self.weight, self.weight / negative_rate))
 
 
 class Ranking:
@@ -76,6 +84,6 @@ def measure(outcomes: Outcomes, score: np.ndarray) -> dict[str, float | None]:
         "rows": len(score),
         "auc": auc(outcomes, score),
         "gauc": gauc(outcomes, score),
-        "log_loss": log_loss(outcomes, score),
+        "log_loss": log_loss(outcomes, score) if outcomes.weight.any() else None,
         "predicted_over_observed": float(np.sum(score * outcomes.weight, dtype=float) / observed) if observed else None,
     }

@@ -1,15 +1,18 @@
 """Pooling a list of embeddings into one."""
 
+from typing import Any
+
 import tensorflow as tf
 import tf_keras as keras
 
 
 def masked_mean(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
     """The mean of [batch, length, size] over the places where `mask`, [batch, length], is 1. Zero if there are none."""
-    shares = mask / tf.maximum(tf.reduce_sum(mask, axis=1, keepdims=True), 1.0)
-    return tf.reduce_sum(values * shares[:, :, None], axis=1)
+    weights = mask / tf.maximum(tf.reduce_sum(mask, axis=1, keepdims=True), 1.0)
+    return tf.reduce_sum(values * tf.expand_dims(weights, 2), axis=1)
 
 
+@keras.saving.register_keras_serializable("cctl_tf")
 class HistoryAttention(keras.layers.Layer):
     """The candidate item attends over a history, as in DIN.
 
@@ -18,20 +21,26 @@ class HistoryAttention(keras.layers.Layer):
 
     Takes the query [batch, size], the keys [batch, length, size] and a mask [batch, length], and returns
     [batch, size]. An empty history gives zeros. `w` starts at zero, so the layer starts as a mean.
+
+        HistoryAttention(size=8)(tf.ones([4, 8]), tf.ones([4, 10, 8]), tf.ones([4, 10]))  # [4, 8]
     """
 
-    def __init__(self, size: int, units: int = 8) -> None:
-        super().__init__()
-        self._query = self.add_weight("query", [size, units])
-        self._bias = self.add_weight("bias", [units], initializer="zeros")
-        self._keys = self.add_weight("keys", [2 * size, units])
-        self._score = self.add_weight("score", [units, 1], initializer="zeros")
+    def __init__(self, size: int, units: int = 8, **options: Any) -> None:
+        super().__init__(**options)
+        self.size, self.units = size, units
+        self.query = self.add_weight("query", [size, units])
+        self.bias = self.add_weight("bias", [units], initializer="zeros")
+        self.keys = self.add_weight("keys", [2 * size, units])
+        self.score = self.add_weight("score", [units, 1], initializer="zeros")
 
-    def call(self, query: tf.Tensor, keys: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-        (_, length, size), units = keys.shape, self._score.shape[0]
-        pairs = tf.reshape(tf.concat([keys, keys * query[:, None]], axis=2), [-1, 2 * size])
-        asked = query @ self._query + self._bias
-        hidden = tf.nn.relu(tf.reshape(pairs @ self._keys, [-1, length, units]) + asked[:, None])
-        scores = tf.reshape(tf.reshape(hidden, [-1, units]) @ self._score, [-1, length])
-        shares = tf.nn.softmax(scores + 1e4 * (mask - 1)) * mask
-        return tf.reduce_sum(keys * shares[:, :, None], axis=1)
+    def call(self, query: tf.Tensor, keys: tf.Tensor, present: tf.Tensor) -> tf.Tensor:
+        length = keys.shape[1]
+        pairs = tf.reshape(tf.concat([keys, keys * tf.expand_dims(query, 1)], axis=2), [-1, 2 * self.size])
+        asked = tf.expand_dims(query @ self.query + self.bias, 1)
+        hidden = tf.nn.relu(tf.reshape(pairs @ self.keys, [-1, length, self.units]) + asked)
+        scores = tf.reshape(tf.reshape(hidden, [-1, self.units]) @ self.score, [-1, length])
+        weights = tf.nn.softmax(scores + 1e4 * (present - 1)) * present
+        return tf.reduce_sum(keys * tf.expand_dims(weights, 2), axis=1)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"size": self.size, "units": self.units}

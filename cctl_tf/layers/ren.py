@@ -1,37 +1,36 @@
 """The Representation Enhancement Network."""
 
-from collections.abc import Mapping
-
 import tensorflow as tf
 import tf_keras as keras
-
-from cctl_tf.layers.attention import masked_mean
-from cctl_tf.layers.embeddings import Embedded
 
 # Added to squared lengths. The prior draws vectors to zero, where a plain cosine's gradient has no bound.
 _SOFTENING = 1e-2
 
 
 def cosine(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+    """From two of [..., size] to [...]."""
     lengths = [tf.reduce_sum(tf.square(vectors), axis=-1) + _SOFTENING for vectors in (left, right)]
     return tf.reduce_sum(left * right, axis=-1) * tf.math.rsqrt(lengths[0] * lengths[1])
 
 
+@keras.saving.register_keras_serializable("cctl_tf")
 class RepresentationEnhancement(keras.layers.Layer):
     """Keeps a shared id's per-domain parts distinct, and makes one user's pooled histories agree.
 
         loss = mean over shared ids of cos(id_source, id_target) − cos(history_source, history_target)
 
-    Takes the embeddings of `Layout.paired_rows` and those rows, and returns a loss for each row, [batch].
+    Takes a dict with either or both of two pairs, and returns a loss for each row, [batch].
+
+        RepresentationEnhancement()({
+            "source_ids": tf.ones([4, 2, 8]), "target_ids": tf.ones([4, 2, 8]),  # [batch, ids, size]
+            "source_history": tf.ones([4, 8]), "target_history": tf.ones([4, 8]),  # [batch, size]
+        })
     """
 
-    def call(self, embedded: Mapping[str, Embedded], rows: Mapping[str, tf.Tensor]) -> tf.Tensor:
-        loss = 0.0
-        if "source_ids" in rows:
-            loss += tf.reduce_mean(cosine(embedded["source_ids"].vectors, embedded["target_ids"].vectors), axis=1)
-        if "source_history" in rows:
-            names = "source_history", "target_history"
-            loss -= cosine(
-                *(masked_mean(embedded[name].vectors, tf.cast(rows[name] > 0, tf.float32)) for name in names)
-            )
-        return loss
+    def call(self, vectors: dict[str, tf.Tensor]) -> tf.Tensor:
+        terms = []
+        if "source_ids" in vectors:
+            terms.append(tf.reduce_mean(cosine(vectors["source_ids"], vectors["target_ids"]), axis=1))
+        if "source_history" in vectors:
+            terms.append(-cosine(vectors["source_history"], vectors["target_history"]))
+        return tf.add_n(terms)

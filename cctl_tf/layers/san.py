@@ -1,34 +1,55 @@
 """The Semantic Align Network."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 import tf_keras as keras
 
 
+@keras.saving.register_keras_serializable("cctl_tf")
 class SemanticAlign(keras.layers.Layer):
-    """One small MLP for each token, which maps a source row's token into the target's.
+    """One small MLP for each source and token, which maps a source row's token into the target's.
 
         aligned_t = slots_t + W2_t relu(W1_t [slots_t, extra_t] + b_t)    for source rows
         aligned_t = slots_t                                               for target rows
 
-    `W2` starts at zero. The three MLPs run as one block-diagonal product.
+    Takes `slots` [batch, len(tokens)], `extra` [batch, len(extra_tokens)] and `source` [batch, sources], which is
+    one-hot for a source row and zero for a target row. Returns [batch, len(tokens)]. `W2` starts at zero, and all the
+    MLPs run as one block-diagonal product.
+
+        SemanticAlign([0, 0, 1], [1], units=8)(tf.ones([4, 3]), tf.ones([4, 1]), tf.ones([4, 1]))  # [4, 3]
 
     Args:
-        tokens: The token of each column of `slots`, which is [batch, len(tokens)].
-        extra_tokens: Likewise for `extra`, the columns that only the source has.
+        tokens: A number for the token of each column of `slots`.
+        extra_tokens: Likewise for `extra`, the columns that only sources have.
         units: Hidden units for each token.
     """
 
-    def __init__(self, tokens: np.ndarray, extra_tokens: np.ndarray, units: int) -> None:
-        super().__init__()
-        hidden = np.repeat(np.unique(tokens), units)
+    def __init__(
+        self, tokens: Sequence[int], extra_tokens: Sequence[int], units: int, sources: int = 1, **options: Any
+    ) -> None:
+        super().__init__(**options)
+        self._sizes = {
+            "tokens": list(map(int, tokens)),
+            "extra_tokens": list(map(int, extra_tokens)),
+            "units": units,
+            "sources": sources,
+        }
+        own = np.repeat(np.unique(tokens), units)
+        hidden = np.tile(own, sources)
         self._inward_mask = (np.concatenate([tokens, extra_tokens])[:, None] == hidden).astype(np.float32)
-        self._outward_mask = (hidden[:, None] == tokens).astype(np.float32)
-        self._inward = self.add_weight("inward", self._inward_mask.shape)
-        self._bias = self.add_weight("bias", [len(hidden)], initializer="zeros")
-        self._outward = self.add_weight("outward", self._outward_mask.shape, initializer="zeros")
+        self._outward_mask = (hidden[:, None] == np.array(tokens)).astype(np.float32)
+        self._of_source = np.repeat(np.eye(sources, dtype=np.float32), len(own), axis=1)
+        self.inward = self.add_weight("inward", self._inward_mask.shape)
+        self.bias = self.add_weight("bias", [len(hidden)], initializer="zeros")
+        self.outward = self.add_weight("outward", self._outward_mask.shape, initializer="zeros")
 
-    def call(self, slots: tf.Tensor, extra: tf.Tensor, is_source: tf.Tensor) -> tf.Tensor:
+    def call(self, slots: tf.Tensor, extra: tf.Tensor, source: tf.Tensor) -> tf.Tensor:
         both = tf.concat([slots, extra], axis=1) if extra.shape[1] else slots
-        hidden = tf.nn.relu(tf.nn.bias_add(both @ (self._inward * self._inward_mask), self._bias))
-        return slots + (hidden * is_source[:, None]) @ (self._outward * self._outward_mask)
+        hidden = tf.nn.relu(tf.nn.bias_add(both @ (self.inward * self._inward_mask), self.bias))
+        return slots + (hidden * (source @ self._of_source)) @ (self.outward * self._outward_mask)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | dict(self._sizes)

@@ -6,14 +6,15 @@ from typing import Any
 import jinja2
 
 from cctl_tf.report import charts, words
+from cctl_tf.report.results import RunResults
 
 _MOST_VALUES = 24  # A column with more shows its lowest and highest weights.
 
 
-def render(found: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
-    trust, history = found["trust"], found["history"]
+def render(results: RunResults, settings: Mapping[str, Any]) -> str:
+    trust, history = results.trust, results.history
     images = {
-        "reliability": charts.reliability(found["reliability"]),
+        "reliability": charts.reliability(results.reliability),
         "auc": charts.over_training(history, "validation AUC", {"valid_auc": ""}),
     }
     losses = {"loss_pure": "pure tower", "loss_tgt": "mixed tower"} if trust else {"loss_tgt": ""}
@@ -37,7 +38,7 @@ def render(found: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
         loader=jinja2.PackageLoader("cctl_tf.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
     return environment.get_template("page.html").render(
-        found=found,
+        results=results,
         settings=settings,
         images=images,
         words=words,

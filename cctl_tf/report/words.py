@@ -1,9 +1,10 @@
-"""Findings in words, for the terminal and the page alike."""
+"""A run's results in words, for the terminal and the page alike."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cctl_tf.errors import Note, Say
+from cctl_tf.report.results import Publication, RunResults
 
 _SPLITS = {"source": "source", "target": "target, train", "valid": "target, validation", "test": "target, test"}
 _MOST_COLUMNS = 25
@@ -62,12 +63,12 @@ def tell_data(summary: Mapping[str, Any], say: Say) -> None:
         say(Note(note))
 
 
-def verdict(found: Mapping[str, Any]) -> tuple[str, str]:
+def verdict(results: RunResults) -> tuple[str, str]:
     """The answer to "did the source help?", and the evidence."""
-    gain, on_test = found["verdict"]["gain"], found["verdict"]["split"] == "test"
+    gain, on_test = results.verdict["gain"], results.verdict["split"] == "test"
     if not gain:
         return "Not measured.", "No target-only control was trained beside this model."
-    split = found["data"]["splits"][found["verdict"]["split"]]
+    split = results.data["splits"][results.verdict["split"]]
     if split["rows"] * min(split["rate"], 1 - split["rate"]) < _LEAST_CLICKS:
         return "Not clearly.", f"The {split['rows']:,} held-out rows have too few clicks, or non-clicks, to tell."
     answer = "Yes." if gain["low"] > 0 else "No, it hurt." if gain["high"] < 0 else "Not clearly."
@@ -76,25 +77,25 @@ def verdict(found: Mapping[str, Any]) -> tuple[str, str]:
         f"AUC {gain['value']:+.4f} against a model of the target alone "
         f"(95% interval {gain['low']:+.4f} to {gain['high']:+.4f}), on {rows}."
     )
-    if on_test and (choice := found.get("choice")):
+    if on_test and (choice := results.choice):
         evidence += f" Validation rows, which choose the export, gave {choice['value']:+.4f}."
-        if answer == ("Yes." if found["exported"] == "control" else "No, it hurt."):
+        if answer == ("Yes." if results.exported == "control" else "No, it hurt."):
             return "Not clearly.", f"{evidence} The two disagree."
     return answer, evidence
 
 
-def exported(found: Mapping[str, Any]) -> str:
+def exported(results: RunResults) -> str:
     """Which model was chosen, and by which routes the source reaches it."""
-    if found["exported"] == "control":
+    if results.exported == "control":
         return "the target-only control, as transfer was not ahead on validation rows. It uses nothing of the source."
-    routes, used = found["routes"], []
+    routes, used = results.routes, []
     if routes["rows"] == "selected" and (routes["share_taken"] or routes["carried"]):
-        used.append(f"rows (mean weight {found['trust']['mean']:.2f})" if found["trust"] else "rows")
+        used.append(f"rows (mean weight {results.trust['mean']:.2f})" if results.trust else "rows")
     elif routes["rows"] in ("pooled", "pretrained"):
         used.append("rows")
     if routes["statistics"]:
         used.append("id statistics")
-    method = found["models"]["model"]["method"]
+    method = results.models["model"]["method"]
     if used:
         return f"the {method} model, which uses the source's {' and '.join(used)}."
     return f"the {method} model" + (", which uses nothing of the source." if routes["rows"] == "none" else ".")
@@ -104,12 +105,12 @@ def is_low(entry: Mapping[str, Any], entries: Sequence[Mapping[str, Any]]) -> bo
     return bool(entry["weight"] < _LOW_WEIGHT * entries[-1]["weight"])
 
 
-def distrusted(found: Mapping[str, Any]) -> list[str]:
+def distrusted(results: RunResults) -> list[str]:
     """Values whose rows get far less weight than others of their column, the lowest first."""
-    least = max(_NOTABLE_SHARE, _NOTABLE_ROWS / max(found["data"]["splits"]["source"]["rows"], 1))
+    least = max(_NOTABLE_SHARE, _NOTABLE_ROWS / max(results.data["splits"]["source"]["rows"], 1))
     low = [
         (entry["weight"], f"{name} = {entry['value'][:40] or '(empty)'} (weight {entry['weight']:.2f})")
-        for name, entries in (found["trust"] or {}).get("columns", {}).items()
+        for name, entries in (results.trust or {}).get("columns", {}).items()
         for entry in entries
         if entry["share"] >= least and is_low(entry, entries)
     ]
@@ -122,13 +123,13 @@ def metric_table(rows: Mapping[str, Mapping[str, Any]]) -> Table:
     return [["", "rows", *names.values()], *body]
 
 
-def model_table(found: Mapping[str, Any]) -> Table:
+def model_table(results: RunResults) -> Table:
     splits = {"valid": "validation", "test": "test"}
-    models = found["models"].values()
+    models = results.models.values()
     return metric_table({f"{m['method']}, {splits[s]}": m[s] for s in splits for m in models if s in m})
 
 
-def cohort_table(found: Mapping[str, Any]) -> Table:
+def cohort_table(results: RunResults) -> Table:
     body = [
         [
             cohort["history"],
@@ -137,28 +138,28 @@ def cohort_table(found: Mapping[str, Any]) -> Table:
             figure(cohort["control"]),
             figure(cohort["model"] and cohort["model"] - cohort["control"], "+.4f"),
         ]
-        for cohort in found["cohorts"]
+        for cohort in results.cohorts
     ]
     return [["target history", "rows", "with the source", "without", "gain"], *body]
 
 
-def closing_summary(found: Mapping[str, Any], report: str) -> str:
-    lines = [aligned(model_table(found)), "", "Did the source help? " + " ".join(verdict(found))]
-    if low := distrusted(found):
+def closing_summary(results: RunResults, report: str) -> str:
+    lines = [aligned(model_table(results)), "", "Did the source help? " + " ".join(verdict(results))]
+    if low := distrusted(results):
         lines.append(_printable(f"Least trusted source rows: {', '.join(low)}"))
-    lines.append(f"Exported {exported(found)}")
-    if found["refit"]:
+    lines.append(f"Exported {exported(results)}")
+    if results.refit:
         lines.append("It was then refitted on the held-out rows; the figures above are from before that.")
-    return "\n".join([*lines, publication(found), f"Report: {report}"])
+    return "\n".join([*lines, publication(results.export, results.publication), f"Report: {report}"])
 
 
-def publication(found: Mapping[str, Any]) -> str:
-    line = f"Model:  {found['export']}"
-    if "published" not in found:
+def publication(export: str, offered: Publication | None) -> str:
+    line = f"Model:  {export}"
+    if not offered:
         return line
-    if found["published"]:
-        return f"{line}\nPublished as {found['published']}. {found['note']}".rstrip()
-    return f"{line}\nNOT published. {found['note']} `cctl-tf export --force` publishes it all the same."
+    if offered.published:
+        return f"{line}\nPublished as {offered.published}. {offered.note}".rstrip()
+    return f"{line}\nNOT published. {offered.note} `cctl-tf export --force` publishes it all the same."
 
 
 def comparison_table(rows: Sequence[Mapping[str, Any]]) -> Table:

@@ -1,10 +1,25 @@
 """Finding the run that a warm start goes on from."""
 
 import os
+from typing import Any
 
 from cctl_tf import files
 from cctl_tf.errors import Note, Say, UserError
 from cctl_tf.runs.folder import Run
+from cctl_tf.settings import Logs, Settings, bindings, with_bindings
+
+# Settings that give a model its shape, which a warm start therefore takes from the earlier run.
+_SHAPING = (
+    "Network.backbone",
+    "Network.embedding_size",
+    "Network.units",
+    "Network.statistics",
+    "Transfer.rows",
+    "Transfer.statistics",
+    "Transfer.control",
+    "Transfer.san_units",
+    "Preparation.history_length",
+)
 
 
 def _is_run(folder: str) -> bool:
@@ -12,7 +27,8 @@ def _is_run(folder: str) -> bool:
 
 
 def _is_sound(run: Run) -> bool:
-    return run.finished and not run.metrics().get("spoiled")
+    publication = run.results().publication if run.finished else None
+    return run.finished and not (publication and publication.spoiled)
 
 
 def last_sound_run(named: files.PathLike, output: Run, say: Say) -> Run:
@@ -39,5 +55,20 @@ def last_sound_run(named: files.PathLike, output: Run, say: Say) -> Run:
             )
         say(Note(f"{run.folder} {why}, so this run goes on from {before}."))
         run = Run(before)
-    run.metrics()  # Says what is wrong with a folder that is no run.
+    run.results()  # Says what is wrong with a folder that is no run.
     return run
+
+
+def go_on_from(before: Run, logs: Any, settings: Settings) -> Settings:
+    """Today's settings, with the earlier run's wherever they shape the model and were left at their defaults."""
+    if not isinstance(logs, Logs):
+        raise UserError("--warm_start needs raw logs, not --prepared")
+    if logs.stream != before.data().manifest.streamed or (logs.stream and not before.results().refit):
+        raise UserError("with --stream, a warm start goes on from a run that had both --stream and --refit")
+    was, now, default = (bindings(one) for one in (before.settings(), settings, Settings()))
+    for name in _SHAPING:
+        if now[name] not in (was[name], default[name]):
+            changed = f"{name} was {was[name]!r} and is now {now[name]!r}"
+            raise UserError(f"a warm start must keep the model of {before.folder}, but {changed}")
+    method = {"Settings.method": was["Settings.method"]} if now["Transfer.rows"] != was["Transfer.rows"] else {}
+    return with_bindings(settings, {name: was[name] for name in _SHAPING if now[name] != was[name]} | method)

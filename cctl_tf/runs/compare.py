@@ -10,16 +10,18 @@ from typing import Any
 import numpy as np
 
 from cctl_tf import files
-from cctl_tf.data.prepare import prepare
+from cctl_tf.dataset.prepare import prepare
 from cctl_tf.errors import Say, UserError
 from cctl_tf.evaluation import intervals, metrics
+from cctl_tf.io import frames
 from cctl_tf.report import words
-from cctl_tf.runs import findings
-from cctl_tf.runs.folder import Run, identity
-from cctl_tf.runs.train import check_source, finish, take_data
-from cctl_tf.settings import Logs, Settings, from_dict
-from cctl_tf.training.devices import Devices
-from cctl_tf.training.loop import Job, fit
+from cctl_tf.runs import assessment
+from cctl_tf.runs.folder import Run
+from cctl_tf.runs.held_out import HeldOut, Scored
+from cctl_tf.runs.train import check_settings, check_source, finish, take_data
+from cctl_tf.settings import Logs, Settings
+from cctl_tf.training.fit import Job, fit
+from cctl_tf.training.strategies import Devices
 
 BASELINE = "target_only"
 
@@ -45,11 +47,11 @@ def compare(
         raise UserError("compare needs at least one method and one seed")
     run, (lead, first), tell = Run(output_dir), next(iter(methods.items())), say or (lambda _: None)
     methods, seeds = dict(methods) | {BASELINE: methods.get(BASELINE, first.target_only())}, list(dict.fromkeys(seeds))
-    wanted: dict[str, Any] = {"command": "compare", "--methods": list(methods), "--seeds": seeds}
-    for name, settings in methods.items():
-        wanted |= identity(settings, f"{name}: ")
-    with files.locked(run.folder):
-        run.claim(wanted, first)
+    for settings in methods.values():
+        check_settings(settings)
+    with files.locked(run.folder), frames.as_files(logs=logs) as (logs,):
+        flags = {"command": "compare", "--methods": list(methods), "--seeds": seeds}
+        run.claim(flags, {f"{name}: ": settings for name, settings in methods.items()})
         take_data(run, logs, first)
         if run.finished:
             table = list(files.read_json(run.path("metrics.json"))["comparison"])
@@ -57,16 +59,16 @@ def compare(
             return table
         devices = Devices("single")
         words.tell_data(run.data().manifest.summary, tell)
-        held_out = findings.HeldOut(run.data())
+        held_out = HeldOut(run.data())
         prepared = {first.preparation: held_out}
         for name, settings in methods.items():
-            check_source(from_dict(Logs, run.data().manifest.origin["logs"]), settings)
+            check_source(run.data().manifest.origin.flags, settings)
             if settings.preparation not in prepared:
                 if not isinstance(logs, Logs):
                     raise UserError(f"{name} has other Preparation settings than {logs}; give the logs in its place")
                 data = prepare(logs, run.path(f"data-{len(prepared)}"), settings.preparation)
-                prepared[settings.preparation] = findings.HeldOut(data)
-        scored: dict[str, list[findings.Scored]] = {name: [] for name in methods}
+                prepared[settings.preparation] = HeldOut(data)
+        scored: dict[str, list[Scored]] = {name: [] for name in methods}
         for seed in seeds:
             for name, settings in methods.items():
                 own, label, rows = (
@@ -75,7 +77,7 @@ def compare(
                     prepared[settings.preparation],
                 )
                 fit(Job(rows.data, own, run.checkpoints(label), run.path("tensorboard", label)), devices, bool(say))
-                scored[name].append(findings.Scored.of(rows, own, run.checkpoints(label)))
+                scored[name].append(Scored.of(rows, own, run.checkpoints(label)))
                 gc.collect()
 
         table = [_row(name, held_out, scored[name], scored[BASELINE]) for name in methods]
@@ -83,23 +85,24 @@ def compare(
         writer.writeheader()
         writer.writerows(table)
         files.write_text(run.path("comparison.csv"), text.getvalue())
-        found = findings.gather(held_out, scored[lead][0], scored[BASELINE][0] if lead != BASELINE else None)
-        finish(run, found | {"comparison": table}, first)
+        results = assessment.assess(held_out, scored[lead][0], scored[BASELINE][0] if lead != BASELINE else None)
+        finish(run, dataclasses.replace(results, comparison=table), first)
         tell(f"{words.comparison(table)}\n\nReport: {run.path('report.html')}")
         return table
 
 
-def _row(
-    name: str, held_out: findings.HeldOut, trained: list[findings.Scored], baselines: list[findings.Scored]
-) -> dict[str, Any]:
+def _row(name: str, held_out: HeldOut, trained: list[Scored], baselines: list[Scored]) -> dict[str, Any]:
     split = held_out.verdict_split
     chosen = [
-        findings.choose(held_out, model, baseline if model.settings.transfer.control else None)
+        model
+        if not model.settings.transfer.control
+        or assessment.is_ahead(assessment.gain(held_out, "valid", model, baseline))
+        else baseline
         for model, baseline in zip(trained, baselines, strict=True)
     ]
-    outcomes, scores = held_out.outcomes[split], [model.scores[split] for model in chosen]
+    outcomes, scores = held_out.outcomes(split), [model.scores[split][:, 0] for model in chosen]
     measured = [metrics.measure(outcomes, score) for score in scores]
-    gain = intervals.difference(outcomes, scores, [baseline.scores[split] for baseline in baselines])
+    gain = intervals.difference(outcomes, scores, [baseline.scores[split][:, 0] for baseline in baselines])
     assert gain
     aucs, losses = (np.array([found[key] for found in measured]) for key in ("auc", "log_loss"))
     return {
@@ -107,7 +110,7 @@ def _row(
         "rows": split,
         "seeds": len(chosen),
         "valid_auc": float(
-            np.mean([metrics.auc(held_out.outcomes["valid"], m.scores["valid"]) or 0.5 for m in chosen])
+            np.mean([metrics.auc(held_out.outcomes("valid"), m.scores["valid"][:, 0]) or 0.5 for m in chosen])
         ),
         "auc": float(aucs.mean()),
         "auc_sd": float(aucs.std(ddof=1)) if len(aucs) > 1 else 0.0,

@@ -8,10 +8,12 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 from cctl_tf import files
-from cctl_tf.data import origin
-from cctl_tf.data.prepared import MANIFEST, Prepared
+from cctl_tf.dataset import origin
+from cctl_tf.dataset.prepared import MANIFEST, Prepared
 from cctl_tf.errors import UserError
-from cctl_tf.settings import Logs, Settings, bindings, from_dict, to_dict
+from cctl_tf.references import Reference
+from cctl_tf.report.results import RunResults
+from cctl_tf.settings import METHODS, Settings, bindings, from_dict, to_dict, with_bindings
 from cctl_tf.training.checkpoints import Checkpoints
 
 FORMAT: Final = 2
@@ -73,11 +75,19 @@ class Run:
             raise UserError(f"{self.folder} is unfinished; run its train command again to resume it")
         return dict(files.read_json(self.path("metrics.json")))
 
-    def settings(self) -> Settings:
-        return from_dict(Settings, self.record()["settings"])
+    def results(self) -> RunResults:
+        return RunResults.from_dict(self.metrics())
+
+    def write_results(self, results: RunResults) -> None:
+        files.write_json(self.path("metrics.json"), results.to_dict())
+
+    def settings(self, given: Settings | None = None) -> Settings:
+        """Those that the run was started with, but for what may change, which comes from the `given` ones."""
+        stored = from_dict(Settings, self.record()["settings"])
+        return with_bindings(stored, {name: bindings(given)[name] for name in _MAY_CHANGE}) if given else stored
 
     def digest(self) -> str:
-        both = self.record()["identity"], self.data().manifest.origin["identity"]
+        both = self.record()["identity"], self.data().manifest.origin.identity
         return hashlib.sha256(json.dumps(both).encode()).hexdigest()[:16]
 
     def data(self, refit: bool = False) -> Prepared:
@@ -86,15 +96,26 @@ class Run:
     def checkpoints(self, name: str, refit: bool = False) -> Checkpoints:
         return Checkpoints(self.path("checkpoints", f"{name}-refit" if refit else name))
 
-    def claim(self, wanted: Mapping[str, Any], settings: Settings, warm_start: "Run | None" = None) -> None:
-        """Starts a run, or makes sure that the one here is the same. Until it has data, it holds nothing to lose."""
+    def claim(self, flags: Mapping[str, Any], entries: Mapping[str, Settings], warm_start: "Run | None" = None) -> None:
+        """Starts a run, or makes sure that the one here is the same. Until it has data, it holds nothing to lose.
+
+        Args:
+            entries: The settings of each model, by a prefix for their names. The first are the run's.
+        """
+        wanted, settings = dict(flags), next(iter(entries.values()))
+        for prefix, own in entries.items():
+            wanted |= identity(own, prefix)
         found = files.entries(self.folder)
         if found and "run.json" not in found:
             raise UserError(f"{self.folder} is neither empty nor a run folder. Choose another --output_dir")
         if set(found) - {"run.json"}:
             if "data" not in found:
                 raise UserError(f"{self.folder} holds a run whose data folder is gone. Choose another --output_dir")
-            if changed := origin.difference(self.record()["identity"], dict(wanted)):
+            if self.record()["format"] < FORMAT:  # A value that was left alone had an earlier release's default.
+                for prefix, own in entries.items():
+                    default = identity(Settings(own.method if own.method in METHODS else "cctl"), prefix)
+                    wanted = {k: v for k, v in wanted.items() if "Settings." in k or default.get(k, ...) != v}
+            if changed := origin.difference(self.record()["identity"], wanted):
                 raise UserError(f"{self.folder} holds another run: {changed}. Choose another --output_dir")
         else:
             record = {"format": FORMAT, "identity": wanted, "settings": to_dict(settings)}
@@ -105,17 +126,18 @@ class Run:
 
     def adopt(self, data: Prepared, settings: Settings) -> Prepared:
         """Takes in data that `prepare` wrote elsewhere: by hard links where that works, else by copying."""
-        if changed := origin.difference(data.manifest.origin["identity"], bindings(settings.preparation)):
+        if changed := origin.difference(data.manifest.origin.identity, bindings(settings.preparation)):
             raise UserError(f"{data.folder} was prepared with other settings: {changed}")
         if not files.gfile.exists(self.path("data", MANIFEST)):
             with files.replacing(self.path("data")) as partial:
                 files.copy_folder(data.folder, partial, link=True)
-        if changed := origin.difference(self.data().manifest.origin["identity"], data.manifest.origin["identity"]):
+        if changed := origin.difference(self.data().manifest.origin.identity, data.manifest.origin.identity):
             raise UserError(f"{self.folder} holds a run on other data: {changed}. Choose another --output_dir")
         return self.data()
 
     def write_config(self, settings: Settings) -> None:
         """Every value in force, so that `train --gin_file=config.gin` repeats the run."""
-        logs = from_dict(Logs, self.data().manifest.origin["logs"])
-        lines = (f"{name} = {value!r}\n" for name, value in (bindings(logs) | bindings(settings)).items())
-        files.write_text(self.path("config.gin"), "".join(lines))
+        values = bindings(self.data().manifest.origin.flags) | bindings(settings)
+        lines = [line for value in values.values() if isinstance(value, Reference) for line in value.gin_lines()]
+        lines += [f"{name} = {value!r}" for name, value in values.items()]
+        files.write_text(self.path("config.gin"), "\n".join(lines) + "\n")

@@ -10,9 +10,12 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from cctl_tf import files
-from cctl_tf.data.manifest import Field
+from cctl_tf.dataset.sketch import Sketch
 from cctl_tf.errors import UserError
-from cctl_tf.serving.signatures import DEFAULT, SCORE, argument_name
+from cctl_tf.features import Feature
+from cctl_tf.features.columns import Columns
+from cctl_tf.serving.signatures import DEFAULT, argument_name, score_names
+from cctl_tf.spec import parse_names
 
 FORMAT: Final = 2
 DESCRIPTION: Final = "assets.extra/cctl_tf.json"
@@ -23,11 +26,11 @@ class Description:
     """What it takes to read files of rows for an export. Serving itself does not need it.
 
     Attributes:
-        columns: The name, kind, token and width of each input.
+        columns: Each input's feature.
         ids: The user and item id columns.
         logs: How the training logs gave their label, weight and so on.
         run: Tells which run this came from.
-        valid_auc: Its AUC on that run's validation rows.
+        valid_aucs: Each label's AUC on that run's validation rows. Format 1 lacks this and what follows.
         counts: The clicks and non-clicks among the target's training rows.
         trained_on: A `sketch.Sketch` of those rows.
     """
@@ -36,14 +39,22 @@ class Description:
     ids: dict[str, str]
     logs: dict[str, Any]
     run: str
-    valid_auc: float | None = None
+    valid_aucs: dict[str, float | None] = dataclasses.field(default_factory=dict)
     counts: list[float] = dataclasses.field(default_factory=lambda: [0, 0])
     trained_on: dict[str, Any] = dataclasses.field(default_factory=dict)
     format: int = FORMAT
 
     @property
-    def fields(self) -> list[Field]:
-        return [Field(**column) for column in self.columns]
+    def inputs(self) -> Columns:
+        return Columns([Feature.from_dict(column) for column in self.columns], self.ids)
+
+    @property
+    def labels(self) -> list[str]:
+        return parse_names(self.logs["label"]) if self.format > 1 else [self.logs["label"]]
+
+    @property
+    def sketch(self) -> Sketch:
+        return Sketch(**self.trained_on)
 
     @classmethod
     def read(cls, folder: str) -> "Description":
@@ -60,15 +71,16 @@ def live_version(base: str) -> str | None:
 
 
 class Export:
-    """An export's `serving_default`: from raw columns to scores."""
+    """An export's `serving_default`: from raw columns to scores, [rows, labels]."""
 
     def __init__(self, folder: str) -> None:
         self.description = Description.read(folder)
+        self.inputs, self.score_names = self.description.inputs, score_names(self.description.labels)
         try:
             self._loaded = tf.saved_model.load(folder)
         except (tf.errors.OpError, OSError, ValueError, IndexError, DecodeError) as error:
             raise UserError(f"{folder}: the export is damaged: {str(error).strip().splitlines()[0][:300]}") from error
 
     def __call__(self, raw: Mapping[str, tf.Tensor]) -> np.ndarray:
-        arguments = {argument_name(field.name): raw[field.name] for field in self.description.fields}
-        return self._loaded.signatures[DEFAULT](**arguments)[SCORE].numpy()
+        found = self._loaded.signatures[DEFAULT](**{argument_name(one.name): raw[one.name] for one in self.inputs})
+        return np.stack([found[name].numpy() for name in self.score_names], axis=1)

@@ -2,7 +2,7 @@
 
 import keyword
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,18 @@ from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
 from cctl_tf import files
-from cctl_tf.data.decoding import decode
-from cctl_tf.data.encoding import raw_spec
-from cctl_tf.data.manifest import HISTORY, Field, Manifest
 from cctl_tf.evaluation.calibration import Calibration
-from cctl_tf.schema import TARGET
-from cctl_tf.serving.models import Trained
+from cctl_tf.features import Feature
+from cctl_tf.features.columns import Columns, from_examples
+from cctl_tf.features.kinds.history import HISTORY
+from cctl_tf.serving.trained import Trained
+from cctl_tf.spec import TARGET
 
 DEFAULT = "serving_default"
-SCORE = "score"
+
+
+def score_names(labels: Sequence[str]) -> list[str]:
+    return ["score", *(f"score_{label}" for label in labels[1:])]
 
 
 def argument_name(name: str) -> str:
@@ -30,16 +33,16 @@ def argument_name(name: str) -> str:
     return f"column_{name.encode().hex()}"
 
 
-def history_input(manifest: Manifest) -> str:
+def history_input(columns: Columns) -> str:
     """The input that brings a fresher history: "history", unless a column has that name."""
     name = "history"
-    while manifest.field(TARGET, name):
+    while columns.get(name):
         name = f"fresh_{name}"
     return name
 
 
-def save(model: Trained, calibration: Calibration, histories: bool, folder: str) -> None:
-    """Writes a SavedModel whose signatures all return `score`, [batch].
+def save(model: Trained, calibrations: Sequence[Calibration], histories: bool, folder: str) -> None:
+    """Writes a SavedModel whose signatures all return each of `score_names`, [batch].
 
     serving_default          each raw column, [batch]
     candidates               item columns [batch], and all others [1]
@@ -47,41 +50,38 @@ def save(model: Trained, calibration: Calibration, histories: bool, folder: str)
     with_history, candidates_with_history
                              the first two with a `history`, where the model derives histories
     """
-    manifest = model.data.manifest
-    encoder = model.data.encoder(TARGET, histories=histories, serving=True, with_source=model.layout.with_source)
-    fields, history = manifest.inputs(TARGET), manifest.field(TARGET, HISTORY)
-    taken = fields + [history] * bool(history)
+    manifest, columns = model.data.manifest, model.data.manifest.columns[TARGET]
+    taken = [feature for feature in columns if feature.served]
+    encoder = model.data.encoder(TARGET, taken, histories, model.layout.layout.architecture.source_ids)
+    slopes, intercepts = np.array([[one.slope, one.intercept] for one in calibrations], np.float32).T
 
-    @tf.function(input_signature=[[raw_spec(field) for field in taken if field]], autograph=False)
-    def score(columns: list[tf.Tensor]) -> tf.Tensor:
-        logits = model.function(
-            encoder({field.name: column for field, column in zip(taken, columns, strict=True) if field})
-        )
-        return tf.sigmoid(calibration.slope * logits + calibration.intercept)
+    @tf.function(input_signature=[[feature.spec() for feature in taken]], autograph=False)
+    def score(given: list[tf.Tensor]) -> tf.Tensor:
+        batch = encoder({feature.name: column for feature, column in zip(taken, given, strict=True)})
+        return tf.sigmoid(slopes * model.function(batch | {"source": tf.zeros([0], tf.int32)}) + intercepts)
 
     def from_columns(raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        return {SCORE: score([raw.get(field.name, tf.constant([""])) for field in taken if field])}
+        scores = score([raw[feature.name] if feature.name in raw else tf.constant([""]) for feature in taken])
+        return dict(zip(score_names(manifest.task.labels), tf.unstack(scores, axis=1), strict=True))
 
-    keys = {field.name: field.name for field in fields} | {HISTORY: history_input(manifest)}
+    keys = {feature.name: history_input(columns) if feature.name == HISTORY else feature.name for feature in taken}
     arguments = {name: argument_name(key) for name, key in keys.items()}
 
-    def signature(inputs: list[Field]) -> Callable[..., dict[str, tf.Tensor]]:
+    def signature(inputs: list[Feature]) -> Callable[..., dict[str, tf.Tensor]]:
         def serve(**given: tf.Tensor) -> dict[str, tf.Tensor]:
-            return from_columns({field.name: given[arguments[field.name]] for field in inputs})
+            return from_columns({feature.name: given[arguments[feature.name]] for feature in inputs})
 
-        specs = {arguments[field.name]: raw_spec(field, arguments[field.name]) for field in inputs}
+        specs = {arguments[feature.name]: feature.spec(arguments[feature.name]) for feature in inputs}
         return tf.function(serve, autograph=False).get_concrete_function(**specs)
 
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "examples")], autograph=False)
-    def from_examples(examples: tf.Tensor) -> dict[str, tf.Tensor]:
-        return from_columns(decode(examples, fields, manifest.list_separator))
+    def serve_examples(examples: tf.Tensor) -> dict[str, tf.Tensor]:
+        return from_columns(from_examples(examples, columns.inputs, manifest.list_separator))
 
     # The encoder lets any column of one row stand for all rows, so `candidates` is the same function.
-    signatures = {DEFAULT: signature(fields), "examples": from_examples}
-    aliases = {"candidates": DEFAULT}
-    if history:
-        signatures["with_history"] = signature([*fields, history])
-        aliases["candidates_with_history"] = "with_history"
+    signatures, aliases = {DEFAULT: signature(columns.inputs), "examples": serve_examples}, {"candidates": DEFAULT}
+    if columns.get(HISTORY):
+        signatures["with_history"], aliases["candidates_with_history"] = signature(taken), "with_history"
     signatures |= {alias: signatures[original] for alias, original in aliases.items()}
     root = tf.Module()
     root.encoder, root.weights = encoder, model.variables
@@ -97,9 +97,9 @@ def save(model: Trained, calibration: Calibration, histories: bool, folder: str)
                 definition.inputs[keys[name]].CopyFrom(definition.inputs[argument])
                 del definition.inputs[argument]
     for alias in aliases:
-        for field in taken:
-            if field and field.token != "item" and keys[field.name] in definitions[alias].inputs:
-                definitions[alias].inputs[keys[field.name]].tensor_shape.dim[0].size = 1
+        for feature in taken:
+            if feature.token != "item" and keys[feature.name] in definitions[alias].inputs:
+                definitions[alias].inputs[keys[feature.name]].tensor_shape.dim[0].size = 1
     with files.gfile.GFile(path, "wb") as file:
         file.write(saved.SerializeToString())
     files.remove(os.path.join(folder, "fingerprint.pb"))  # It is of the file as first written, and is optional.

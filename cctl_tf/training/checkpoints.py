@@ -4,21 +4,29 @@
 are deleted only after that, so a kill or a full disk at any moment leaves a good state.
 """
 
-import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Final
 
 import numpy as np
-import tensorflow as tf
 
 from cctl_tf import files
+from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.errors import UserError
-from cctl_tf.training.reward import Baseline
+from cctl_tf.models import format_1, storage
+from cctl_tf.models.architecture import Architecture
+from cctl_tf.models.encodings import EncodingLayout
+from cctl_tf.models.layout import Layout
+from cctl_tf.models.ranker import Ranker
+from cctl_tf.models.storage import Stored
+from cctl_tf.settings import Settings
 
-FORMAT: Final = 1
+FORMAT: Final = 2
+_ARCHITECTURE = "architecture.json"
 _STATISTICS = "statistics"
+_ENCODED = "encoded"
+_RENAMED_SINCE_1 = {"witness": "reference_logits", "best_passes": "best_epochs", "baseline": "memory"}
 
 
 @dataclasses.dataclass
@@ -28,8 +36,10 @@ class Progress:
     Attributes:
         round: The rounds done.
         stale: Evaluations since the best.
-        witness: The best model's logits for the first validation rows. Its export must reproduce them.
+        reference_logits: The best model's first label on the first validation rows. Its export must reproduce them.
+        memory: What the transfer method keeps from round to round.
         history: Figures of each round.
+        rows: The training rows that were consumed.
         timed_rows, timed_seconds: Of the rounds after each process's first, which is spent tracing.
     """
 
@@ -37,55 +47,20 @@ class Progress:
     step: int = 0
     finished: bool = False
     best_round: int = 0
-    best_passes: int = 1
+    best_epochs: int = 1
     best_auc: float = -1.0
     stale: int = 0
-    witness: list[float] = dataclasses.field(default_factory=list)
-    baseline: Baseline = dataclasses.field(default_factory=Baseline)
+    reference_logits: list[float] = dataclasses.field(default_factory=list)
+    memory: dict[str, float] = dataclasses.field(default_factory=dict)
     history: list[dict[str, float]] = dataclasses.field(default_factory=list)
     rows: int = 0
     timed_rows: int = 0
     timed_seconds: float = 0.0
-    format: int = FORMAT
 
-    def share_taken(self) -> float:
+    def mean_sync_share(self) -> float:
         """The mean share of the mixed tower in the syncs up to the best checkpoint."""
         shares = [figures.get("sync", 1.0) for figures in self.history[: self.best_round]]
         return float(np.mean(shares)) if shares else 0.0
-
-
-@contextlib.contextmanager
-def _blaming(prefix: str) -> Iterator[None]:
-    try:
-        yield
-    except (tf.errors.OpError, IndexError, RuntimeError) as error:
-        raise UserError(f"{prefix}: the checkpoint is damaged or incomplete; train again in another folder") from error
-
-
-class Stored:
-    """The arrays of a checkpoint, by name."""
-
-    def __init__(self, prefix: str) -> None:
-        self._prefix = prefix
-
-    def _read(self, name: str) -> tf.Tensor:
-        """A checkpoint reader would hold a large table in memory twice."""
-        with tf.device("CPU"), _blaming(self._prefix):
-            names = [f"{name}/.ATTRIBUTES/VARIABLE_VALUE"]
-            return tf.raw_ops.RestoreV2(
-                prefix=self._prefix, tensor_names=names, shape_and_slices=[""], dtypes=[tf.float32]
-            )[0]
-
-    def __contains__(self, name: str) -> bool:
-        return any(key.startswith(f"{name}/") for key, _ in tf.train.list_variables(self._prefix))
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return np.asarray(self._read(name).numpy())
-
-    def load(self, variables: Mapping[str, Any]) -> None:
-        """A table with fewer rows than the stored one takes its first rows."""
-        for name, variable in variables.items():
-            variable.assign(self._read(name)[: variable.shape[0]] if len(variable.shape) else self._read(name))
 
 
 class Checkpoints:
@@ -93,6 +68,7 @@ class Checkpoints:
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
+        self.encoded_prefix = self._path(_ENCODED)  # Of the training rows' encodings, which go when training ends.
 
     def _path(self, name: str) -> str:
         return os.path.join(self.folder, name)
@@ -101,35 +77,46 @@ class Checkpoints:
         if not files.gfile.exists(self._path("progress.json")):
             return None
         values = files.read_json(self._path("progress.json"), FORMAT)
-        return Progress(**values | {"baseline": Baseline(**values["baseline"])})
+        return Progress(**{_RENAMED_SINCE_1.get(key, key): value for key, value in values.items() if key != "format"})
 
-    def best(self) -> Stored:
-        progress = self.progress()
-        assert progress
-        return Stored(self._path(f"round-{progress.best_round}"))
+    def finished(self) -> Progress:
+        if not (progress := self.progress()):
+            raise UserError(f"{self.folder} has no progress.json, so its checkpoints cannot be read")
+        return progress
 
-    def statistics(self) -> Stored:
-        return Stored(self._path(_STATISTICS))
+    @property
+    def has_architecture(self) -> bool:
+        """Whether `save_start` has been done. Format 1 has none."""
+        return bool(files.gfile.exists(self._path(_ARCHITECTURE)))
 
-    def restore(self, variables: Mapping[str, Any], progress: Progress) -> None:
-        with _blaming(prefix := self._path(f"round-{progress.round}")):
-            tf.train.Checkpoint(**variables).read(prefix).assert_existing_objects_matched().expect_partial()
+    def layout(self, manifest: Manifest, settings: Settings) -> EncodingLayout:
+        if self.has_architecture:
+            architecture = Architecture.from_dict(files.read_json(self._path(_ARCHITECTURE)))
+        else:
+            architecture = format_1.architecture(manifest, settings)
+        return EncodingLayout(Layout(manifest, architecture))
 
-    def save_statistics(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """They do not change in training, so they are written once, before the first checkpoint."""
-        with tf.device("CPU"):
-            self._write({name: tf.Variable(array) for name, array in arrays.items()}, _STATISTICS)
+    def round(self, number: int, ranker: Ranker) -> Stored:
+        return Stored(self._path(f"round-{number}"), format_1.weight_names(ranker))
+
+    def best(self, ranker: Ranker) -> Stored:
+        return self.round(self.finished().best_round, ranker)
+
+    def statistics(self, ranker: Ranker) -> Stored:
+        return Stored(self._path(_STATISTICS), format_1.weight_names(ranker))
+
+    def save_start(self, architecture: Architecture, statistics: Mapping[str, np.ndarray]) -> None:
+        """What training does not change, once, before the first checkpoint."""
+        storage.write(self._path(_STATISTICS), statistics)
+        files.write_json(self._path(_ARCHITECTURE), architecture)
 
     def save(self, variables: Mapping[str, Any], progress: Progress) -> None:
         """Once training has finished, only the best checkpoint is kept."""
         kept = {progress.best_round} if progress.finished else {progress.best_round, progress.round}
         if progress.round in kept:
-            self._write(variables, f"round-{progress.round}")
-        files.write_json(self._path("progress.json"), dataclasses.asdict(progress))
+            storage.write(self._path(f"round-{progress.round}"), variables)
+        files.write_json(self._path("progress.json"), dataclasses.asdict(progress) | {"format": FORMAT})
         for name in files.entries(self.folder):
-            if name.startswith("round-") and name.split(".")[0] not in {f"round-{number}" for number in kept}:
+            is_stale = name.startswith("round-") and name.split(".")[0] not in {f"round-{number}" for number in kept}
+            if is_stale or (progress.finished and name.startswith(_ENCODED)):
                 files.remove(self._path(name))
-
-    def _write(self, variables: Mapping[str, Any], name: str) -> None:
-        files.gfile.makedirs(self.folder)
-        tf.train.Checkpoint(**variables).write(self._path(name))

@@ -4,35 +4,39 @@ Both work on the calling replica's own copy of the variables, through ops that X
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 import tf_keras as keras
 
-from cctl_tf.layers.embeddings import Embedded, Embeddings, read_rows, write_rows
+from cctl_tf.layers.embeddings import Embedded, Embeddings
+from cctl_tf.layers.tables import assign, read_rows, write_rows
+from cctl_tf.models.layout import COMMON, Layout
 from cctl_tf.settings import Optimizer
 
 _FIRST_ACCUMULATOR = 0.1
 
 
-def assign(variable: tf.Variable, value: tf.Tensor) -> None:
-    tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
-
-
 class Adam:
-    def __init__(self, weights: Sequence[tf.Variable], beta_1: float = 0.9) -> None:
-        self.weights, self._beta_1 = list(weights), beta_1
+    """Adam over weights that are given by name."""
+
+    def __init__(self, weights: Mapping[str, Any], beta_1: float = 0.9) -> None:
+        self._names, self.weights, self._beta_1 = list(weights), list(weights.values()), beta_1
         self._steps = tf.Variable(0.0, trainable=False)
         self._moments = []
-        for weight in weights:
+        for weight in self.weights:
             with tf.distribute.get_strategy().extended.colocate_vars_with(getattr(weight, "_variable", weight)):
                 self._moments.append([tf.Variable(tf.zeros(weight.shape), trainable=False) for _ in range(2)])
 
-    @property
-    def slots(self) -> list[tf.Variable]:
-        return [self._steps, *(moment for pair in self._moments for moment in pair)]
+    def named_slots(self, prefix: str) -> dict[str, Any]:
+        found = {f"{prefix}/steps": self._steps}
+        for name, (mean, square) in zip(self._names, self._moments, strict=True):
+            found |= {f"{prefix}/{name}/mean": mean, f"{prefix}/{name}/square": square}
+        return found
 
     def apply(self, gradients: Sequence[tf.Tensor | None], rate: float | tf.Tensor) -> None:
+        """Takes a gradient of each weight's shape, in the order of `weights`."""
         assign(self._steps, steps := self._steps + 1)
         beta_1, beta_2, epsilon, rate = map(tf.convert_to_tensor, (self._beta_1, 0.999, 1e-7, rate))
         powers = beta_1**steps, beta_2**steps
@@ -53,7 +57,10 @@ class Adam:
 
 
 class RowGradients(NamedTuple):
-    """Gradients of single lookups, with the weight that each counts for as an occurrence of its id."""
+    """Gradients of single lookups, with the weight that each counts for as an occurrence of its id.
+
+    `vectors` is [lookups, size], and the others are [lookups].
+    """
 
     rows: tf.Tensor
     vectors: tf.Tensor
@@ -68,7 +75,7 @@ class RowGradients(NamedTuple):
         weights: Mapping[str, tf.Tensor],
         size: int,
     ) -> "RowGradients":
-        """Flattens groups of lookups. `weights` has each group's weight for each row of the batch."""
+        """Flattens groups of lookups, each [batch, cells]. `weights` has each group's weight of each row, [batch]."""
         parts = [cls(tf.zeros([0], tf.int32), tf.zeros([0, size]), tf.zeros([0]), tf.zeros([0]))]
         for group, at in rows.items():
             vectors, biases = gradients[group]
@@ -85,7 +92,7 @@ class RowGradients(NamedTuple):
 
 
 def distinct(rows: tf.Tensor, static: bool) -> tuple[tf.Tensor, tf.Tensor]:
-    """The distinct rows, and each row's place among them. If `static`, they are padded with row 0 to all the rows."""
+    """The distinct ones of [n] rows, and each one's place among them, [n]. If `static`, they are padded to [n]."""
     if not static:
         return tuple(tf.unique(rows))
     order = tf.argsort(rows)
@@ -101,7 +108,7 @@ def _as_columns(vectors: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 def sum_by(values: tf.Tensor, places: tf.Tensor, count: tf.Tensor, static: bool) -> tf.Tensor:
-    """A segment sum. For vectors a sparse product is three times as fast on a CPU, but XLA has none."""
+    """From [n, ...] to [count, ...]. For vectors a sparse product is three times as fast on a CPU, but XLA has none."""
     if static or values.shape.rank == 1:
         return tf.math.unsorted_segment_sum(values, places, count)
     return tf.raw_ops.SparseTensorDenseMatMul(
@@ -112,42 +119,58 @@ def sum_by(values: tf.Tensor, places: tf.Tensor, count: tf.Tensor, static: bool)
     )
 
 
+class Priors(NamedTuple):
+    """For each block of a table, its first row and the L2 on its vectors and on its biases. All are [blocks]."""
+
+    starts: np.ndarray
+    vectors: np.ndarray
+    biases: np.ndarray
+
+
+def table_priors(layout: Layout, settings: Optimizer) -> Priors:
+    scales = np.array(
+        [1.0, *(1 if table.part == COMMON else settings.domain_prior for table in layout.tables)], np.float32
+    )
+    starts = np.array([0, *(rows.start for rows in layout.tables.values())], np.int32)
+    return Priors(starts, scales * settings.vector_prior, scales * settings.bias_prior)
+
+
 class RowAdagrad(keras.layers.Layer):
     """Adagrad with a proximal L2 on the rows that a batch touches.
 
         rate = embedding_rate / √(0.1 + Σ g²)
-        w   ← (w − rate · g) / (1 + rate · L2 · share)
+        w   ← (w − rate · g) / (1 + rate · L2 · epoch · n / N)
 
-    `share` is an id's occurrences in the batch over its occurrences in a pass, which are counted as training goes.
-    Each pass thus charges each id its L2 about once, and further passes converge rather than overfit.
+    `n` is an id's occurrences in the batch, and `N` those so far. In the first epoch N is still growing, so an id
+    is charged its L2 a harmonic sum of times, about 1 + ln N. Later epochs tend to once each, and so converge rather
+    than overfit.
 
     Attributes:
-        slots: For each row, Σ g² of its vector (the mean over coordinates), Σ g² of its bias, and its occurrences.
+        slots: [rows, 3]: Σ g² of a row's vector (the mean over coordinates), Σ g² of its bias, and N.
     """
 
-    def __init__(self, embeddings: Embeddings, settings: Optimizer, private_rows: range, static: bool) -> None:
+    def __init__(self, embeddings: Embeddings, rate: float, priors: Priors, static: bool) -> None:
         super().__init__()
-        self._tables, self._settings = embeddings, settings
-        self._private, self.static = private_rows, static
+        self._tables, self._rate, self.static = embeddings, rate, static
+        self._starts, self._vector_priors, self._bias_priors = priors
         self.slots = self.add_weight("slots", [embeddings.biases.shape[0], 3], initializer="zeros", trainable=False)
 
     def priors(self, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The L2 on each row's vector, and on its bias."""
-        private = tf.cast((rows >= self._private.start) & (rows < self._private.stop), tf.float32)
-        scale = 1 + (self._settings.domain_prior - 1) * private
-        return scale * self._settings.vector_prior, scale * self._settings.bias_prior
+        """From table rows, [n], to the L2 on their vectors and on their biases, each [n]."""
+        block = tf.searchsorted(self._starts, rows, side="right") - 1
+        return tf.gather(self._vector_priors, block), tf.gather(self._bias_priors, block)
 
-    def apply(self, gradients: RowGradients, passes: tf.Tensor) -> tf.Tensor:
-        """Returns the rows that it touched."""
+    def apply(self, gradients: RowGradients, epoch: tf.Tensor) -> tf.Tensor:
+        """Returns the rows that it touched, [n]."""
         rows, places = distinct(gradients.rows, self.static)
         vectors, biases, occurrences = (sum_by(g, places, tf.size(rows), self.static) for g in gradients[1:])
         real = tf.cast(rows > 0, tf.float32)
         added = real * tf.reduce_mean(tf.square(vectors), axis=1), real * tf.square(biases), real * occurrences
         slots = read_rows(self.slots, rows) + _as_columns(added)
         *squares, seen = tf.unstack(slots, axis=1)
-        share = tf.math.divide_no_nan(occurrences * passes, seen)
-        rates = [real * self._settings.embedding_rate * tf.math.rsqrt(total + _FIRST_ACCUMULATOR) for total in squares]
-        kept = [1 / (1 + rate * prior * share) for rate, prior in zip(rates, self.priors(rows), strict=True)]
+        charged = tf.math.divide_no_nan(occurrences * epoch, seen)
+        rates = [real * self._rate * tf.math.rsqrt(total + _FIRST_ACCUMULATOR) for total in squares]
+        kept = [1 / (1 + rate * prior * charged) for rate, prior in zip(rates, self.priors(rows), strict=True)]
         vectors = (read_rows(self._tables.vectors, rows) - rates[0][:, None] * vectors) * kept[0][:, None]
         biases = (read_rows(self._tables.biases, rows) - rates[1] * biases) * kept[1]
         write_rows(self.slots, rows, slots)

@@ -2,17 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
 
-from cctl_tf.data.prepared import Prepared
-from cctl_tf.layers.layout import Layout
-from cctl_tf.layers.selector import own_blocks
-from cctl_tf.training import tallies
+from cctl_tf.dataset.prepared import Prepared
+from cctl_tf.layers import tables
+from cctl_tf.models.encodings import EncodingLayout, side
+from cctl_tf.models.ranker import Ranker
 from cctl_tf.training.checkpoints import Checkpoints
-from cctl_tf.training.model import Model
+from cctl_tf.training.trainer import Trainer
+from cctl_tf.transfer.weighing import selector_columns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,46 +20,60 @@ class Earlier:
     """A finished model to go on from, with its layout."""
 
     checkpoints: Checkpoints
-    layout: Layout
+    layout: EncodingLayout
 
 
-def carry_over(earlier: Earlier, data: Prepared, model: Model) -> dict[str, np.ndarray]:
-    """Gives old ids their rows and the model its dense weights. Returns the statistics' sums, by today's indexes."""
-    stored, progress = earlier.checkpoints.best(), earlier.checkpoints.progress()
-    assert progress
-    was = functools.cache(data.earlier_indexes)
+def _new_rows(data: Prepared, blocks: list[tuple[str, range, range]], old_rows: int) -> np.ndarray:
+    """For each row of an old table, its row in the new one, or −1. Takes each block's vocabulary, old and new rows."""
+    found, earlier_indexes = np.full(old_rows, -1, np.int32), functools.cache(data.earlier_indexes)
+    for vocabulary, old, new in blocks:
+        index = earlier_indexes(vocabulary)[: len(new)]
+        known = np.flatnonzero((index >= 0) & (index < len(old)))
+        found[old.start + index[known]] = new.start + known
+    return found
 
-    def moved(fresh: np.ndarray, old: np.ndarray, blocks: Mapping[tuple[str, range], range]) -> np.ndarray:
-        for (vocabulary, block), old_block in blocks.items():
-            index = was(vocabulary)[: len(block)]
-            known = np.flatnonzero((index >= 0) & (index < len(old_block)))
-            fresh[block.start + known] = old[old_block.start + index[known]]
-        return fresh
 
-    blocks = {(key[1], block): earlier.layout.blocks[key] for key, block in model.layout.blocks.items()}
-    learners = [model.pure] + [model.mixed] * bool(model.selector)
-    for name, table in model.pure.tables().items():
-        old = stored[name]
-        if name == "slots":
-            old = old / progress.best_passes  # Earlier rows count once, however many passes were made over them.
-        values = moved(tf.convert_to_tensor(table).numpy(), old, blocks)
-        for learner in learners:
-            learner.tables()[name].assign(values)
-    for learner in learners:
-        stored.load(learner.dense())
-    if model.selector:
-        old_blocks = own_blocks(earlier.layout.manifest)
-        blocks = {(key, block): old_blocks[key] for key, block in model.selector.blocks.items()}
-        for place, weight in enumerate(model.selector.weights):
-            old = stored[f"selector_{place}"]
-            weight.assign(
-                moved(tf.convert_to_tensor(weight).numpy(), old, blocks) if weight is model.selector.table else old
+def carry_weights(earlier: Earlier, data: Prepared, trainer: Trainer) -> None:
+    """Gives old ids their rows, a chunk at a time, and the model its dense weights."""
+    stored, old = earlier.checkpoints.best(trainer.ranker), earlier.layout.layout
+    blocks = [(table.vocabulary, old.tables[table], rows) for table, rows in trainer.ranker.layout.tables.items()]
+    new_rows = _new_rows(data, blocks, old.rows)
+    for learner in trainer.method.learners:
+        stored.load(learner.named_dense())
+        for name, table in learner.named_tables().items():
+            # Earlier rows count once in the optimiser's sums, however many epochs went over them.
+            scale = 1 / earlier.checkpoints.finished().best_epochs if name == "slots" else 1
+            for start, chunk in stored.chunks(name):
+                rows = new_rows[start : start + len(chunk)]
+                kept = np.flatnonzero((rows >= 0) & (rows < table.shape[0]))
+                for part in tables.chunks(len(kept)):
+                    tables.fill_rows(table, rows[kept[part]], scale * chunk[kept[part]])
+
+    state = {
+        name: variable for name, variable in trainer.method.state().items() if not name.startswith("selector_adam")
+    }
+    if (table := state.pop("selector/table", None)) is not None:
+        values, before = tf.convert_to_tensor(table).numpy(), stored.array("selector/table")
+        blocks, starts = [], [0, 0]
+        for feature in selector_columns(data.manifest):
+            sizes = [manifest.vocabularies[feature.vocabulary].size for manifest in (old.manifest, data.manifest)]
+            blocks.append(
+                (feature.vocabulary, range(starts[0], starts[0] + sizes[0]), range(starts[1], starts[1] + sizes[1]))
             )
+            starts = [starts[0] + sizes[0], starts[1] + sizes[1]]
+        rows = _new_rows(data, blocks, len(before))
+        values[rows[rows >= 0]] = before[rows >= 0]
+        values[starts[1] :] = before[starts[0] :]  # The sources' own rows
+        table.assign(values)
+    stored.load(state)
 
-    sums, stored = {}, earlier.checkpoints.statistics()
-    for domain, fields in tallies.tallied(model.layout).items():
-        for field, vocabulary in fields.items():
-            old = stored[name := tallies.sums_name(model.layout, domain, field)]
-            fresh = np.zeros((model.layout.indexes(vocabulary), old.shape[1]), np.float32)
-            sums[name] = moved(fresh, old, {(vocabulary, range(len(fresh))): range(len(old))})
+
+def carried_sums(earlier: Earlier, data: Prepared, ranker: Ranker) -> dict[str, np.ndarray]:
+    stored, layout, sums = earlier.checkpoints.statistics(ranker), ranker.encodings.layout, {}
+    for block, rows in layout.blocks.items():
+        old = stored.array(name := "sums/{}/{}/{}".format(*block))
+        vocabulary = data.manifest.columns[side(block.domain)][layout.encodings[block.encoding].columns[0]].vocabulary
+        new = _new_rows(data, [(vocabulary, range(len(old)), range(len(rows)))], len(old))
+        sums[name] = np.zeros((len(rows), old.shape[1]), np.float32)
+        sums[name][new[new >= 0]] = old[new >= 0]
     return sums

@@ -1,1 +1,0 @@
-"""Logs to splits, vocabularies, histories, statistics and TFRecords."""

@@ -1,0 +1,1 @@
+"""From staged logs to splits and records, and back as batches."""

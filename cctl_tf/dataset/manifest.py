@@ -1,0 +1,138 @@
+"""What prepared data holds: the features of each domain, their vocabularies and the record files."""
+
+import dataclasses
+import functools
+from typing import Any, Final
+
+from cctl_tf.dataset.origin import Origin
+from cctl_tf.dataset.sketch import Sketch
+from cctl_tf.dataset.sources import Sources, stems
+from cctl_tf.features import Feature
+from cctl_tf.features.columns import Columns
+from cctl_tf.features.vocabulary import Vocabulary
+from cctl_tf.spec import SOURCE, Source, Task, domain_of
+
+FORMAT: Final = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Rows of one kind: "source", "target" (for training), "valid" or "test".
+
+    Attributes:
+        rates: The weighted mean of each label, where it was observed.
+        mean_weight: Training divides row weights by this, so that their scale does not weaken the prior.
+        shards: The rows in each record file.
+    """
+
+    rows: int
+    clicks: int
+    rates: list[float]
+    mean_weight: float
+    shards: list[int]
+
+    @property
+    def rate(self) -> float:
+        return self.rates[0]
+
+
+@dataclasses.dataclass
+class Manifest:
+    """The content of manifest.json.
+
+    Attributes:
+        source_column: The column whose values the sources are, if any.
+        tidy_ids: Whether the logs spelt ids as " 7" or "7.0", so that requests may too.
+        source_cut: The time from which source rows are left out.
+        streams: With --stream, the files of each domain, as `streaming.Stream`s.
+        trained_on: A sketch of the target's training rows, those of earlier runs included.
+    """
+
+    origin: Origin
+    columns: dict[str, Columns]
+    sources: list[Source]
+    source_column: str = ""
+    list_separator: str = "|"
+    tidy_ids: bool = False
+    source_cut: float | None = None
+    vocabularies: dict[str, Vocabulary] = dataclasses.field(default_factory=dict)
+    splits: dict[str, Split] = dataclasses.field(default_factory=dict)
+    streams: dict[str, list[dict[str, Any]]] = dataclasses.field(default_factory=dict)
+    trained_on: Sketch = dataclasses.field(default_factory=Sketch)
+    summary: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        values: dict[str, Any] = dataclasses.asdict(self) | {"format": FORMAT}
+        for domain, columns in self.columns.items():
+            values["columns"][domain]["features"] = [feature.to_dict() for feature in columns]
+        return values
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Manifest":
+        values = _from_format_1(values) if values.pop("format") == 1 else values
+        columns = {
+            domain: Columns([Feature.from_dict(feature) for feature in one["features"]], one["id_names"])
+            for domain, one in values["columns"].items()
+        }
+        nested: dict[str, Any] = {
+            "origin": Origin(**values["origin"]),
+            "columns": columns,
+            "sources": [Source(**source) for source in values["sources"]],
+            "vocabularies": {key: Vocabulary(**value) for key, value in values["vocabularies"].items()},
+            "splits": {name: Split(**value) for name, value in values["splits"].items()},
+            "trained_on": Sketch(**values["trained_on"]),
+        }
+        return cls(**values | nested)
+
+    @functools.cached_property
+    def task(self) -> Task:
+        return self.origin.flags.task()
+
+    @property
+    def source_names(self) -> Sources:
+        return Sources([source.name for source in self.sources], self.source_column)
+
+    @property
+    def streamed(self) -> bool:
+        """Whether the model goes without a preparing pass. That holds for a refit of it too, which has no `streams`."""
+        return bool(self.origin.logs["stream"])
+
+    @property
+    def timed(self) -> bool:
+        return self.source_cut is not None
+
+    def widths(self, split: str) -> dict[str, int]:
+        """The cells in a row of each record column that has several."""
+        return self.columns[domain_of(split)].widths | {"label": len(self.task.labels)}
+
+
+def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 has one source and one label, and other names for some things."""
+
+    def feature(field: dict[str, Any]) -> dict[str, Any]:
+        kind = "history" if field["name"].startswith(" ") else field["kind"]
+        return field | {"kind": kind, "shared": field["vocabulary"].startswith("shared")}
+
+    def stream(one: dict[str, Any]) -> dict[str, Any]:
+        roles = one.pop("roles")
+        return one | {
+            "labels": [roles["label"]],
+            "weight": roles.get("weight"),
+            "time": roles.get("time"),
+            "prefix": "",
+        }
+
+    fields, ids, logs, source = old.pop("fields"), old.pop("ids"), old["origin"]["logs"], old["splits"][SOURCE]
+    if "," in logs["label"] or '"' in logs["label"]:
+        logs["label"] = '"{}"'.format(logs["label"].replace('"', '""'))
+    sources = [
+        {"name": stems([logs["source"] or logs["target"]])[0], "rows": source["rows"], "rates": [source["rate"]]}
+    ]
+    for split in old["splits"].values():
+        split["rates"] = [split.pop("rate")]
+    for vocabulary in old["vocabularies"].values():
+        vocabulary["low_cardinality"] = vocabulary.pop("few")
+        del vocabulary["shared"]
+    columns = {domain: {"features": list(map(feature, fields[domain])), "id_names": ids[domain]} for domain in fields}
+    streams = {domain: [stream(one)] for domain, one in old["streams"].items()}
+    return old | {"columns": columns, "sources": sources, "streams": streams, "trained_on": {}}

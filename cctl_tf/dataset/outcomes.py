@@ -1,0 +1,68 @@
+"""The columns of a row that are no features: its labels, its weight, and what figures are broken down by."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+
+from cctl_tf.features.base import staged_name
+from cctl_tf.io import cells, lists, sql
+from cctl_tf.io.cells import Parsed
+from cctl_tf.io.tables import Table
+from cctl_tf.settings import Logs
+from cctl_tf.spec import Task
+
+
+def label_names(count: int) -> list[str]:
+    """The labels' names among staged rows."""
+    return ["label", *(f"label{number}" for number in range(1, count))]
+
+
+def slice_name(column: str) -> str:
+    return f"slice_{staged_name(column)}"
+
+
+def staged_types(task: Task) -> dict[str, str]:
+    """`rating` is the first label as it was logged, where a threshold makes it 0 or 1."""
+    others = {"rating": "DOUBLE", "weight": "DOUBLE", "group": "VARCHAR", "baseline": "DOUBLE"}
+    slices = dict.fromkeys(map(slice_name, task.slices), "VARCHAR")
+    return dict.fromkeys(label_names(len(task.labels)), "BOOLEAN") | others | slices
+
+
+def is_weighted(parts: Iterable[Table], logs: Logs) -> bool:
+    """Whether any of the files has the weight column. All of them then need it."""
+    return bool(logs.weight) and any(table.find(logs.weight) for table in parts)
+
+
+def parse(table: Table, task: Task, logs: Logs, weighted: bool, needed: Iterable[str]) -> dict[str, Parsed | str]:
+    """SQL for each of `staged_types`. Columns that are not `needed` are null where the file lacks them."""
+    for name in filter(None, needed):
+        table.need(name)
+    found: dict[str, Parsed | str] = {name: f"NULL::{kind}" for name, kind in staged_types(task).items()}
+    labels = dict(zip(label_names(len(task.labels)), map(table.find, task.labels), strict=True))
+    if not any(labels.values()):
+        table.need(task.labels[0])
+    found |= {name: cells.label(cell, logs.label_threshold, len(labels) > 1) for name, cell in labels.items() if cell}
+    if logs.label_threshold is not None and labels["label"]:
+        found["rating"] = cells.number(labels["label"]).value
+    found["weight"] = cells.weight(table.need(task.weight), logs.reading.decimal_mark) if weighted else "1::DOUBLE"
+    if task.group and (cell := table.find(task.group)):
+        found["group"] = cells.identifier(cell)
+    if task.baseline and (cell := table.find(task.baseline)):
+        found["baseline"] = cells.number(cell, logs.reading.decimal_mark)
+    for name in task.slices:
+        if cell := table.find(name):
+            found[slice_name(name)] = f"coalesce({cells.tidy(lists.as_delimited(cell, logs.list_separator))}, '')"
+    return found
+
+
+def labels(rows: pa.RecordBatch | pa.Table, count: int) -> np.ndarray:
+    """Of staged rows, [rows, labels] float32, with NaN where one was not observed."""
+    return np.stack([rows[name].cast(pa.float32()).to_numpy(zero_copy_only=False) for name in label_names(count)], 1)
+
+
+def rates(db: sql.Database, query: str, count: int) -> dict[int, tuple[int, list[float | None]]]:
+    """For each source's number, its rows and the weighted mean of each label."""
+    means = (f"sum(weight * {n}::INT) / nullif(sum(weight * ({n} NOT NULL)::INT), 0)" for n in label_names(count))
+    found = db.run(f"SELECT source, count(*), {', '.join(means)} FROM ({query}) GROUP BY source")
+    return {number: (rows, [mean and round(mean, 9) for mean in found]) for number, rows, *found in found}

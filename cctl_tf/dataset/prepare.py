@@ -1,0 +1,108 @@
+"""From raw logs to a folder of prepared data."""
+
+import dataclasses
+import os
+
+from cctl_tf import files
+from cctl_tf.dataset import continuing, origin, splits, staging, streaming
+from cctl_tf.dataset.manifest import Manifest
+from cctl_tf.dataset.origin import Origin
+from cctl_tf.dataset.prepared import MANIFEST, OWN_FILE, Prepared
+from cctl_tf.dataset.writing import Writer
+from cctl_tf.errors import UserError
+from cctl_tf.features import Fitting
+from cctl_tf.features.columns import Columns
+from cctl_tf.features.kinds import history
+from cctl_tf.io import frames, sql
+from cctl_tf.settings import Logs, Preparation
+from cctl_tf.spec import DOMAINS, SOURCE, Source
+
+
+def prepare(
+    logs: Logs, output_dir: files.PathLike, preparation: Preparation | None = None, earlier: Prepared | None = None
+) -> Prepared:
+    """Prepares logs for training, unless the folder already holds just that.
+
+    Args:
+        earlier: The data of a run to go on from. Its ids and histories carry on, and its held-out rows now train.
+
+    Raises:
+        UserError: The logs cannot be read, or the folder holds something else.
+    """
+    folder, preparation = os.fspath(output_dir), preparation or Preparation()
+    with frames.as_files(logs=logs) as (logs,):
+        logs.task()
+        wanted = Origin.of(logs, preparation, earlier.manifest.origin if earlier else None)
+        if files.gfile.exists(os.path.join(folder, MANIFEST)):
+            if changed := origin.difference(Prepared(folder).manifest.origin.identity, wanted.identity):
+                raise UserError(f"{folder} holds other data: {changed}. Choose another --output_dir")
+            return Prepared(folder)
+        # An upload to an object store may have been cut short, and can simply be made again.
+        found = [name for name in files.entries(folder) if not (files.is_remote(folder) and OWN_FILE.fullmatch(name))]
+        if found or (files.gfile.exists(folder) and not files.gfile.isdir(folder)):
+            raise UserError(f"{folder} is not an empty folder. Choose another --output_dir")
+        with sql.Database() as db, files.replacing(folder) as partial:
+            files.gfile.makedirs(partial)
+            _prepare(db, logs, wanted, preparation, earlier, partial)
+    return Prepared(folder)
+
+
+def _prepare(
+    db: sql.Database, logs: Logs, wanted: Origin, preparation: Preparation, earlier: Prepared | None, folder: str
+) -> None:
+    learnt = wanted.learnt_paths()
+    staged = staging.stage(db, logs, learnt, earlier.manifest if earlier else None)
+    if learnt:
+        staged.notes.append(f"{len(learnt):,} of the files were learnt by an earlier run, and were skipped.")
+    if earlier:
+        continuing.check_same_task(staged, wanted, earlier.manifest)
+        continuing.check_new_rows(db, staged, logs, earlier)
+    split = splits.split(db, staged, logs, continuing.carried_rows(db, staged, logs, earlier) if earlier else None)
+    columns = earlier.manifest.columns if earlier else _fit(db, staged, split, logs, preparation, folder)
+    tidy = any(db.run(f"SELECT 1 FROM ({query}) WHERE untidy LIMIT 1") for query in staged.rows.values())
+    manifest = Manifest(
+        wanted,
+        columns,
+        [Source(name) for name in staged.sources.names],
+        staged.sources.column,
+        logs.list_separator,
+        tidy or bool(earlier and earlier.manifest.tidy_ids),
+        split.source_cut,
+    )
+    if logs.stream:
+        manifest.streams = streaming.describe(logs, manifest, learnt)
+    held_out = {name: query for name, query in split.rows.items() if name not in DOMAINS} | {SOURCE: split.withheld}
+    Writer(db, Prepared(folder, manifest), preparation, earlier).write(split.rows, held_out, staged.notes)
+
+
+def _fit(
+    db: sql.Database, staged: staging.Staged, split: splits.Splits, logs: Logs, preparation: Preparation, folder: str
+) -> dict[str, Columns]:
+    """Fits each feature to the training rows, and derives the histories."""
+    fitted = {}
+    for domain, columns in staged.columns.items():
+        features = []
+        for feature in columns:
+            all_rows = {other: split.rows[other] for other in DOMAINS if staged.columns[other].get(feature.name)}
+            features.append(
+                feature.fit(Fitting(db, split.rows[domain], all_rows, logs.list_separator, preparation, folder))
+            )
+        fitted[domain] = Columns(features, columns.id_names)
+    if logs.time and preparation.history_length and not logs.stream:
+        derived = history.derive({domain: fitted[domain].ids for domain in DOMAINS}, preparation.history_length)
+        for domain in DOMAINS:
+            fitted[domain].features.extend(derived[domain])
+    return fitted
+
+
+def prepare_refit(data: Prepared, folder: str, preparation: Preparation) -> Prepared:
+    """Data that goes on from `data` and trains on its held-out rows. Its validation rows are thus in-sample."""
+    if not files.gfile.exists(os.path.join(folder, MANIFEST)):
+        with sql.Database() as db, files.replacing(folder) as partial:
+            files.gfile.makedirs(partial)
+            refitted = dataclasses.replace(data.manifest.origin, refitted=True)
+            manifest = dataclasses.replace(data.manifest, origin=refitted, vocabularies={}, splits={}, streams={})
+            rows = continuing.held_out(db, data, manifest.task)
+            writer = Writer(db, Prepared(partial, manifest), dataclasses.replace(preparation, expire_after=0), data)
+            writer.write(rows, {"valid": rows["valid"]}, [])
+    return Prepared(folder)

@@ -1,0 +1,103 @@
+"""A folder of prepared data."""
+
+import os
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cctl_tf import files
+from cctl_tf.dataset.manifest import FORMAT, Manifest
+from cctl_tf.dataset.records import Batch, Records
+from cctl_tf.errors import UserError
+from cctl_tf.features import Feature
+from cctl_tf.features.encoder import Encoder
+from cctl_tf.features.kinds.history import History
+
+MANIFEST = "manifest.json"
+OWN_FILE = re.compile(
+    r"(ids|held-out)-.*\.parquet|history-.*\.npy|tables-.*|(source|target|valid|test)-\d{5}\.tfrecord"
+)
+_STEERING_ROWS = 200_000
+
+
+class Prepared:
+    """Reads what `prepare` wrote. Splits are "source", "target" (its training rows), "valid" and "test"."""
+
+    def __init__(self, folder: files.PathLike, manifest: Manifest | None = None) -> None:
+        self.folder = os.fspath(folder)
+        if manifest is None and not files.gfile.exists(self.path(MANIFEST)):
+            raise UserError(f"{self.folder} holds no prepared data: it has no {MANIFEST}")
+        self.manifest = manifest or Manifest.from_dict(files.read_json(self.path(MANIFEST), FORMAT))
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.folder, name)
+
+    def vocabulary_path(self, key: str) -> str:
+        return self.path(f"ids-{key}.parquet")
+
+    def history_path(self, domain: str) -> str:
+        return self.path(f"history-{domain}.npy")
+
+    def held_out_path(self, split: str) -> str:
+        """Staged rows that were not trained on. Warm starts learn from them, and exports are checked on them."""
+        return self.path(f"held-out-{split}.parquet")
+
+    def vocabulary(self, key: str, columns: list[str] | None = None) -> pa.Table:
+        """See `vocabulary.count_ids`. Of a hashed column, at most its commonest ids are kept."""
+        return files.read_parquet(self.vocabulary_path(key), columns)
+
+    def earlier_indexes(self, key: str) -> np.ndarray:
+        """For each index, the index that its id had in the data that this was warm-started from, or −1."""
+        if self.manifest.vocabularies[key].hashed:
+            return np.arange(self.manifest.vocabularies[key].size)
+        was = self.vocabulary(key, ["was"])["was"].to_numpy()
+        return np.concatenate([[0], np.where(was > 0, was, -1)])
+
+    def history(self, domain: str) -> np.ndarray:
+        with files.local_copy(self.history_path(domain)) as path:
+            return np.load(path)
+
+    def encoder(
+        self, domain: str, features: Sequence[Feature] | None = None, histories: bool = True, with_source: bool = True
+    ) -> Encoder:
+        """An encoder with what `features` need, by default all. `with_source=False` leaves out the source's own ids."""
+        manifest = self.manifest
+        features = manifest.columns[domain].features if features is None else features
+        ids, stored, tables = {}, {}, {}
+        for feature in features:
+            vocabulary = manifest.vocabularies.get(feature.vocabulary)
+            if vocabulary and not vocabulary.hashed and feature.vocabulary not in ids:
+                size = vocabulary.size if with_source else vocabulary.target_size
+                ids[feature.vocabulary] = self.vocabulary(feature.vocabulary, ["id"])["id"][: size - 1]
+            if isinstance(feature, History) and histories:
+                stored[feature.name] = self.history(feature.clicked_in(domain))
+            if (own := feature.load_tables(self.folder, with_source)) is not None:
+                tables[feature.name] = own
+        columns, separator = manifest.columns[domain], manifest.list_separator
+        return Encoder(columns, manifest.vocabularies, separator, manifest.tidy_ids, ids, stored, tables)
+
+    def records(self, split: str) -> Records:
+        return Records(self.path(split), self.manifest.splits[split].shards, self.manifest.widths(split))
+
+    def sample(self, split: str, rows: int) -> Batch:
+        return self.records(split).sample(rows)
+
+    def steering_rows(self) -> Batch:
+        """The validation rows that steer training: all, or a sample of very many."""
+        return self.sample("valid", _STEERING_ROWS)
+
+    def raw_rows(self, split: str, rows: np.ndarray) -> pa.Table:
+        """The staged form of held-out records, by their "row"."""
+        order, parts, start = np.sort(rows), [], 0
+        with files.local_copy(self.held_out_path(split)) as path, open(path, "rb") as file:
+            for batch in pq.ParquetFile(file).iter_batches():
+                parts.append(batch.take(order[(order >= start) & (order < start + len(batch))] - start))
+                start += len(batch)
+        return pa.Table.from_batches(parts).take(np.searchsorted(order, rows))
+
+    def training_rows(self, domain: str) -> int:
+        streams = self.manifest.streams.get(domain)
+        return sum(stream["rows"] for stream in streams) if streams else self.manifest.splits[domain].rows

@@ -1,0 +1,88 @@
+"""Raw columns to indexes and scaled numbers. Preparing, streaming and serving all run this one definition."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from cctl_tf.features import tensors
+from cctl_tf.features.base import Feature, Lookup
+from cctl_tf.features.columns import Columns
+from cctl_tf.features.vocabulary import Vocabulary
+from cctl_tf.io import cells
+
+
+class Encoder(tf.Module):
+    """Encodes the rows of one domain.
+
+    Args:
+        tidy_ids: Whether ids such as " 7" and "7.0" are respelt.
+        ids: For each vocabulary that is not hashed, its ids in order from index 1. They are kept as 64-bit hashes.
+        histories: For each derived feature, its value for each user index. One that is left out is empty.
+        tables: The features' own tables, by their names.
+    """
+
+    def __init__(
+        self,
+        columns: Columns,
+        vocabularies: Mapping[str, Vocabulary],
+        separator: str,
+        tidy_ids: bool,
+        ids: Mapping[str, pa.ChunkedArray],
+        histories: Mapping[str, np.ndarray],
+        tables: Mapping[str, Any],
+    ) -> None:
+        super().__init__()
+        self._columns, self._separator, self._tidy_ids = columns, separator, tidy_ids
+        self._buckets = {key: vocabulary.size for key, vocabulary in vocabularies.items() if vocabulary.hashed}
+        self._indexes = {key: tensors.index_table(texts) for key, texts in ids.items()}
+        self._histories = {name: tf.Variable(table, trainable=False) for name, table in histories.items()}
+        self._tables = dict(tables)
+
+    def __call__(self, raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        """From columns of [batch] to `ids` and `numbers`, laid out as `Columns.cells` says.
+
+        A column of one row stands for every row. A feature that is not served may be left out, and a derived
+        history may be given, to stand in for the stored one wherever it is not empty.
+        """
+        sizes = tf.stack([tf.shape(column)[0] for column in raw.values()])
+        rows = tf.reduce_max(sizes) * tf.minimum(tf.reduce_min(sizes), 1)
+        encoded: dict[str, tf.Tensor] = {}
+        parts = {"ids": [tf.zeros([rows, 0], tf.int32)], "numbers": [tf.zeros([rows, 0])]}
+        for feature in self._columns:
+            if feature.derived:
+                found = self._history(feature, raw, encoded[self._columns.id_names["user"]])
+            elif feature.name in raw:
+                found = self.encode(feature, raw[feature.name])
+            else:
+                found = tf.fill([1, feature.width], tensors.PADDING)
+            encoded[feature.name] = found
+            parts["numbers" if feature.is_dense else "ids"].append(tf.broadcast_to(found, [rows, feature.width]))
+        return {name: tf.concat(columns, axis=1) for name, columns in parts.items()}
+
+    def encode(self, feature: Feature, values: tf.Tensor) -> tf.Tensor:
+        """One column, to [batch, width]."""
+        index = functools.partial(self._index, feature.vocabulary)
+        return feature.encode(values, Lookup(self._separator, self._tidy, index, self._tables.get(feature.name)))
+
+    def _tidy(self, texts: tf.Tensor) -> tf.Tensor:
+        for pattern, replacement in cells.TIDYING if self._tidy_ids else ():
+            texts = tf.strings.regex_replace(texts, pattern, replacement)
+        return texts
+
+    def _index(self, vocabulary: str, texts: tf.Tensor) -> tf.Tensor:
+        hashes = tensors.fingerprint(texts)
+        if vocabulary in self._buckets:
+            return tf.where(texts == "", 0, 1 + tf.cast(hashes % (self._buckets[vocabulary] - 1), tf.int32))
+        return self._indexes[vocabulary].lookup(hashes)
+
+    def _history(self, feature: Feature, raw: Mapping[str, tf.Tensor], user: tf.Tensor) -> tf.Tensor:
+        stored = tf.fill([1, feature.width], tensors.PADDING)
+        if feature.name in self._histories:
+            stored = tf.gather(self._histories[feature.name], user[:, 0])
+        if feature.name not in raw:
+            return stored
+        return tf.where(raw[feature.name][:, None] == "", stored, self.encode(feature, raw[feature.name]))

@@ -1,0 +1,1 @@
+"""The kinds of column. Each module here is found by `features.base.KINDS`."""

@@ -1,0 +1,39 @@
+"""A user's latest clicks, as a feature that is derived from the times."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Final
+
+from cctl_tf.features.base import Feature
+from cctl_tf.features.kinds.lists import Sequence
+from cctl_tf.spec import DOMAINS, SOURCE, TARGET
+
+# A declared name is stripped of spaces, so it cannot be one of these.
+HISTORY: Final = " history"
+SOURCE_HISTORY: Final = " source history"
+
+
+class History(Sequence):
+    """The items that the row's user clicked before it, oldest first. `features.clicks` finds them."""
+
+    kind = "history"
+    derived = True
+
+    def clicked_in(self, domain: str) -> str:
+        """The domain whose clicks it lists, for a row of `domain`."""
+        return SOURCE if self.name == SOURCE_HISTORY else domain
+
+
+def derive(ids: Mapping[str, Mapping[str, Feature]], length: int) -> dict[str, list[Feature]]:
+    """The histories of each domain, given its "user" and "item" id.
+
+    Each domain gets its own. Target rows also get the same user's source history, which only REN reads.
+    """
+    found: dict[str, list[Feature]] = {domain: [] for domain in DOMAINS}
+    for domain in DOMAINS:
+        if len(ids[domain]) == 2:
+            item = ids[domain]["item"]
+            found[domain].append(History(HISTORY, "user", length, item.vocabulary, item.shared))
+    if all(found.values()) and ids[TARGET]["user"].vocabulary == ids[SOURCE]["user"].vocabulary:
+        found[TARGET].append(dataclasses.replace(found[SOURCE][0], name=SOURCE_HISTORY, served=False))
+    return found

@@ -1,0 +1,68 @@
+"""A column of numbers."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+import tensorflow as tf
+
+from cctl_tf.features.base import Feature, Fitting, Lookup, Slot
+from cctl_tf.io import cells, sql
+from cctl_tf.io.tables import Table
+from cctl_tf.settings import Logs
+
+_KNOTS = 33
+_SAMPLE_ROWS = 200_000
+_BINS = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class Numeric(Feature):
+    """A number, as its rank from −2 to 2 and a 1 where it is missing.
+
+    The rank is the mean of the rank among the training rows and that among their distinct values. By rows alone, all
+    other values of a column that is mostly one value would get nearly the same rank.
+
+    Attributes:
+        quantiles: Rising values, and their ranks from 0 to 1.
+    """
+
+    kind = "numeric"
+    slot = Slot.DENSE
+    staged_type = "DOUBLE"
+
+    width: int = 2
+    example_type: str = "float32"
+    quantiles: list[list[float]] = dataclasses.field(default_factory=list)
+
+    def parse(self, table: Table, logs: Logs) -> cells.Parsed:
+        return cells.number(table.need(self.name), logs.reading.decimal_mark)
+
+    def fit(self, fitting: Fitting) -> Self:
+        given = sql.even_sample(fitting.db, f"FROM ({fitting.rows}) WHERE abs({self.staged}) < 3e38", _SAMPLE_ROWS)
+        values = fitting.db.table(f"SELECT {self.staged} FROM ({given})")[0].to_numpy().astype(np.float32)
+        distinct, counts = np.unique(values if len(values) else [0.0], return_counts=True)
+        masses = (counts / counts.sum() + 1 / len(counts)) / 2
+        ends = np.cumsum(masses)
+        heavy = np.flatnonzero(masses > 1 / _KNOTS)  # Their neighbours are knots too, to keep the step beside them.
+        knots = np.concatenate([np.searchsorted(ends, np.linspace(0, 1, _KNOTS)), heavy - 1, heavy + 1])
+        knots = np.unique(np.clip(knots, 0, len(ends) - 1))
+        return dataclasses.replace(self, quantiles=[distinct[knots].tolist(), (ends - masses / 2)[knots].tolist()])
+
+    def encode(self, values: tf.Tensor, lookup: Lookup) -> tf.Tensor:
+        knots, ranks = np.array(self.quantiles)
+        slopes = np.diff(ranks, prepend=ranks[0]) / np.diff(knots, prepend=-np.inf)
+        missing = tf.math.is_nan(values)
+        inside = tf.clip_by_value(tf.cast(tf.where(missing, 0.0, values), tf.float64), knots[0], knots[-1])
+        right = tf.gather(np.stack([knots, ranks, slopes], axis=1), tf.searchsorted(knots, inside))
+        knot, rank, slope = tf.unstack(right, axis=1)
+        scaled = tf.cast(4 * (rank - slope * (knot - inside)) - 2, tf.float32)
+        return tf.stack([tf.where(missing, 0.0, scaled), tf.cast(missing, tf.float32)], axis=1)
+
+    def category(self, cells: tf.Tensor) -> tf.Tensor:
+        """Equal spans of the rank, and one more for missing numbers."""
+        span = tf.minimum(tf.cast((cells[:, 0] + 2) * (_BINS / 4), tf.int32), _BINS - 1)
+        return tf.where(cells[:, 1] > 0, _BINS + 1, span + 1)
+
+    def categories(self, vocabulary_size: int) -> int:
+        return _BINS + 2

@@ -1,0 +1,52 @@
+"""Reading and writing a few rows of a table, which may be mirrored on replicas or sharded over servers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+CHUNK_ROWS = 2**20  # A whole table is moved this many rows at a time, so that it is never held or sent twice.
+
+
+def _is_sharded(table: Any) -> bool:
+    return hasattr(table, "variables")
+
+
+def copies(table: Any) -> list[Any]:
+    """Each replica's copy."""
+    return list(table.values) if isinstance(table, tf.distribute.DistributedValues) else [table]
+
+
+def chunks(rows: int) -> Iterator[tf.Tensor]:
+    return (tf.range(start, min(start + CHUNK_ROWS, rows)) for start in range(0, rows, CHUNK_ROWS))
+
+
+def read_rows(table: Any, rows: tf.Tensor) -> tf.Tensor:
+    """`table[rows]`, from [...] to [..., width]. The stock lookup would read the whole of a mirrored table."""
+    if _is_sharded(table) or table.trainable:
+        return tf.nn.embedding_lookup(table, rows)
+    found = tf.raw_ops.ResourceGather(resource=table.handle, indices=rows, dtype=table.dtype)
+    return tf.ensure_shape(found, rows.shape + table.shape[1:])
+
+
+def write_rows(table: Any, rows: tf.Tensor, values: tf.Tensor) -> None:
+    """`table[rows] = values`, for rows [n] and values [n, width], in this replica's copy of the table."""
+    shards, start = table.variables if _is_sharded(table) else [table], 0
+    for shard in shards:
+        kept = rows, values
+        if len(shards) > 1:
+            inside = tf.where((rows >= start) & (rows < start + shard.shape[0]))[:, 0]
+            kept = tf.gather(rows, inside) - start, tf.gather(values, inside)
+        tf.raw_ops.ResourceScatterUpdate(resource=shard.handle, indices=kept[0], updates=kept[1])
+        start += shard.shape[0]
+
+
+def fill_rows(table: Any, rows: Any, values: Any) -> None:
+    """`write_rows` in every copy, from outside the replicas."""
+    for copy in copies(table):
+        write_rows(copy, tf.cast(rows, tf.int32), tf.cast(values, table.dtype))
+
+
+def assign(variable: tf.Variable, value: tf.Tensor) -> None:
+    """Sets this replica's copy of a variable."""
+    tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)

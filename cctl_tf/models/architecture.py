@@ -1,0 +1,73 @@
+"""What a model is made of. It is settled before training, stored with the checkpoints, and kept by warm starts."""
+
+import dataclasses
+from typing import Any
+
+from cctl_tf.dataset.manifest import Manifest
+from cctl_tf.features import Feature
+from cctl_tf.features.target_encoding import FEATURES, TargetEncoding
+from cctl_tf.settings import Settings
+from cctl_tf.spec import SOURCE, TARGET
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """The features that a model reads, by name.
+
+    Rows of all domains take one shape, so that a mixed batch goes through a tower once. The target's features set the
+    slots, and a source feature of the same name and width fills the same slot.
+
+    Attributes:
+        slots: The target's features, in the order of the backbone's input.
+        per_domain: The ids among them whose embedding is a common part plus a part for the row's domain.
+        extra: The features that only sources have. They reach the backbone through SAN.
+        unserved: Training-only columns, which have a bias and no slot.
+        empty_tokens: Tokens that the target has no column for, which need room for what SAN makes of the source's.
+        source_ids: Whether the tables have rows for ids that only sources have.
+        source_rows: Whether it trains on source rows.
+        source_encodings: Whether the sources' target encodings are filled.
+    """
+
+    slots: list[str]
+    per_domain: list[str]
+    extra: list[str]
+    unserved: list[str]
+    empty_tokens: list[str]
+    encodings: list[TargetEncoding]
+    source_ids: bool
+    source_rows: bool
+    source_encodings: bool
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Architecture":
+        nested: dict[str, Any] = {"encodings": [TargetEncoding(**one) for one in values["encodings"]]}
+        return cls(**values | nested)
+
+    @classmethod
+    def full(cls, manifest: Manifest, settings: Settings, room_for_source: bool | None = None) -> "Architecture":
+        """Every column embedded, and every id with all of its target encodings.
+
+        By default a model of the target alone keeps no room for a source, or it would depend on which there is.
+        """
+        room = settings.uses_source if room_for_source is None else room_for_source
+
+        def is_shared(feature: Feature) -> bool:
+            return room and feature.is_id and feature.shared
+
+        target = manifest.columns[TARGET].features
+        served = sorted((feature for feature in target if feature.served), key=lambda feature: not is_shared(feature))
+        source = manifest.columns[SOURCE].features if settings.transfer.rows != "none" else []
+        slotted = {(feature.name, feature.width) for feature in served}
+        tokens = {f.token for f in manifest.columns[SOURCE] if f.served and room} - {f.token for f in served}
+        encoded = [f for f in served if f.is_id and settings.network.statistics and not manifest.streamed]
+        return cls(
+            slots=[feature.name for feature in served],
+            per_domain=[feature.name for feature in served if is_shared(feature)],
+            extra=[f.name for f in source if f.served and (f.name, f.width) not in slotted],
+            unserved=list(dict.fromkeys(f.name for f in target + source if not f.served and not f.derived)),
+            empty_tokens=sorted(tokens),
+            encodings=[TargetEncoding([feature.name], list(FEATURES), is_shared(feature)) for feature in encoded],
+            source_ids=settings.uses_source,
+            source_rows=settings.transfer.rows != "none",
+            source_encodings=bool(encoded) and settings.source_statistics,
+        )

@@ -1,0 +1,18 @@
+"""Applying a function of records to any number of them."""
+
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from cctl_tf.dataset.records import Batch
+
+COLUMNS = ("ids", "numbers", "source")
+_CHUNK_ROWS = 8192
+
+
+def in_chunks(function: Callable[[Batch], tf.Tensor], batch: Batch) -> np.ndarray:
+    """Calls the function on the COLUMNS of a few rows at a time, and joins its results."""
+    starts = range(0, max(len(batch["ids"]), 1), _CHUNK_ROWS)
+    chunks = ({name: batch[name][start : start + _CHUNK_ROWS] for name in COLUMNS} for start in starts)
+    return np.concatenate([function(chunk).numpy() for chunk in chunks])

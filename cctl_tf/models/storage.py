@@ -1,0 +1,120 @@
+"""Named arrays on disk, as TensorFlow tensor bundles. A large table is stored in chunks, a bundle each."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from cctl_tf.errors import UserError
+from cctl_tf.layers import tables
+
+_OBJECT_KEY = "/.ATTRIBUTES/VARIABLE_VALUE"  # Format 1 has tf.train.Checkpoint's keys.
+
+
+def _chunk_prefix(prefix: str, name: str, number: int) -> str:
+    return f"{prefix}.{name.replace('/', '-')}-{number}"
+
+
+def _save(prefix: str, tensors: Mapping[str, Any]) -> None:
+    with tf.device("CPU"):
+        values = [tf.convert_to_tensor(value) for value in tensors.values()]
+        tf.raw_ops.SaveV2(
+            prefix=prefix, tensor_names=list(tensors), shape_and_slices=[""] * len(values), tensors=values
+        )
+
+
+def write(prefix: str, arrays: Mapping[str, Any]) -> None:
+    """Writes variables and arrays. Every file's name is `prefix` and a suffix that starts with a dot."""
+    small = {}
+    for name, array in arrays.items():
+        if not len(array.shape) or array.shape[0] <= tables.CHUNK_ROWS:
+            small[name] = array
+            continue
+        small[f"{name}:rows"] = np.int64(array.shape[0])
+        for number, rows in enumerate(tables.chunks(array.shape[0])):
+            chunk = array[rows] if isinstance(array, np.ndarray) else tables.read_rows(tables.copies(array)[0], rows)
+            _save(_chunk_prefix(prefix, name, number), {name: chunk})
+    _save(prefix, small)
+
+
+class Stored:
+    """What `write` wrote, or a checkpoint of format 1.
+
+    Args:
+        old_names: The names that format 1 has for today's.
+    """
+
+    def __init__(self, prefix: str, old_names: Mapping[str, str]) -> None:
+        self._prefix = prefix
+        with self._blaming():
+            self._keys = set(tf.compat.v1.train.NewCheckpointReader(prefix).get_variable_to_shape_map())
+        self.is_format_1 = "_CHECKPOINTABLE_OBJECT_GRAPH" in self._keys
+        self._old_names = old_names
+
+    @contextlib.contextmanager
+    def _blaming(self) -> Iterator[None]:
+        try:
+            yield
+        except (tf.errors.OpError, IndexError, RuntimeError, ValueError) as error:
+            raise UserError(
+                f"{self._prefix}: the checkpoint is damaged or incomplete; train again in another folder"
+            ) from error
+
+    def _key(self, name: str) -> str:
+        return self._old_names.get(name, name) + _OBJECT_KEY if self.is_format_1 else name
+
+    def __contains__(self, name: str) -> bool:
+        return self._key(name) in self._keys or f"{name}:rows" in self._keys
+
+    def _read(self, prefix: str, key: str, dtype: tf.DType) -> tf.Tensor:
+        with tf.device("CPU"), self._blaming():
+            return tf.raw_ops.RestoreV2(prefix=prefix, tensor_names=[key], shape_and_slices=[""], dtypes=[dtype])[0]
+
+    def chunks(self, name: str, dtype: tf.DType = tf.float32) -> Iterator[tuple[int, np.ndarray]]:
+        """An array's rows a chunk at a time, each with the number of its first row."""
+        if name not in self:
+            raise UserError(f"{self._prefix}: the checkpoint has no weight {name!r}; has the backbone's code changed?")
+        if f"{name}:rows" not in self._keys:
+            yield 0, np.asarray(self._read(self._prefix, self._key(name), dtype))
+            return
+        rows, start, number = int(self._read(self._prefix, f"{name}:rows", tf.int64)), 0, 0
+        while start < rows:
+            chunk = np.asarray(self._read(_chunk_prefix(self._prefix, name, number), name, dtype))
+            yield start, chunk
+            start, number = start + len(chunk), number + 1
+
+    def array(self, name: str, dtype: tf.DType = tf.float32) -> np.ndarray:
+        parts = [chunk for _, chunk in self.chunks(name, dtype)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def _mismatch(self, name: str, found: tuple[int, ...], variable: Any) -> UserError:
+        return UserError(
+            f"{self._prefix}: {name!r} has the shape {list(found)}, and the model needs {list(variable.shape)}"
+        )
+
+    def load(self, variables: Mapping[str, Any]) -> None:
+        """Sets small variables, whose shapes must be the stored ones."""
+        for name, variable in variables.items():
+            array = self.array(name, variable.dtype.base_dtype)
+            if self.is_format_1 and not array.shape:  # The offset of its one source
+                array = array.reshape(variable.shape)
+            if array.shape != tuple(variable.shape):
+                raise self._mismatch(name, array.shape, variable)
+            variable.assign(array)
+
+    def load_first_rows(self, variables: Mapping[str, Any]) -> None:
+        """Fills tables with the first rows of the stored ones, which may have more but not fewer."""
+        for name, table in variables.items():
+            filled = 0
+            for start, chunk in self.chunks(name, table.dtype):
+                if chunk.shape[1:] != tuple(table.shape[1:]):
+                    raise self._mismatch(name, chunk.shape, table)
+                filled = min(start + len(chunk), table.shape[0])
+                for rows in tables.chunks(filled - start):
+                    tables.fill_rows(table, start + rows, chunk[int(rows[0]) : int(rows[-1]) + 1])
+                if filled == table.shape[0]:
+                    break
+            if filled < table.shape[0]:
+                raise self._mismatch(name, (filled, *table.shape[1:]), table)

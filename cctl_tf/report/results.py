@@ -1,0 +1,65 @@
+"""A run's results: the content of metrics.json, and all that the summary and the report draw on."""
+
+import dataclasses
+from typing import Any
+
+from cctl_tf.evaluation.calibration import Calibration
+
+
+@dataclasses.dataclass(frozen=True)
+class Publication:
+    """What became of an export that was offered to a base path.
+
+    Attributes:
+        published: Its folder there, or None if it was held back.
+        spoiled: Whether its labels or scores were at fault, so that a warm start should pass over the run.
+    """
+
+    published: str | None
+    note: str
+    spoiled: bool = False
+
+
+@dataclasses.dataclass
+class RunResults:
+    """docs/formats.md describes each field. Those at the top are the first label's."""
+
+    train_rows: int
+    train_rows_per_second: float
+    valid_auc: float
+    test_auc: float | None
+    exported: str
+    models: dict[str, dict[str, Any]]
+    verdict: dict[str, Any]
+    routes: dict[str, Any]
+    trust: dict[str, Any] | None
+    cohorts: list[dict[str, Any]]
+    reliability: list[dict[str, float]]
+    history: list[dict[str, float]]
+    data: dict[str, Any]
+    choice: dict[str, float] | None = None
+    labels: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    sources: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    refit: dict[str, Any] | None = None
+    resumed_from_step: int = 0
+    export: str = ""
+    publication: Publication | None = None
+    comparison: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        values = dataclasses.asdict(self)
+        publication = values.pop("publication") or {}
+        return values | publication
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "RunResults":
+        publication = {name: values[name] for name in ("published", "note", "spoiled") if name in values}
+        own = {name: value for name, value in values.items() if name not in publication}
+        return cls(**own, publication=Publication(**publication) if publication else None)
+
+    def calibrations(self, refitted: bool) -> list[Calibration]:
+        """The exported model's, for each label. A refit of format 1 has one of its own."""
+        if refitted and self.refit and "calibration" in self.refit:
+            return [Calibration(**self.refit["calibration"])]
+        each = [label["models"] for label in self.labels.values()] or [self.models]
+        return [Calibration(**models[self.exported]["calibration"]) for models in each]

@@ -1,0 +1,78 @@
+"""The validation and test rows, and trained models' scores of them."""
+
+import dataclasses
+
+import numpy as np
+
+from cctl_tf.dataset import records
+from cctl_tf.dataset.prepared import Prepared
+from cctl_tf.evaluation.calibration import Calibration, calibrate
+from cctl_tf.evaluation.metrics import Outcomes
+from cctl_tf.serving.trained import Trained
+from cctl_tf.settings import Settings
+from cctl_tf.spec import HELD_OUT, TARGET
+from cctl_tf.training.checkpoints import Checkpoints, Progress
+
+
+class HeldOut:
+    """The held-out splits in the order of the logs, less their features.
+
+    Attributes:
+        rows: For each split, the records' labels, weights and users, and the indexes of their "user id" and "item id".
+        verdict_split: "test" where there are test rows of both classes, else "valid".
+    """
+
+    def __init__(self, data: Prepared) -> None:
+        self.data, manifest, columns = data, data.manifest, data.manifest.columns[TARGET]
+        self.labels, self.negative_rate = manifest.task.labels, float(manifest.origin.logs["negative_rate"])
+        self.rows: dict[str, records.Batch] = {}
+        self._order: dict[str, np.ndarray] = {}
+        for split in filter(manifest.splits.get, HELD_OUT):
+            shards = [
+                {name: shard[name] for name in ("label", "weight", "user", "row")}
+                | {f"{token} id": columns.read(shard, name)[:, 0].copy() for token, name in columns.id_names.items()}
+                for shard in data.records(split)
+            ]
+            rows = records.concatenate(shards)
+            if "user" not in columns.id_names:
+                rows["user"][:] = records.NO_USER
+            self._order[split] = np.argsort(rows["row"])
+            self.rows[split] = records.take(rows, self._order[split])
+        test = manifest.splits.get("test")
+        self.verdict_split = "test" if test and 0 < test.rate < 1 else "valid"
+
+    def outcomes(self, split: str, label: int = 0) -> Outcomes:
+        """Weighted to undo any down-sampling."""
+        return Outcomes.of(self.rows[split], label, self.negative_rate)
+
+    def logits(self, model: Trained, split: str) -> np.ndarray:
+        """[rows, labels]"""
+        return np.concatenate(list(map(model, self.data.records(split))))[self._order[split]]
+
+    def calibrations(self, valid_logits: np.ndarray) -> list[Calibration]:
+        first = calibrate(Outcomes.of(self.rows["valid"]), valid_logits[:, 0], self.negative_rate)
+        return [first, *(calibrate(self.outcomes("valid", n), valid_logits[:, n]) for n in range(1, len(self.labels)))]
+
+
+def calibrated(calibrations: list[Calibration], logits: np.ndarray) -> np.ndarray:
+    """From logits to scores, both [rows, labels]."""
+    return np.stack([calibration(own) for calibration, own in zip(calibrations, logits.T, strict=True)], axis=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scored:
+    """A finished model, with its calibrated scores of each held-out split, [rows, labels]."""
+
+    settings: Settings
+    checkpoints: Checkpoints
+    progress: Progress
+    calibrations: list[Calibration]
+    scores: dict[str, np.ndarray]
+
+    @classmethod
+    def of(cls, held_out: HeldOut, settings: Settings, checkpoints: Checkpoints) -> "Scored":
+        model = Trained(held_out.data, settings, checkpoints)
+        logits = {split: held_out.logits(model, split) for split in held_out.rows}
+        calibrations = held_out.calibrations(logits["valid"])
+        scores = {split: calibrated(calibrations, own) for split, own in logits.items()}
+        return cls(settings, checkpoints, checkpoints.finished(), calibrations, scores)

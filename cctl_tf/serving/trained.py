@@ -1,0 +1,47 @@
+"""Trained models, rebuilt from a checkpoint with no optimiser and no second tower."""
+
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from cctl_tf.dataset.prepared import Prepared
+from cctl_tf.dataset.records import Batch
+from cctl_tf.models.encodings import Encodings
+from cctl_tf.models.ranker import Ranker
+from cctl_tf.models.scoring import in_chunks
+from cctl_tf.settings import Settings
+from cctl_tf.spec import SOURCE, TARGET
+from cctl_tf.training.checkpoints import Checkpoints
+from cctl_tf.transfer.weighing import Weigher
+
+
+class Trained:
+    """The best checkpoint's function of one domain's records.
+
+    For the target that is the ranker's logits, [rows, labels], and only the table rows that the target uses are
+    loaded. For the source it is the selector's weight, [rows].
+    """
+
+    def __init__(self, data: Prepared, settings: Settings, checkpoints: Checkpoints, domain: str = TARGET) -> None:
+        self.data, self.layout, source = data, checkpoints.layout(data.manifest, settings), domain == SOURCE
+        self.ranker = ranker = Ranker(Encodings(self.layout, served=not source), settings, source, trains=False)
+        stored, dense = checkpoints.best(ranker), ranker.named_dense()
+        forward: Callable[[Batch], tf.Tensor] = ranker
+        if source:
+            forward = weigher = Weigher(ranker)
+            dense |= weigher.named_weights()
+        stored.load(dense)
+        stored.load_first_rows(ranker.named_tables())
+        checkpoints.statistics(ranker).load_first_rows(ranker.encodings.named_weights())
+        self.variables = dense | ranker.named_tables() | ranker.encodings.named_weights()
+        widths = data.manifest.columns[domain].widths
+        signature = {
+            "ids": tf.TensorSpec([None, widths["ids"]], tf.int32),
+            "numbers": tf.TensorSpec([None, widths["numbers"]]),
+            "source": tf.TensorSpec([None], tf.int32),
+        }
+        self.function = tf.function(lambda batch: forward(batch), input_signature=[signature], autograph=False)
+
+    def __call__(self, batch: Batch) -> np.ndarray:
+        return in_chunks(self.function.get_concrete_function(), batch)

@@ -1,0 +1,111 @@
+"""What the controller does after each round."""
+
+import contextlib
+import dataclasses
+import logging
+import signal
+import threading
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+import tqdm
+
+from cctl_tf.errors import Preempted, UserError
+from cctl_tf.evaluation import metrics
+from cctl_tf.training.checkpoints import Checkpoints, Progress
+from cctl_tf.training.controller import Action
+from cctl_tf.training.plan import Plan
+from cctl_tf.training.strategies import Devices
+from cctl_tf.training.trainer import Trainer
+
+_REFERENCE_ROWS = 256
+
+
+@dataclasses.dataclass
+class Evaluate:
+    """Measures the served tower on validation rows, and notes a new best. In a refit the latest is the best."""
+
+    trainer: Trainer
+    plan: Plan
+
+    def __call__(self, progress: Progress) -> None:
+        since = progress.round - self.plan.pretraining
+        if progress.finished or (since > 0 and since % self.plan.rounds_per_evaluation == 0):
+            progress.history[-1]["valid_auc"] = self.measure(progress)
+
+    def measure(self, progress: Progress) -> float:
+        logits = self.trainer.validation_logits()
+        if not np.isfinite(logits).all():
+            raise UserError(
+                "the scores stopped being finite; the last good checkpoint is kept. Lower the learning rates"
+            )
+        auc = float(
+            self.trainer.agree([metrics.auc(metrics.Outcomes.of(self.trainer.steering), logits[:, 0]) or 0.5])[0]
+        )
+        progress.stale += 1
+        if auc > progress.best_auc or self.trainer.refit_share is not None:
+            progress.best_auc, progress.best_round, progress.stale = auc, progress.round, 0
+            progress.best_epochs = self.plan.epoch(max(progress.round - 1, 0))
+            progress.reference_logits = logits[:_REFERENCE_ROWS, 0].tolist()
+        return auc
+
+
+@dataclasses.dataclass
+class StopEarly:
+    """Ends training after `patience` evaluations with no new best; never, if that is 0."""
+
+    patience: int
+
+    def __call__(self, progress: Progress) -> None:
+        progress.finished |= 0 < self.patience <= progress.stale
+
+
+@dataclasses.dataclass
+class Save:
+    """Saves a new best, the end, and the latest state every so often or when asked to stop."""
+
+    trainer: Trainer
+    checkpoints: Checkpoints
+    devices: Devices
+    terminated: threading.Event
+    saved: float = dataclasses.field(default_factory=time.monotonic)
+
+    def __call__(self, progress: Progress) -> None:
+        stopping = self.devices.agree([self.terminated.is_set()])[0] > 0
+        due = time.monotonic() - self.saved >= self.trainer.settings.schedule.checkpoint_seconds
+        if self.devices.is_chief and (stopping or due or progress.finished or progress.best_round == progress.round):
+            self.checkpoints.save(self.trainer.variables(), progress)
+            self.saved = time.monotonic()
+        if stopping:
+            raise Preempted(f"stopped by SIGTERM and saved at step {progress.step}; the same command resumes")
+
+
+@contextlib.contextmanager
+def noting_sigterm() -> Iterator[threading.Event]:
+    asked = threading.Event()
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: asked.set()))
+        yield asked
+
+
+@contextlib.contextmanager
+def logging_to(tensorboard: str, name: str, steps: int, show_progress: bool) -> Iterator[Action]:
+    """An action that gives a round's figures to TensorBoard, to the log and to a progress bar."""
+    writer = tf.summary.create_file_writer(tensorboard)
+    bar = tqdm.tqdm(desc=name, total=steps, unit="step", leave=False, disable=None if show_progress else True)
+
+    def log(progress: Progress) -> None:
+        figures = {key: value for key, value in progress.history[-1].items() if key != "step"}
+        with writer.as_default(step=progress.step):
+            for key, value in figures.items():
+                tf.summary.scalar(key, value)
+        text = ", ".join(f"{key} {value:.4f}" for key, value in figures.items())
+        logging.getLogger("cctl_tf").info("%s, step %d: %s", name, progress.step, text)
+        bar.set_postfix(valid_auc=f"{progress.best_auc:.4f}", refresh=False)
+        bar.update(progress.step - bar.n)
+
+    with bar, contextlib.closing(writer):
+        yield log

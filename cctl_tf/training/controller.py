@@ -1,0 +1,40 @@
+"""The outer loop. It runs rounds, and after each one the actions that evaluate, stop, log and save."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+
+from cctl_tf.training.checkpoints import Progress
+from cctl_tf.training.plan import Plan
+from cctl_tf.training.trainer import Trainer
+
+# Gets the progress after a round, whose figures are the last of its history. It may change the progress.
+Action = Callable[[Progress], None]
+
+
+class Controller:
+    """Trains from `progress` until the plan ends or an action marks it as finished."""
+
+    def __init__(self, trainer: Trainer, plan: Plan, actions: Sequence[Action]) -> None:
+        self._trainer, self._plan, self._actions = trainer, plan, actions
+
+    def run(self, progress: Progress) -> None:
+        trainer, plan = self._trainer, self._plan
+        ticked, traced = time.monotonic(), False
+        with contextlib.closing(trainer.rows.batches(plan, trainer.settings.seed, progress.round)) as rounds:
+            for batches in rounds:
+                rows = plan.steps * sum(batch["label"].shape[1] for batch in batches.values())
+                figures = trainer.round(progress.round, batches, plan.epoch(progress.round), progress.memory)
+                if traced or plan.rounds - progress.round == 1:
+                    progress.timed_rows += rows
+                    progress.timed_seconds += time.monotonic() - ticked
+                ticked, traced = time.monotonic(), True
+                progress.round += 1
+                progress.step += plan.steps
+                progress.rows += rows
+                progress.history.append(figures | {"step": progress.step})
+                progress.finished = progress.round == plan.rounds
+                for action in self._actions:
+                    action(progress)
+                if progress.finished:
+                    break

@@ -1,0 +1,85 @@
+"""The package as a library: classes of one's own, gin, frames, and weights by name."""
+
+import dataclasses
+
+import gin
+import numpy as np
+import outside
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import tensorflow as tf
+from helpers import coin_flips, quick
+
+import cctl_tf
+from cctl_tf import UserError
+from cctl_tf.layers import tables
+from cctl_tf.models import storage
+from cctl_tf.runs.folder import Run
+from cctl_tf.serving.trained import Trained
+
+BINDINGS = ["import outside", "Network.backbone = @Deep", "Deep.depth = 3", "Deep.l2 = 10.0"]
+BINDINGS += ["Transfer.rows = @Discounted", "Discounted.fraction = 0.25", "Optimizer.dense_rate = 0.03"]
+TARGET, SOURCE = coin_flips(3000, 0, signal=1), coin_flips(3000, 1, signal=1)
+LOGS = cctl_tf.Logs(
+    pl.from_pandas(SOURCE), TARGET, label="click", user="user", item="item", context="time:hour", shared="item"
+)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    run = Run(tmp_path_factory.mktemp("run"))
+    cctl_tf.train(LOGS, run.folder, quick("pooled", *BINDINGS), refit=True)
+    return run
+
+
+def test_a_kind_a_method_and_a_backbone_from_outside(run):
+    assert isinstance(run.data().manifest.columns["target"]["time"], outside.Hour)
+    assert run.metrics()["history"][0]["weight"] == 0.25 and run.metrics()["test_auc"] > 0.65
+    weights = Trained(run.data(refit=True), run.settings(), run.checkpoints("model", refit=True)).variables
+    assert np.abs(weights["heads/0/backbone/stack/2/kernel"]).max() < 0.1  # Its regulariser counts.
+    assert np.abs(weights["heads/0/backbone/norm/moving_mean"]).max() > 0.01  # It was told that it trains.
+
+
+def test_config_gin_records_references_and_their_bindings(run):
+    assert "Deep.depth = 3\n" in (text := open(run.path("config.gin")).read()) and "Network.backbone = @Deep\n" in text  # noqa: SIM115
+    assert cctl_tf.load_settings(gin_files=[run.path("config.gin")]) == run.settings()
+    with pytest.raises(UserError, match="Deep has no parameter 'dept'; did you mean 'depth'"):
+        cctl_tf.load_settings(gin_params=["Deep.dept = 2"])
+
+
+def test_a_host_programs_bindings_are_left_alone():
+    gin.parse_config("Deep.depth = 7")
+    try:
+        assert cctl_tf.load_settings(
+            gin_params=["Network.backbone = @Deep", "Deep.l2 = 1.0"]
+        ).network.backbone.arguments == {"depth": 7, "l2": 1.0}
+        assert gin.get_bindings("Deep") == {"depth": 7}
+    finally:
+        gin.clear_config()
+
+
+def test_frames_go_wherever_files_do(run, tmp_path):
+    model, rows = cctl_tf.load(run.folder), TARGET[100:150].assign(user=None)
+    assert cctl_tf.predict(run.folder, rows, tmp_path / "out.parquet") == 50
+    for given in (rows, pa.table(rows), pl.from_pandas(rows)):
+        np.testing.assert_array_equal(model.predict(given), pd.read_parquet(tmp_path / "out.parquet").score)
+    assert model.predict(rows[:0]).shape == (0,) and cctl_tf.evaluate(run.folder, SOURCE)["rows"] == 3000
+    with pytest.raises(UserError, match=r"^the frame target: no column 'clik'"):
+        cctl_tf.prepare(dataclasses.replace(LOGS, label="clik"), tmp_path / "data")
+
+
+def test_weights_are_stored_by_name_in_chunks_and_never_truncated(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "CHUNK_ROWS", 4)
+    values = np.arange(20, dtype=np.float32).reshape(10, 2)
+    storage.write(prefix := str(tmp_path / "a"), {"table": tf.Variable(values), "b/kernel": np.ones(3, np.float32)})
+    stored, first = storage.Stored(prefix, {}), tf.Variable(tf.zeros([6, 2]), trainable=False)
+    stored.load_first_rows({"table": first})
+    assert (first.numpy() == values[:6]).all() and [len(chunk) for _, chunk in stored.chunks("table")] == [4, 4, 2]
+    with pytest.raises(UserError, match=r"'b/kernel' has the shape \[3\], and the model needs \[2\]"):
+        stored.load({"b/kernel": tf.Variable(tf.zeros(2))})
+    with pytest.raises(UserError, match=r"'table' has the shape \[10, 2\]"):
+        stored.load_first_rows({"table": tf.Variable(tf.zeros([11, 2]), trainable=False)})
+    with pytest.raises(UserError, match="has no weight 'c'"):
+        stored.load({"c": first})
