@@ -16,12 +16,13 @@ from cctl_tf.references import Reference
 from cctl_tf.spec import MAX_SOURCES, Task, declare, fold_name, parse_names
 
 # What each method makes of the `Transfer` settings that are left open.
+_CCTL = {"rows": "selected", "statistics": True, "control": True, "credit": True, "guard": True, "adaptive": True}
 METHODS: dict[str, dict[str, Any]] = {
-    "cctl": {"rows": "selected", "statistics": True, "control": True, "credit": True, "guard": True},
-    "paper": {"rows": "selected", "statistics": False, "control": False, "credit": False, "guard": False},
-    "target_only": {"rows": "none", "statistics": False, "control": False, "credit": True, "guard": True},
-    "pooled": {"rows": "pooled", "statistics": True, "control": False, "credit": True, "guard": True},
-    "finetune": {"rows": "pretrained", "statistics": True, "control": False, "credit": True, "guard": True},
+    "cctl": _CCTL,
+    "paper": _CCTL | {"statistics": False, "control": False, "credit": False, "guard": False, "adaptive": False},
+    "target_only": _CCTL | {"rows": "none", "statistics": False, "control": False},
+    "pooled": _CCTL | {"rows": "pooled", "control": False},
+    "finetune": _CCTL | {"rows": "pretrained", "control": False},
 }
 STRATEGIES = ("auto", "single", "mirrored", "multi_worker", "parameter_server", "tpu")
 
@@ -206,8 +207,11 @@ class Network(_Checked):
     )
     embedding_size: int = _option(8, "The width of each id's vector.", least=1)
     units: tuple[int, ...] = _option((64, 32), "The backbone's hidden layers.")
-    statistics: bool = _option(True, "Whether the tower reads out-of-fold statistics of each id.")
-    folds: int = _option(10, "The folds of those statistics.", least=2, most=100)
+    statistics: bool = _option(True, "Whether the tower reads out-of-fold target encodings.")
+    folds: int = _option(
+        8, "The folds of those encodings. With times there are twice as many spans.", least=2, most=100
+    )
+    crosses: int = _option(6, "The most pairs of columns that get target encodings of their own.", most=100)
     precision: str = _option(
         "float32", "Or mixed_bfloat16, for the backbone in training.", choices=("float32", "mixed_bfloat16")
     )
@@ -217,11 +221,14 @@ class Network(_Checked):
 class Optimizer(_Checked):
     """Adam for dense weights; Adagrad with a prior for embeddings."""
 
-    dense_rate: float = _option(2e-3, "Adam's learning rate.")
+    dense_rate: float = _option(4e-3, "Adam's learning rate.")
     embedding_rate: float = _option(0.05, "Adagrad's learning rate.")
-    bias_prior: float = _option(3.0, "L2 on each id's bias, against the loss summed over one pass.", above=0)
+    bias_prior: float = _option(3.0, "L2 on each id's bias, against the loss summed over one epoch.", above=0)
     vector_prior: float = _option(15.0, "L2 on each id's vector, likewise.", above=0)
     domain_prior: float = _option(4.0, "How many times stronger both are on a shared id's per-domain parts.", above=0)
+    redundant_prior: float = _option(
+        30.0, "The same where a target encoding already says what an embedding could.", above=0
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -233,16 +240,22 @@ class Transfer(_Checked):
         "How source rows are used: 'selected' (two towers), 'pooled', 'pretrained', 'none', or a class of your own.",
         component=True,
     )
-    statistics: bool | None = _option(None, "Whether the tower reads the source's id statistics.")
+    statistics: bool | None = _option(None, "Whether the tower reads the sources' target encodings.")
     control: bool | None = _option(None, "Also train on the target alone, and export that unless transfer is ahead.")
-    credit: bool | None = _option(None, "Per-row credit and a rehearsal for the selector. Off, the paper's rule.")
+    credit: bool | None = _option(
+        None, "Screen the source, and teach the selector, by per-row credit. Off, the paper's rule."
+    )
     guard: bool | None = _option(None, "Let validation rows choose how much of the mixed tower a sync takes.")
+    adaptive: bool | None = _option(
+        None, "Keep embeddings, SAN and REN only in the forms that the training rows call for."
+    )
+    significance: float = _option(0.02, "The chance that screening distrusts part of a sound source.", most=1)
     san_units: int = _option(8, "Hidden units of each token's Semantic Align Network. 0 leaves it out.")
     alpha: float = _option(0.1, "α, the weight of the towers' reward in the selector's advantage.")
     beta: float = _option(0.01, "β, the weight of the Representation Enhancement Network's loss.")
     gamma: float = _option(0.8, "γ, the discount of later rewards.", most=1)
-    selector_rate: float = _option(5e-4, "The selector's learning rate, once the rehearsal is over.")
-    probe_rows: int = _option(4096, "The most rows of each kind that a probe or the guard reads.", least=16)
+    selector_rate: float = _option(1e-3, "The selector's learning rate.")
+    probe_rows: int = _option(4096, "The most rows that a selector update or the guard reads.", least=16)
     # The values that a method filled in, so that `dataclasses.replace(settings, method=...)` can fill them anew.
     _filled: tuple = dataclasses.field(default=(), compare=False, repr=False)
 
@@ -262,8 +275,8 @@ class Schedule(_Checked):
     target_batch: int = _option(0, "Target rows in a step, over all replicas.")
     source_batch: int = _option(0, "Source rows in a step, likewise.")
     sync_every: int = _option(0, "k, the steps from one sync and selector update to the next.")
-    passes: int = _option(0, "The most passes over the target.")
-    evaluations: int = _option(4, "Evaluations in each pass.", least=1)
+    passes: int = _option(0, "The most epochs over the target.")
+    evaluations: int = _option(4, "Evaluations in each epoch.", least=1)
     patience: int = _option(10, "Stop after this many evaluations with no new best. 0 never stops early.")
     checkpoint_seconds: float = _option(120.0, "The time between checkpoints, besides those of a new best.")
     xla: bool = _option(False, "Compile the step with XLA. A TPU always does.")

@@ -128,7 +128,8 @@ def start_trainer(data, settings, earlier=None):
     """A trainer as it stands before its first round."""
     from cctl_tf.training import fit
     from cctl_tf.training.checkpoints import Checkpoints
+    from cctl_tf.training.job import Job
     from cctl_tf.training.strategies import Devices
 
     checkpoints = Checkpoints(tempfile.mkdtemp(dir=Path(data.folder).parent))
-    return fit.set_up(fit.Job(data, settings, checkpoints, "", earlier), Devices())[0]
+    return fit.set_up(Job(data, settings, checkpoints, "", earlier), Devices())[0]

@@ -17,7 +17,8 @@ from cctl_tf.errors import Preempted
 from cctl_tf.runs.folder import Run
 from cctl_tf.serving import signatures
 from cctl_tf.training.checkpoints import Checkpoints
-from cctl_tf.training.fit import Job, fit
+from cctl_tf.training.fit import fit
+from cctl_tf.training.job import Job
 from cctl_tf.training.strategies import Devices
 from cctl_tf.training.trainer import Trainer
 

@@ -14,9 +14,10 @@ from cctl_tf import UserError
 from cctl_tf.dataset import streaming
 from cctl_tf.dataset.prepare import prepare
 from cctl_tf.runs.folder import Run
-from cctl_tf.training.warm_start import Earlier, carried_sums
+from cctl_tf.training.job import Earlier
+from cctl_tf.training.warm_start import carried_statistics
 
-SETTINGS = quick("cctl", "Transfer.control=False", "Preparation.history_length=3")
+SETTINGS = quick("cctl", "Transfer.adaptive=False", "Transfer.control=False", "Preparation.history_length=3")
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +55,7 @@ def test_rows_histories_and_statistics_carry_on_and_stale_ids_expire(days, yeste
     checkpoints = yesterday.checkpoints("model")
     earlier = Earlier(checkpoints, checkpoints.layout(old.manifest, SETTINGS))
     ranker = start_trainer(new, SETTINGS, earlier).ranker
-    stored, sums = checkpoints.best(ranker).array("vectors"), carried_sums(earlier, new, ranker)["sums/0/0/0"]
+    stored, sums = checkpoints.best(ranker).array("vectors"), carried_statistics(earlier, new)["sums/0/0/0"]
     for user in ids(old)[1::10]:
         for part in ("common", "source"):
             was = earlier.layout.layout.tables[part, "shared-0"][ids(old).index(user)]

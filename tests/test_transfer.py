@@ -4,9 +4,14 @@ import dataclasses
 import json
 
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 from helpers import ids_only, quick, read_csv, results, write_csv
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 
 import cctl_tf
 from cctl_tf.dataset.simulator import Simulation
@@ -96,3 +101,34 @@ def test_a_verdict_says_what_it_rests_on(rows, answer, evidence):
     verdict = {"split": "valid", "gain": {"value": -0.02, "low": -0.03, "high": -0.01}}
     said = words.verdict(results(verdict=verdict, data={"splits": {"valid": {"rows": rows, "rate": 0.1}}}))
     assert said[0] == answer and evidence in said[1]
+
+
+def additive(rows, seed, columns, values, level):
+    world, random = np.random.default_rng(1), np.random.default_rng(seed + 2)
+    ids = random.integers(values, size=(rows, columns))
+    logit = world.normal(0, 1.5 / columns**0.5, (columns, values))[np.arange(columns), ids].sum(axis=1) + level
+    return pd.DataFrame(ids).add_prefix("c").assign(click=(random.random(rows) < 1 / (1 + np.exp(-logit))).astype(int))
+
+
+@pytest.mark.parametrize(("rows", "columns", "values", "level"), [(8000, 30, 10, -1), (60_000, 5, 40, -6.9)])
+def test_ordinary_data_does_not_lose_to_a_logistic_regression(rows, columns, values, level, tmp_path):
+    target, valid, test = (
+        additive(n, seed, columns, values, level) for seed, n in enumerate((rows, rows // 5, 100_000))
+    )
+    logs = cctl_tf.Logs(target=target, valid=valid, label="click", context=",".join(target.columns[:-1]))
+    cctl_tf.train(logs, tmp_path, cctl_tf.load_settings("target_only"))
+    peer = make_pipeline(OneHotEncoder(), LogisticRegression(C=0.3)).fit(target.iloc[:, :-1], target.click)
+    theirs = roc_auc_score(test.click, peer.decision_function(test.iloc[:, :-1]))
+    assert cctl_tf.evaluate(tmp_path, test)["auc"] > theirs - 0.005
+
+
+def test_embeddings_add_to_the_encodings_where_tastes_matter(tmp_path):
+    logs = ids_only(
+        Simulation(100, 80_000, users=500, items=200, harm="none").write(tmp_path, "parquet"), source="", context=""
+    )
+    switched_off = ["Optimizer.vector_prior=1e6", "Network.crosses=0"]
+    methods = {
+        name: cctl_tf.load_settings("target_only", gin_params=own)
+        for name, own in (("with", []), ("target_only", switched_off))
+    }
+    assert cctl_tf.compare(logs, tmp_path / "out", methods, seeds=[0])[0]["gain_low"] > 0.005

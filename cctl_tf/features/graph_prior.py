@@ -1,7 +1,7 @@
-"""Where each user and item lies in the graph of who was shown what. No label is read.
+"""A prior for a rare id's effect, from where it lies in the graph of who was shown what.
 
 Items with one audience lie close together, and so do users who were shown the same items. The source's rows join
-the graph wherever a shared id links them to the target's.
+the graph wherever a shared id links them to the target's. The graph itself reads no label.
 """
 
 from collections.abc import Sequence
@@ -11,14 +11,14 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-from cctl_tf.dataset.prepared import Prepared
-from cctl_tf.spec import TARGET
+from cctl_tf.features.target_encoding import EFFECT, POPULARITY, PRECISION, ROWS, Counter
 
 _RANK = 16
 _ITERATIONS = 5
 _DAMPING = 5  # Added to each degree, so that small islands of rare ids do not take the leading directions.
-_MOST_EDGES = 1_000_000  # of each domain
-_SOURCE_ONLY = 2**31  # Ids of a column that is not shared are numbered from here in the source.
+_MOST_EDGES = 400_000  # of each domain
+_APART = 2**31  # The ids of a column that is not shared are numbered from a multiple of this in each source.
+_PRIOR = 4.0
 
 
 class Places(NamedTuple):
@@ -28,49 +28,58 @@ class Places(NamedTuple):
     coordinates: np.ndarray
 
 
-def locate(data: Prepared, domains: Sequence[str]) -> dict[str, Places]:
-    """The target's user and item ids, in the leading singular vectors of the graph's normalised adjacency.
+def locate(edges: Sequence[tuple[np.ndarray, np.ndarray]], shared: tuple[bool, bool]) -> list[Places]:
+    """The target's users and items, in the leading singular vectors of the graph's normalised adjacency.
 
-    Of large logs it takes an even sample, and ids outside the sample get no place.
+    Of large logs it takes the first rows, and ids outside those get no place. A tiny graph gives none at all.
+
+    Args:
+        edges: Each domain's user and item indexes, the target's first.
+        shared: Whether users are shared, and whether items are.
     """
-    manifest = data.manifest
-    keys = {d: [f.vocabulary for f in manifest.columns[d].ids.values()] for d in domains}
-    if len(keys[TARGET]) < 2:
-        return {}
-    edges = []
-    for domain, own in keys.items():
-        apart = [ours != theirs for ours, theirs in zip(keys[TARGET], own, strict=False)]
-        if len(own) == 2 and not all(apart):
-            edges.append(_edges(data, domain) + np.array(apart) * _SOURCE_ONLY)
+    parts = []
+    for domain, (users, items) in enumerate(edges if any(shared) else edges[:1]):
+        pairs = np.stack([users[:_MOST_EDGES], items[:_MOST_EDGES]], axis=1).astype(np.int64)
+        parts.append(pairs[(pairs > 0).all(axis=1)] + domain * _APART * ~np.array(shared))
     nodes, ends, degrees = zip(
-        *(np.unique(side, return_inverse=True, return_counts=True) for side in np.concatenate(edges).T), strict=True
+        *(np.unique(side, return_inverse=True, return_counts=True) for side in np.concatenate(parts).T), strict=True
     )
     if min(map(len, nodes)) <= _RANK:
-        return {}
+        return []
     strength = np.prod([(degree[end] + _DAMPING) ** -0.5 for degree, end in zip(degrees, ends, strict=True)], axis=0)
     adjacency = scipy.sparse.csr_array((strength.astype(np.float32), ends))
 
     def orthonormal(basis: np.ndarray) -> np.ndarray:
-        return scipy.linalg.qr(basis, mode="economic", check_finite=False)[0]
+        values, vectors = scipy.linalg.eigh((basis.T @ basis).astype(float))
+        return basis @ (vectors / np.sqrt(np.maximum(values, 1e-6 * values[-1]))).astype(np.float32)
 
     items = np.random.default_rng(0).standard_normal((len(nodes[1]), _RANK), np.float32)
     for _ in range(_ITERATIONS):
         users = adjacency @ orthonormal(items)
         items = adjacency.T @ orthonormal(users)
-    places = {}
-    for name, node, found in zip(manifest.columns[TARGET].id_names.values(), nodes, (users, items), strict=True):
-        found = found[node < _SOURCE_ONLY]
-        places[name] = Places(node[node < _SOURCE_ONLY], found / (np.linalg.norm(found, axis=1, keepdims=True) + 1e-20))
+    places = []
+    for node, found in zip(nodes, (users, items), strict=True):
+        own = found[node < _APART]
+        places.append(Places(node[node < _APART], own / (np.linalg.norm(own, axis=1, keepdims=True) + 1e-20)))
     return places
 
 
-def _edges(data: Prepared, domain: str) -> np.ndarray:
-    """[rows, 2], the user and the item of training rows that have both."""
-    cells = [data.manifest.columns[domain].cells(name)[0] for name in data.manifest.columns[domain].id_names.values()]
-    found = [np.zeros((0, 2), np.int64)]
-    for batch in data.records(domain):
-        pairs = batch["ids"][:, cells].astype(np.int64)
-        found.append(pairs[(pairs > 0).all(axis=1) & (batch["weight"] > 0)])
-        if sum(map(len, found)) >= _MOST_EDGES:
-            break
-    return np.concatenate(found)
+def usual_effects(counter: Counter, number: int, places: Places) -> tuple[np.ndarray, np.ndarray]:
+    """A ridge regression of effects on coordinates, beyond what counts and popularity explain.
+
+    Returns the placed ids that have rows, and the effect that is usual at the place of each.
+    """
+    sums, prior = counter.sums[number], 1 / counter.estimates[number].variance
+    counted = sums[ROWS][places.indexes] > 0
+    at, coordinates = places.indexes[counted], places.coordinates[counted]
+    rows, precision, effect, popularity = (sums[name][at] for name in (ROWS, PRECISION, EFFECT, POPULARITY))
+    weight = precision * prior / (precision + prior)
+    popularity = (popularity - counter.mean_popularity(number) * rows) / (rows + 2)
+    known = np.stack([np.ones_like(rows), np.log1p(rows), popularity], axis=1)
+    rest = coordinates - known @ _ridge(known, weight, weight[:, None] * coordinates, 1e-3)
+    return at, rest @ _ridge(rest, weight, prior * effect, _PRIOR / counter.estimates[number].variance ** 0.5)
+
+
+def _ridge(design: np.ndarray, weight: np.ndarray, weighted_values: np.ndarray, prior: float) -> np.ndarray:
+    curvature = (design.T * weight) @ design + prior * np.eye(design.shape[1])
+    return np.linalg.solve(curvature, design.T @ weighted_values).astype(np.float32)

@@ -5,7 +5,7 @@ from typing import Any
 
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.features import Feature
-from cctl_tf.features.target_encoding import FEATURES, TargetEncoding
+from cctl_tf.features.target_encoding import Estimates, TargetEncoding
 from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, TARGET
 
@@ -26,6 +26,11 @@ class Architecture:
         source_ids: Whether the tables have rows for ids that only sources have.
         source_rows: Whether it trains on source rows.
         source_encodings: Whether the sources' target encodings are filled.
+        estimates: The priors of each block of target encodings, by `Block.name`. The first run fills them in.
+        priors: For a vocabulary, how many times the settings' L2 its vectors and its biases get. 1 by default.
+        aligns: Whether source rows go through SAN.
+        distinct_ids: Whether REN pushes an id's per-domain parts apart.
+        learns_ids: Whether a column of many ids has embeddings that are worth a long training.
     """
 
     slots: list[str]
@@ -36,16 +41,22 @@ class Architecture:
     encodings: list[TargetEncoding]
     source_ids: bool
     source_rows: bool
-    source_encodings: bool
+    source_encodings: bool = False
+    estimates: dict[str, Estimates] = dataclasses.field(default_factory=dict)
+    priors: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    aligns: bool = True
+    distinct_ids: bool = True
+    learns_ids: bool = True
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Architecture":
         nested: dict[str, Any] = {"encodings": [TargetEncoding(**one) for one in values["encodings"]]}
+        nested["estimates"] = {name: Estimates(**one) for name, one in values["estimates"].items()}
         return cls(**values | nested)
 
     @classmethod
     def full(cls, manifest: Manifest, settings: Settings, room_for_source: bool | None = None) -> "Architecture":
-        """Every column embedded, and every id with all of its target encodings.
+        """Every column embedded, with no target encodings.
 
         By default a model of the target alone keeps no room for a source, or it would depend on which there is.
         """
@@ -59,15 +70,13 @@ class Architecture:
         source = manifest.columns[SOURCE].features if settings.transfer.rows != "none" else []
         slotted = {(feature.name, feature.width) for feature in served}
         tokens = {f.token for f in manifest.columns[SOURCE] if f.served and room} - {f.token for f in served}
-        encoded = [f for f in served if f.is_id and settings.network.statistics and not manifest.streamed]
         return cls(
             slots=[feature.name for feature in served],
             per_domain=[feature.name for feature in served if is_shared(feature)],
             extra=[f.name for f in source if f.served and (f.name, f.width) not in slotted],
             unserved=list(dict.fromkeys(f.name for f in target + source if not f.served and not f.derived)),
             empty_tokens=sorted(tokens),
-            encodings=[TargetEncoding([feature.name], list(FEATURES), is_shared(feature)) for feature in encoded],
+            encodings=[],
             source_ids=settings.uses_source,
             source_rows=settings.transfer.rows != "none",
-            source_encodings=bool(encoded) and settings.source_statistics,
         )

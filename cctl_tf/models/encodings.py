@@ -1,5 +1,6 @@
 """The table of target encodings, and where each goes in a tower's input."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import tensorflow as tf
 import tf_keras as keras
 
 from cctl_tf.dataset.records import Batch
-from cctl_tf.features.target_encoding import FEATURES
+from cctl_tf.features.target_encoding import FEATURES, pair_indexes, pair_keys
 from cctl_tf.layers import tables
 from cctl_tf.models.layout import Layout
 from cctl_tf.spec import SOURCE, TARGET
@@ -19,6 +20,10 @@ class Block(NamedTuple):
     label: int
     domain: int
     encoding: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.label}/{self.domain}/{self.encoding}"
 
 
 class Input(NamedTuple):
@@ -42,6 +47,7 @@ class EncodingLayout:
 
     Attributes:
         inputs: What each label's head reads, in order.
+        width: The inputs of all labels.
         blocks: The table's rows for each block. Row 0 stands for nothing.
         served_rows: The first rows, which are all that the target's rows use.
     """
@@ -55,6 +61,8 @@ class EncodingLayout:
             for feature in encoding.features
             if encoding.shared or not other
         ]
+        self.width = layout.labels * len(self.inputs)
+        self._columns: dict[int, list[tuple[int, Block, str]]] = {}
         self.blocks: dict[Block, range] = {}
         self.rows = 1
         read = [number for number, encoding in enumerate(self.encodings) if encoding.features]
@@ -63,7 +71,12 @@ class EncodingLayout:
         self._place(sources, [number for number in read if self.encodings[number].shared])
         self.served_rows = self.rows
         if layout.architecture.source_rows:
-            self._place(sources, [n for n in read if self.encodings[n].is_in(layout.manifest.columns[SOURCE])])
+            self._place(sources, [number for number in read if self.is_counted(1, number)])
+
+    def is_counted(self, domain: int, encoding: int) -> bool:
+        """Whether a domain's rows have an index in an encoding. A cross that is not shared is the target's alone."""
+        own = self.encodings[encoding]
+        return own.is_in(self.layout.manifest.columns[side(domain)]) and (not domain or own.shared or not own.is_cross)
 
     def _place(self, domains: range, encodings: list[int]) -> None:
         for block in (Block(label, d, n) for label in range(self.layout.labels) for d in domains for n in encodings):
@@ -73,15 +86,23 @@ class EncodingLayout:
 
     def size(self, domain: str, encoding: int) -> int:
         """The indexes that an encoding has in a domain."""
+        if self.encodings[encoding].is_cross:
+            return self.encodings[encoding].pairs
         feature = self.layout.manifest.columns[domain][self.encodings[encoding].columns[0]]
         return feature.categories(self.layout.indexes(feature.vocabulary))
 
-    def block(self, label: int, domain: int, wanted: Input) -> Block | None:
-        """Where a row of a domain finds an input."""
-        counted = domain if not wanted.other else 0 if wanted.other == domain else wanted.other
-        found = Block(label, counted, wanted.encoding)
-        has_column = self.encodings[wanted.encoding].is_in(self.layout.manifest.columns[side(domain)])
-        return found if has_column and found in self.blocks else None
+    def columns(self, domain: int) -> list[tuple[int, Block, str]]:
+        """For a row of a domain, each column that it fills, and the block and the feature that it is from."""
+        if domain not in self._columns:
+            self._columns[domain] = []
+            for column, (label, one) in enumerate(itertools.product(range(self.layout.labels), self.inputs)):
+                counted = domain if not one.other else 0 if one.other == domain else one.other
+                if (
+                    self.is_counted(domain, one.encoding)
+                    and (block := Block(label, counted, one.encoding)) in self.blocks
+                ):
+                    self._columns[domain].append((column, block, one.feature))
+        return self._columns[domain]
 
     @property
     def tokens(self) -> list[str]:
@@ -96,7 +117,7 @@ class EncodingLayout:
 
 
 class Encodings(keras.layers.Layer):
-    """Looks up the target encodings of all training rows, from records to [batch, labels × len(layout.inputs)].
+    """Looks up the target encodings of all training rows, from records to [batch, layout.width].
 
     Args:
         served: Whether it has only the rows that the target's rows use.
@@ -106,33 +127,42 @@ class Encodings(keras.layers.Layer):
         super().__init__()
         self.layout, rows = layout, layout.served_rows if served else layout.rows
         self.table = self.add_weight("table", [rows, len(FEATURES)], initializer="zeros", trainable=False)
+        crosses = {f"pairs/{number}": one.pairs for number, one in enumerate(layout.encodings) if one.is_cross}
+        self.pairs = {
+            name: self.add_weight("pairs", [n], tf.int64, "zeros", trainable=False) for name, n in crosses.items()
+        }
 
     def named_weights(self) -> dict[str, tf.Variable]:
-        return {"encodings": self.table}
+        return {"encodings": self.table, **self.pairs}
 
-    def indexes(self, batch: Batch, domain: str) -> list[tf.Tensor]:
-        """Each encoding's index of each row, [batch]. It is 0 for a value that is missing or unknown."""
-        columns, found = self.layout.layout.manifest.columns[domain], []
-        for number, encoding in enumerate(self.layout.encodings):
-            if not encoding.is_in(columns):
-                found.append(tf.zeros(tf.shape(batch["ids"])[:1], tf.int32))
-                continue
-            index = columns[encoding.columns[0]].category(columns.read(batch, encoding.columns[0]))
-            found.append(tf.where((index > 0) & (index < self.layout.size(domain, number)), index, 0))
-        return found
+    def _index(self, batch: Batch, domain: str, number: int) -> tf.Tensor:
+        """Each row's index in an encoding, [batch]. It is 0 for a value that is missing or unknown."""
+        columns, encoding = self.layout.layout.manifest.columns[domain], self.layout.encodings[number]
+        found = [columns[name].category(columns.read(batch, name)) for name in encoding.columns]
+        if not encoding.is_cross:
+            return found[0]
+        pairs = self.pairs[f"pairs/{number}"]
+        return pair_indexes(tf.convert_to_tensor(pairs), pair_keys(*found))
 
     def call(self, batch: Batch, domain: str) -> tf.Tensor:
         layout = self.layout
-        if not layout.inputs:
-            return tf.zeros([tf.shape(batch["ids"])[0], 0])
-        wanted = [(label, one) for label in range(layout.layout.labels) for one in layout.inputs]
-        lookups = list(dict.fromkeys((label, one._replace(feature="")) for label, one in wanted))
         domains = range(1, 1 + layout.layout.sources) if domain == SOURCE else range(1)
-        blocks = [[layout.block(label, number, one) for label, one in lookups] for number in domains]
-        starts = np.array([[layout.blocks[block].start if block else 0 for block in row] for row in blocks], np.int32)
+        filled = [{column: (block, name) for column, block, name in layout.columns(number)} for number in domains]
+        if not filled[0]:
+            return tf.zeros([tf.shape(batch["ids"])[0], layout.width])
+        # A lookup is one row of the table: of one block for each domain that the row may be from.
+        lookups = list(dict.fromkeys(tuple(own[column][0] for own in filled) for column in filled[0]))
+        numbers = list(dict.fromkeys(blocks[0].encoding for blocks in lookups))
+        indexes = tf.stack([self._index(batch, domain, number) for number in numbers], axis=1)
+        index = tf.gather(indexes, [numbers.index(blocks[0].encoding) for blocks in lookups], axis=1)
+        known = (index > 0) & (index < [len(layout.blocks[blocks[0]]) for blocks in lookups])
+        starts = np.array([[layout.blocks[block].start for block in blocks] for blocks in lookups], np.int32).T
         start = tf.gather(starts, batch["source"]) if len(starts) > 1 else tf.constant(starts)
-        index = tf.gather(tf.stack(self.indexes(batch, domain), axis=1), [one.encoding for _, one in lookups], axis=1)
-        found = tables.read_rows(self.table, tf.where(start > 0, start + index, 0))
-        places = {lookup: place for place, lookup in enumerate(lookups)}
-        cells = [places[n, one._replace(feature="")] * len(FEATURES) + FEATURES.index(one.feature) for n, one in wanted]
-        return tf.gather(tf.reshape(found, [-1, len(lookups) * len(FEATURES)]), cells, axis=1)
+        # The last lookup is of row 0, for the columns that stay empty.
+        found = tables.read_rows(self.table, tf.pad(tf.where(known, start + index, 0), [[0, 0], [0, 1]]))
+        cells = np.full(layout.width, len(lookups) * len(FEATURES))
+        for column, (_, name) in filled[0].items():
+            cells[column] = lookups.index(tuple(own[column][0] for own in filled)) * len(FEATURES) + FEATURES.index(
+                name
+            )
+        return tf.gather(tf.reshape(found, [-1, (len(lookups) + 1) * len(FEATURES)]), cells, axis=1)

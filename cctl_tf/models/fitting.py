@@ -1,63 +1,224 @@
-"""Filling a model's target encodings from the training rows."""
+"""Filling a model's target encodings: the table that served rows read, and each training row's own out-of-fold values.
 
-from collections.abc import Callable, Mapping
+Sources are counted first. The target's effects then start from a multiple of each source's, which may be 0 or less.
+"""
+
+import dataclasses
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from cctl_tf.dataset import records
-from cctl_tf.dataset.prepared import Prepared
-from cctl_tf.features import graph_prior, statistics
-from cctl_tf.models.encodings import Encodings, side
-from cctl_tf.spec import DOMAINS, SOURCE, TARGET
+from cctl_tf.dataset.categories import Rows
+from cctl_tf.features import effects, folds, graph_prior
+from cctl_tf.features.folds import Folds
+from cctl_tf.features.target_encoding import FEATURES, ROWS, SUMS, Counter, pair_indexes, pair_keys
+from cctl_tf.models import counting
+from cctl_tf.models.architecture import Architecture
+from cctl_tf.models.counting import Counting, Readers
+from cctl_tf.models.encodings import Block, EncodingLayout, side
+from cctl_tf.models.layout import Layout
+from cctl_tf.spec import SOURCE, TARGET
+
+_SAMPLE_ROWS = 150_000
+_CHUNK_ROWS = 2**22
+_IN_MEMORY_CELLS = 2**28
+# The prior on how far a source's effects hold in the target
+_BORROWED, _BORROWED_PRECISION = 0.5, 10.0
+_EFFECT = FEATURES.index("effect")
 
 
-def fit(
-    data: Prepared, encodings: Encodings, folds: int, weigh: Callable | None, carried: Mapping, prefix: str
-) -> dict:
-    layout, manifest = encodings.layout, data.manifest
-    shards = {domain: list(data.records(domain)) for domain in DOMAINS}
-    if manifest.timed:
-        knots = np.quantile(np.concatenate([b["time"] for b in shards[TARGET]]), np.linspace(0, 1, 101))
-        for batch in shards[TARGET] + shards[SOURCE]:
-            batch["position"] = np.minimum(np.interp(batch["time"], knots, np.linspace(0, 1, 101)), 1 - 1e-6).astype(
-                "f"
-            )
-    trust = [weigh(batch) if weigh else np.ones_like(batch["weight"]) for batch in shards[SOURCE]]
-    best = max(float(np.quantile(trust[0], 0.9)), 1e-6) if len(trust[0]) else 1.0
-    views, found, lent = np.zeros((folds + 1, layout.rows, 6), np.float32), {}, {}
-    for domain in (1, 0):
-        blocks = {layout.encodings[b.encoding].columns[0]: b for b in layout.blocks if b.domain == domain}
-        if not blocks:
-            continue
-        columns = manifest.columns[side(domain)]
-        sizes = {
-            name: layout.layout.indexes(columns[name].vocabulary) for name in (*blocks, *columns.id_names.values())
-        }
-        rows = [
-            b | {"label": b["label"][:, 0], "weight": b["weight"] * (np.minimum(trust[n] / best, 1) if domain else 1)}
-            for n, b in enumerate(shards[side(domain)])
+def with_pairs(
+    layout: Layout, rows: Sequence[Rows], carried: Mapping[str, np.ndarray]
+) -> tuple[Architecture, dict[str, np.ndarray]]:
+    """Finds the pairs of values that each cross has, the `carried` ones included. Returns them, and their counts."""
+    encodings, pairs = list(layout.architecture.encodings), {}
+    for number, encoding in enumerate(encodings):
+        if encoding.is_cross:
+            found = [carried.get(f"pairs/{number}", np.zeros(1, np.int64))]
+            for own in rows if encoding.shared else rows[:1]:
+                chunks = (own.take(slice(start, start + _CHUNK_ROWS)) for start in range(0, len(own), _CHUNK_ROWS))
+                found += [np.unique(pair_keys(*map(chunk.columns.get, encoding.columns))) for chunk in chunks]
+            pairs[f"pairs/{number}"] = np.unique(np.concatenate(found))
+            encodings[number] = dataclasses.replace(encoding, pairs=len(pairs[f"pairs/{number}"]))
+    return dataclasses.replace(layout.architecture, encodings=encodings), pairs
+
+
+def _scratch(columns: int, rows: int) -> np.ndarray:
+    if columns * rows <= _IN_MEMORY_CELLS:
+        return np.zeros((columns, rows), np.float16)
+    with tempfile.TemporaryFile() as file:
+        return np.memmap(file, np.float16, "w+", shape=(columns, rows))
+
+
+class Fitter:
+    """Counts the training rows. Estimates that the architecture lacks are added to it.
+
+    Args:
+        rows: The target's and, if the model uses them, each source's.
+        pairs: From `with_pairs`.
+        carried: An earlier run's sums, by today's indexes, and its pairs.
+        trained: How many of the target's records, and of the sources', training will read.
+    """
+
+    def __init__(
+        self,
+        layout: EncodingLayout,
+        rows: Sequence[Rows],
+        all_folds: Folds,
+        pairs: Mapping[str, np.ndarray],
+        carried: dict[str, np.ndarray],
+        trained: Mapping[str, int],
+    ) -> None:
+        self.layout, self._rows, self._folds, self._pairs, self._carried = layout, rows, all_folds, pairs, carried
+        self._manifest, self._architecture = layout.layout.manifest, layout.layout.architecture
+        self._indexes = [self._index(domain) for domain in range(len(rows))]
+        self._width = layout.width + layout.layout.labels  # With each label's offset
+        counts = [int(np.searchsorted(own.place, trained[side(domain)])) for domain, own in enumerate(rows)]
+        self.readers = [
+            Readers(own, n, all_folds, _scratch(self._width, n)) for own, n in zip(rows, counts, strict=True)
         ]
-        places = (
-            {}
-            if domain
-            else graph_prior.locate(data, DOMAINS if layout.layout.architecture.source_encodings else [TARGET])
-        )
-        before = {name: carried[key] for name, b in blocks.items() if (key := "sums/{}/{}/{}".format(*b)) in carried}
-        tallies = statistics.tally(manifest, side(domain), sizes, rows.__iter__, folds, before, lent, places)
-        for name, block in blocks.items():
-            found["sums/{}/{}/{}".format(*block)] = tallies[name].sums()
-            views[:, layout.blocks[block].start : layout.blocks[block].stop] = tallies[name].features()
-        lent = {name: tallies[name] for name, block in blocks.items() if layout.encodings[block.encoding].shared}
-    for domain in DOMAINS if layout.layout.architecture.source_rows else [TARGET]:
-        for shard, batch in enumerate(shards[domain]):
-            cells, fold = (
-                np.zeros((len(batch["ids"]), len(layout.inputs)), "f"),
-                statistics.fold_of(batch["position"], folds),
+        self._table = np.zeros((layout.rows, len(FEATURES)), np.float32)
+        self.arrays = {"encodings": self._table, **pairs}
+
+    def _index(self, domain: int) -> dict[int, np.ndarray]:
+        """Each encoding's index of each of a domain's rows."""
+        columns, found = self._rows[domain].columns, {}
+        for number, encoding in enumerate(self.layout.encodings):
+            if self.layout.is_counted(domain, number):
+                found[number] = columns[encoding.columns[0]]
+                if encoding.is_cross:
+                    found[number] = index = np.empty(len(found[number]), np.min_scalar_type(encoding.pairs))
+                    for part in (slice(start, start + _CHUNK_ROWS) for start in range(0, len(index), _CHUNK_ROWS)):
+                        keys = pair_keys(*(columns[name][part] for name in encoding.columns))
+                        index[part] = pair_indexes(self._pairs[f"pairs/{number}"], keys)
+        return found
+
+    def fit(self) -> dict[str, np.ndarray]:
+        """Returns the table as "encodings", the pairs, and the sums that a warm start goes on from."""
+        target, sources = self._rows[0], range(1, len(self._rows) if self._architecture.source_encodings else 1)
+        shared = [number for number, encoding in enumerate(self.layout.encodings) if encoding.shared]
+        places = self._places(sources)
+        for label in range(self.layout.layout.labels):
+            lent = [Block(label, domain, number) for domain in sources for number in shared]
+            borrowers = Readers(target, len(target), self._folds, _scratch(len(lent), len(target)))
+            for domain in sources:
+                for view, counter in enumerate(self._count(label, domain, 0, {})):
+                    for block, values in zip(lent, borrowers.part(view), strict=True):
+                        if block.domain == domain:
+                            index = self._indexes[0][block.encoding][borrowers.by_view[view]]
+                            values[:] = counter.feature(block.encoding, "effect", index)
+            for _ in self._count(label, 0, self._borrow(label, lent, borrowers), places):
+                pass
+            self._add_borrowed(lent)
+        return self.arrays
+
+    def _id_numbers(self, domain: int) -> list[int]:
+        """The encodings of the user and the item id; none unless the domain has both."""
+        names = self._manifest.columns[side(domain)].id_names.values()
+        numbers = [n for name in names for n in self._indexes[domain] if self.layout.encodings[n].columns == [name]]
+        return numbers if len(numbers) == 2 else []
+
+    def _places(self, sources: range) -> dict[int, graph_prior.Places]:
+        if not (ids := self._id_numbers(0)):
+            return {}
+        domains = [domain for domain in (0, *sources) if self._id_numbers(domain) == ids]
+        user, item = ids
+        edges = [(self._indexes[domain][user], self._indexes[domain][item]) for domain in domains]
+        shared = self.layout.encodings[user].shared, self.layout.encodings[item].shared
+        return dict(zip(ids, graph_prior.locate(edges, shared), strict=False))
+
+    def _earlier_sums(self, block: Block) -> np.ndarray:
+        sums = np.zeros((len(SUMS), self.layout.size(side(block.domain), block.encoding)), np.float32)
+        if (earlier := self._carried.pop(f"sums/{block.name}", None)) is not None:
+            pairs = self._carried.get(name := f"pairs/{block.encoding}")
+            sums[:, slice(None) if pairs is None else np.searchsorted(self._pairs[name], pairs)] = earlier.T
+        return sums
+
+    def _count(
+        self, label: int, domain: int, offset: np.ndarray | float, places: Mapping[int, graph_prior.Places]
+    ) -> Iterator[Counter]:
+        """Yields each view of a domain's sums, once the training rows have read it."""
+        rows, indexes, known = self._rows[domain], self._indexes[domain], self._architecture.estimates
+        blocks = {number: Block(label, domain, number) for number in indexes}
+        sums = {number: self._earlier_sums(block) for number, block in blocks.items()}
+        rate = counting.click_rate(rows, label, list(sums.values()))
+        observations = rows.observations(label, rate)
+        observations.offset[:] += offset
+        if any(block.name not in known for block in blocks.values()):
+            sample = rows.sample_places(_SAMPLE_ROWS, self._manifest.columns[side(domain)].id_names.get("user"))
+            sizes = {number: own.shape[1] for number, own in sums.items()}
+            found = counting.estimate(
+                {n: index[sample] for n, index in indexes.items()}, sizes, observations.take(sample)
             )
-            for view in range(folds):
-                encodings.table.assign(views[1 + view])
-                cells[fold == view] = encodings(records.take(batch, fold == view), domain)
-            records.write_added(
-                f"{prefix}-{domain}", shard, {"encodings": cells, "offset": np.zeros(batch["label"].shape)}
-            )
-    return found | {"encodings": views[0]}
+            known |= {blocks[number].name: one for number, one in found.items() if blocks[number].name not in known}
+        counts = {
+            n: sums[n][ROWS] + np.bincount(indexes[n], minlength=sums[n].shape[1]) for n in self._id_numbers(domain)
+        }
+        log_counts = {number: np.log1p(count, dtype=np.float32) for number, count in counts.items()}
+        counter = Counter(sums, {number: known[block.name] for number, block in blocks.items()}, rate, log_counts)
+        by_fold = folds.group(self._folds.fold(rows.position, rows.time), self._folds.count)
+        for view, seen in enumerate(Counting(counter, indexes, observations, by_fold, places).views(self._folds)):
+            self._read(label, domain, view, seen)
+            yield seen
+        for number, block in blocks.items():
+            self.arrays[f"sums/{block.name}"] = counter.sums[number].T
+            for name in self.layout.encodings[number].features if block in self.layout.blocks else ():
+                span = self.layout.blocks[block]
+                self._table[span.start : span.stop, FEATURES.index(name)] = counter.feature(number, name, slice(None))
+
+    def _read(self, label: int, counted: int, view: int, counter: Counter) -> None:
+        """Gives the training rows of all domains that have this view what they read of one domain's sums."""
+        for domain, readers in enumerate(self.readers):
+            rows, values = readers.by_view[view].astype(np.intp), readers.part(view)
+            indexes = {number: index[rows].astype(np.intp) for number, index in self._indexes[domain].items()}
+            for column, block, name in self.layout.columns(domain) if len(rows) else ():
+                if block[:2] == (label, counted):
+                    values[column] = counter.feature(block.encoding, name, indexes[block.encoding])
+            for number in counter.sums if domain == counted else ():
+                if not self.layout.encodings[number].features:
+                    values[self.layout.width + label] += counter.feature(number, "effect", indexes[number])
+
+    def _borrow(self, label: int, lent: list[Block], borrowers: Readers) -> np.ndarray | float:
+        """What the sources' effects add to each target row's logit."""
+        if not lent:
+            return 0.0
+        estimates, ranks = [self._architecture.estimates[block.name] for block in lent], borrowers.ranks()
+        if any(one.borrowed is None for one in estimates):
+            sample = self._rows[0].take(slice(_SAMPLE_ROWS))
+            inputs = borrowers.values[:, ranks[:_SAMPLE_ROWS]].T.astype(np.float32)
+            expected = _BORROWED / len({block.domain for block in lent})
+            found = effects.multiples(inputs, sample.observations(label), expected, _BORROWED_PRECISION)
+            for one, multiple in zip(estimates, found.tolist(), strict=True):
+                one.borrowed = multiple
+        total = sum(np.float32(one.borrowed) * values for one, values in zip(estimates, borrowers.values, strict=True))
+        return np.asarray(total - np.mean(total))[ranks]
+
+    def _add_borrowed(self, lent: list[Block]) -> None:
+        """Completes the target's effects, in the table and in what training rows have read."""
+        columns = [
+            {b: column for column, b, name in self.layout.columns(d) if name == "effect"}
+            for d in range(len(self.readers))
+        ]
+        for block in lent:
+            multiple, own = np.float32(self._architecture.estimates[block.name].borrowed), block._replace(domain=0)
+            ours, theirs = self.layout.blocks[own], self.layout.blocks[block]
+            self._table[ours.start : ours.stop, _EFFECT] += multiple * self._table[theirs.start : theirs.stop, _EFFECT]
+            for readers, column in zip(self.readers, columns, strict=True):
+                readers.values[column[own]] += multiple * readers.values[column[block]]
+
+    def write(self, prefix: str, shards: Mapping[str, list[int]]) -> None:
+        """Writes what the rows of each domain's first `shards` have read, beside their records."""
+        ranks = [readers.ranks() for readers in self.readers]
+        for name, domains in ((TARGET, range(1)), (SOURCE, range(1, len(self._rows)))):
+            start = 0
+            for shard, count in enumerate(shards[name]):
+                values = np.empty((count, self._width), np.float16)
+                for domain in domains:
+                    place = self._rows[domain].place
+                    part = slice(*np.searchsorted(place, np.array([start, start + count], place.dtype)))
+                    values[place[part] - start] = np.take(self.readers[domain].values, ranks[domain][part], axis=1).T
+                added = {"encodings": values[:, : self.layout.width], "offset": values[:, self.layout.width :]}
+                records.write_added(f"{prefix}-{name}", shard, added)
+                start += count

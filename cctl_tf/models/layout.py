@@ -102,7 +102,7 @@ class Layout:
 
     def paired_lookups(self, target: Batch) -> dict[str, tf.Tensor]:
         """For REN, what each domain holds of a target row's shared ids and of its user's history: [batch, cells]."""
-        groups = {f"{domain}_ids": (self.per_domain, domain) for domain in DOMAINS}
+        groups = {f"{domain}_ids": (self.per_domain, domain) for domain in DOMAINS if self.architecture.distinct_ids}
         columns = self.manifest.columns[TARGET]
         if HISTORY in self.architecture.slots and columns.get(SOURCE_HISTORY):
             groups["target_history"] = [columns[HISTORY]], COMMON

@@ -1,6 +1,5 @@
 """The one model: tables, and a backbone and a head for each label."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import tensorflow as tf
 import tf_keras as keras
 
 from cctl_tf.dataset.records import Batch
-from cctl_tf.features import Feature, Slot
+from cctl_tf.features import Feature, Slot, effects
 from cctl_tf.layers.attention import HistoryAttention, masked_mean
 from cctl_tf.layers.backbones import BACKBONES
 from cctl_tf.layers.embeddings import Embedded, Embeddings
@@ -76,8 +75,7 @@ class Pooling(keras.layers.Layer):
 
 
 def _log_odds(rate: float | None) -> float:
-    rate = min(max(0.5 if rate is None else rate, 1e-6), 1 - 1e-6)
-    return math.log(rate / (1 - rate))
+    return 0.0 if rate is None else effects.log_odds(rate)
 
 
 class Ranker(keras.Model):
@@ -114,7 +112,7 @@ class Ranker(keras.Model):
             offset, side = _log_odds(layout.manifest.splits[TARGET].rates[label]), None
             if source:
                 extra = [TOKENS.index(token) for part in layout.extra.tokens(self._size) for token in part]
-                units = settings.transfer.san_units
+                units = settings.transfer.san_units if layout.architecture.aligns else 0
                 offsets = [_log_odds(one.rates[label]) - offset for one in layout.manifest.sources]
                 side = SourceSide(
                     offsets, linear, SemanticAlign(tokens, extra, units, layout.sources) if units else None

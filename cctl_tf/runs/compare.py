@@ -20,7 +20,8 @@ from cctl_tf.runs.folder import Run
 from cctl_tf.runs.held_out import HeldOut, Scored
 from cctl_tf.runs.train import check_settings, check_source, finish, take_data
 from cctl_tf.settings import Logs, Settings
-from cctl_tf.training.fit import Job, fit
+from cctl_tf.training.fit import fit
+from cctl_tf.training.job import Job
 from cctl_tf.training.strategies import Devices
 
 BASELINE = "target_only"

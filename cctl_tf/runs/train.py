@@ -19,9 +19,9 @@ from cctl_tf.runs.folder import CONTROL, MODEL, Run, models
 from cctl_tf.runs.held_out import HeldOut, Scored
 from cctl_tf.settings import Logs, Settings, bindings
 from cctl_tf.spec import TARGET
-from cctl_tf.training.fit import Job, fit
+from cctl_tf.training.fit import fit
+from cctl_tf.training.job import Earlier, Job
 from cctl_tf.training.strategies import Devices
-from cctl_tf.training.warm_start import Earlier
 from cctl_tf.transfer.base import METHODS
 
 
@@ -135,13 +135,18 @@ def _earlier(run: Run, name: str, refit: bool) -> Earlier:
 
 
 def _refit(run: Run, devices: Devices, show_progress: bool) -> None:
-    """One more epoch, over the held-out rows. Every model gets it, so that a warm start finds them all up to date."""
+    """Counts the held-out rows, and makes one epoch over them for the embeddings.
+
+    Dense weights stay, and so the calibration holds. Every model is refitted, for a warm start to go on from.
+    """
     devices.on_chief(lambda: prepare_refit(run.data(), run.path("refit-data"), run.settings().preparation))
     for name, settings in models(run.settings()).items():
         schedule = dataclasses.replace(settings.schedule, passes=1, evaluations=1)
         job = Job(
             run.data(refit=True),
-            dataclasses.replace(settings, schedule=schedule),
+            dataclasses.replace(
+                settings, schedule=schedule, optimizer=dataclasses.replace(settings.optimizer, dense_rate=0.0)
+            ),
             run.checkpoints(name, refit=True),
             run.path("tensorboard", f"{name}-refit"),
             _earlier(run, name, refit=False),

@@ -29,11 +29,11 @@ class Trained:
         stored, dense = checkpoints.best(ranker), ranker.named_dense()
         forward: Callable[[Batch], tf.Tensor] = ranker
         if source:
-            forward = weigher = Weigher(ranker)
+            forward = weigher = Weigher(ranker, checkpoints.distrusted())
             dense |= weigher.named_weights()
         stored.load(dense)
         stored.load_first_rows(ranker.named_tables())
-        checkpoints.statistics(ranker).load_first_rows(ranker.encodings.named_weights())
+        checkpoints.statistics(self.layout).load_first_rows(ranker.encodings.named_weights())
         self.variables = dense | ranker.named_tables() | ranker.encodings.named_weights()
         widths = data.manifest.columns[domain].widths
         signature = {

@@ -14,6 +14,7 @@ import tqdm
 
 from cctl_tf.errors import Preempted, UserError
 from cctl_tf.evaluation import metrics
+from cctl_tf.features import effects
 from cctl_tf.training.checkpoints import Checkpoints, Progress
 from cctl_tf.training.controller import Action
 from cctl_tf.training.plan import Plan
@@ -25,7 +26,7 @@ _REFERENCE_ROWS = 256
 
 @dataclasses.dataclass
 class Evaluate:
-    """Measures the served tower on validation rows, and notes a new best. In a refit the latest is the best."""
+    """Measures the served tower on validation rows, and notes a new best log loss. In a refit it is the latest."""
 
     trainer: Trainer
     plan: Plan
@@ -41,12 +42,12 @@ class Evaluate:
             raise UserError(
                 "the scores stopped being finite; the last good checkpoint is kept. Lower the learning rates"
             )
-        auc = float(
-            self.trainer.agree([metrics.auc(metrics.Outcomes.of(self.trainer.steering), logits[:, 0]) or 0.5])[0]
-        )
+        rows = metrics.Outcomes.of(self.trainer.steering)
+        loss = np.average(effects.centred_losses(rows.label, rows.weight, logits[:, 0]), weights=rows.weight)
+        auc, loss = self.trainer.agree([metrics.auc(rows, logits[:, 0]) or 0.5, loss]).tolist()
         progress.stale += 1
-        if auc > progress.best_auc or self.trainer.refit_share is not None:
-            progress.best_auc, progress.best_round, progress.stale = auc, progress.round, 0
+        if progress.best_loss is None or loss < progress.best_loss or self.trainer.refit_share is not None:
+            progress.best_auc, progress.best_loss, progress.best_round, progress.stale = auc, loss, progress.round, 0
             progress.best_epochs = self.plan.epoch(max(progress.round - 1, 0))
             progress.reference_logits = logits[:_REFERENCE_ROWS, 0].tolist()
         return auc

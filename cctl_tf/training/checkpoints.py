@@ -21,10 +21,13 @@ from cctl_tf.models.layout import Layout
 from cctl_tf.models.ranker import Ranker
 from cctl_tf.models.storage import Stored
 from cctl_tf.settings import Settings
+from cctl_tf.transfer.credit import Reference
+from cctl_tf.transfer.segments import Segment
 
 FORMAT: Final = 2
 _ARCHITECTURE = "architecture.json"
 _STATISTICS = "statistics"
+_SCREENING = "screening.json"
 _ENCODED = "encoded"
 _RENAMED_SINCE_1 = {"witness": "reference_logits", "best_passes": "best_epochs", "baseline": "memory"}
 
@@ -49,6 +52,7 @@ class Progress:
     best_round: int = 0
     best_epochs: int = 1
     best_auc: float = -1.0
+    best_loss: float | None = None
     stale: int = 0
     reference_logits: list[float] = dataclasses.field(default_factory=list)
     memory: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -102,12 +106,29 @@ class Checkpoints:
     def best(self, ranker: Ranker) -> Stored:
         return self.round(self.finished().best_round, ranker)
 
-    def statistics(self, ranker: Ranker) -> Stored:
-        return Stored(self._path(_STATISTICS), format_1.weight_names(ranker))
+    def statistics(self, layout: EncodingLayout) -> Stored:
+        """The table of target encodings, the pairs of each cross, and the sums that a warm start goes on from."""
+        return Stored(self._path(_STATISTICS), format_1.statistic_names(layout))
 
-    def save_start(self, architecture: Architecture, statistics: Mapping[str, np.ndarray]) -> None:
+    def distrusted(self) -> list[Segment]:
+        stored = files.read_json(self._path(_SCREENING))["segments"] if self.has_architecture else []
+        return [Segment(**segment) for segment in stored]
+
+    def reference(self) -> Reference:
+        names, stored = files.read_json(self._path(_SCREENING))["reference"], Stored(self._path(_STATISTICS), {})
+        return Reference({name: stored.array(f"reference/{place}") for place, name in enumerate(names)})
+
+    def save_start(
+        self,
+        architecture: Architecture,
+        statistics: Mapping[str, np.ndarray],
+        distrusted: list[Segment],
+        reference: Reference,
+    ) -> None:
         """What training does not change, once, before the first checkpoint."""
-        storage.write(self._path(_STATISTICS), statistics)
+        effects = {f"reference/{place}": effect for place, effect in enumerate(reference.effects.values())}
+        storage.write(self._path(_STATISTICS), {**statistics, **effects})
+        files.write_json(self._path(_SCREENING), {"segments": distrusted, "reference": list(reference.effects)})
         files.write_json(self._path(_ARCHITECTURE), architecture)
 
     def save(self, variables: Mapping[str, Any], progress: Progress) -> None:

@@ -10,9 +10,28 @@ from cctl_tf.dataset import streaming
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.records import Batch, Records
 from cctl_tf.io import examples
+from cctl_tf.models.architecture import Architecture
 from cctl_tf.models.encodings import EncodingLayout
 from cctl_tf.spec import SOURCE, TARGET
 from cctl_tf.training.plan import Plan
+
+_ENOUGH_SOURCE_ROWS = 250_000
+
+
+def trained_shards(data: Prepared, plan: Plan, architecture: Architecture) -> dict[str, list[int]]:
+    """The rows in each of the record files that training reads.
+
+    Target encodings count every row. Where no id needs its own rows to learn from, an even sample trains the rest.
+    """
+    steps = plan.rounds * plan.steps
+    needed = {TARGET: steps * plan.target_batch, SOURCE: steps * plan.source_batch}
+    if not architecture.learns_ids:
+        needed[SOURCE] = min(needed[SOURCE], max(_ENOUGH_SOURCE_ROWS, needed[TARGET]))
+    shards = {domain: data.manifest.splits[domain].shards for domain in needed}
+    return {
+        d: shards[d][: int(np.searchsorted(np.cumsum(shards[d]), rows)) + 1] if rows else []
+        for d, rows in needed.items()
+    }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,17 +40,19 @@ class TrainingRows:
 
     Attributes:
         encoded_prefix: That of the files with the encodings.
+        shards: From `trained_shards`.
     """
 
     data: Prepared
     layout: EncodingLayout
     encoded_prefix: str
+    shards: dict[str, list[int]]
 
     def records(self, domain: str) -> Records:
-        plain, labels = self.data.records(domain), self.layout.layout.labels
-        if not self.layout.inputs:
+        plain = dataclasses.replace(self.data.records(domain), shards=self.shards[domain])
+        if not self.layout.width:
             return plain
-        widths = dict(plain.widths) | {"encodings": labels * len(self.layout.inputs), "offset": labels}
+        widths = dict(plain.widths) | {"encodings": self.layout.width, "offset": self.layout.layout.labels}
         return dataclasses.replace(plain, widths=widths, added=f"{self.encoded_prefix}-{domain}")
 
     def rounds(self, domain: str, steps: int, batch: int, seed: int, rounds: range) -> Iterator[Batch]:

@@ -128,11 +128,13 @@ class Priors(NamedTuple):
 
 
 def table_priors(layout: Layout, settings: Optimizer) -> Priors:
-    scales = np.array(
-        [1.0, *(1 if table.part == COMMON else settings.domain_prior for table in layout.tables)], np.float32
-    )
+    scales = [[1.0, 1.0]]
+    for table in layout.tables:
+        own = layout.architecture.priors.get(table.vocabulary, [1.0, 1.0])
+        scales.append(own if table.part == COMMON else [scale * settings.domain_prior for scale in own])
+    vectors, biases = np.array(scales, np.float32).T
     starts = np.array([0, *(rows.start for rows in layout.tables.values())], np.int32)
-    return Priors(starts, scales * settings.vector_prior, scales * settings.bias_prior)
+    return Priors(starts, vectors * settings.vector_prior, biases * settings.bias_prior)
 
 
 class RowAdagrad(keras.layers.Layer):

@@ -2,14 +2,26 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 from cctl_tf.settings import Settings
 from cctl_tf.transfer.base import method_class
 
-_MOST_SOURCE_PER_TARGET = 8
 _MOST_STEPS_PER_ROUND = 128
-_MOST_EPOCHS = 8
-_ROW_BUDGET = 8_000_000  # Target rows. Fewer epochs are made where more would go past this.
+_EPOCHS = 8
+_LEAST_STEPS = 200
+
+
+class _Limits(NamedTuple):
+    """The most that the defaults allow. Where ids are learnt, one whole epoch goes before `steps`."""
+
+    target_batch: int
+    source_ratio: int
+    steps: int
+
+
+_WITH_IDS = _Limits(target_batch=4096, source_ratio=8, steps=2000)
+_DENSE_ONLY = _Limits(target_batch=1024, source_ratio=3, steps=500)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,24 +47,32 @@ class Plan:
         return math.floor(since / self.rounds_per_epoch + 1e-9) + 1
 
 
-def make_plan(settings: Settings, target_rows: int, source_rows: int, replicas: int = 1) -> Plan:
-    """Both domains end an epoch together, unless the source is too many times larger for that to pay."""
-    schedule, multiple = settings.schedule, math.lcm(8, replicas)
+def make_plan(
+    settings: Settings, target_rows: int, source_rows: int, replicas: int = 1, learns_ids: bool = True
+) -> Plan:
+    """Both domains end an epoch together, unless the source is too many times larger for that to pay.
+
+    Args:
+        learns_ids: Whether many ids have embeddings, which need their own rows. Dense weights alone need few steps.
+    """
+    schedule, multiple, limits = settings.schedule, math.lcm(8, replicas), _WITH_IDS if learns_ids else _DENSE_ONLY
 
     def shared_out(rows: float, given: int) -> int:
         return math.ceil(given / replicas) * replicas or math.ceil(rows / multiple) * multiple
 
-    target = shared_out(min(2 ** round(math.log2(2 * math.sqrt(target_rows))), 4096), schedule.target_batch)
-    ratio = min(max(source_rows / target_rows, 1e-9), _MOST_SOURCE_PER_TARGET)
-    source = shared_out(target * ratio, schedule.source_batch)
+    target = min(2 ** round(math.log2(2 * math.sqrt(target_rows))), limits.target_batch)
+    target = shared_out(target, schedule.target_batch)
+    source = shared_out(target * min(max(source_rows / target_rows, 1e-9), limits.source_ratio), schedule.source_batch)
     steps_per_epoch = math.ceil(target_rows / target)
+    epochs: float = schedule.passes
     steps_per_evaluation = math.ceil(steps_per_epoch / schedule.evaluations)
-    steps = schedule.sync_every or math.ceil(
-        steps_per_evaluation / math.ceil(steps_per_evaluation / _MOST_STEPS_PER_ROUND)
-    )
-    per_evaluation = max(round(steps_per_evaluation / steps), 1)
-    per_epoch = steps_per_epoch / steps
-    epochs = schedule.passes or min(max(_ROW_BUDGET // target_rows, 1), _MOST_EPOCHS)
+    if not epochs:
+        usual = min(max(_EPOCHS * steps_per_epoch, _LEAST_STEPS), limits.steps)
+        epochs = max(usual / steps_per_epoch, 1 if learns_ids else 0)
+        steps_per_evaluation = max(min(steps_per_evaluation, round(epochs * steps_per_epoch / 10)), usual // 20)
+    rounds_per_evaluation = math.ceil(steps_per_evaluation / _MOST_STEPS_PER_ROUND)
+    steps = schedule.sync_every or math.ceil(steps_per_evaluation / rounds_per_evaluation)
+    per_evaluation, per_epoch = max(round(steps_per_evaluation / steps), 1), steps_per_epoch / steps
     method = method_class(settings)
     source = source if method.reads_source and source_rows else 0
     pretraining = math.ceil(min(epochs, method.pretraining_epochs) * per_epoch) if source else 0

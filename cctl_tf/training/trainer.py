@@ -11,8 +11,8 @@ from cctl_tf.errors import UserError
 from cctl_tf.models.encodings import Encodings
 from cctl_tf.models.scoring import in_chunks
 from cctl_tf.models.storage import Stored
-from cctl_tf.settings import Settings
 from cctl_tf.training.inputs import TrainingRows
+from cctl_tf.training.job import Job
 from cctl_tf.training.learner import Learner
 from cctl_tf.training.optimizers import Adam
 from cctl_tf.training.step import make_steps
@@ -30,15 +30,13 @@ class Trainer:
         long: Whether the run is long enough to repay tracing the step once for each microbatch.
     """
 
-    def __init__(
-        self,
-        rows: TrainingRows,
-        settings: Settings,
-        devices: Devices,
-        refit_share: float | None = None,
-        long: bool = False,
-    ) -> None:
-        self.rows, self.settings, self.refit_share, self._devices = rows, settings, refit_share, devices
+    def __init__(self, job: Job, rows: TrainingRows, devices: Devices, long: bool = False) -> None:
+        self.rows, self.settings, self.refit_share, self._devices = rows, job.settings, job.refit_share, devices
+        settings, self.distrusted, self.reference = (
+            job.settings,
+            job.checkpoints.distrusted(),
+            job.checkpoints.reference(),
+        )
         self.everywhere, self.agree = devices.everywhere, devices.agree
         xla = settings.schedule.xla and not devices.asynchronous
         self._static = xla or devices.name == "tpu"
@@ -47,6 +45,7 @@ class Trainer:
         with devices.strategy.scope():
             self.encodings = Encodings(rows.layout)
             self.method: Method = METHODS.find(settings.transfer.rows or "")(self)
+        job.checkpoints.statistics(rows.layout).load_first_rows(self.encodings.named_weights())
         self.ranker = self.method.learners[0].ranker
         self._steps = make_steps(self.method, devices, xla, devices.microbatches if long and not xla else 1)
         self._logits = devices.everywhere(self.method.served.ranker)
@@ -56,10 +55,6 @@ class Trainer:
 
     def adam(self, weights: Mapping[str, Any], beta_1: float) -> Adam:
         return Adam(weights, beta_1)
-
-    def sample(self, domain: str, rows: int) -> Batch:
-        found = self.rows.data.sample(domain, rows)
-        return {name: found[name] for name in _STEERING_COLUMNS}
 
     def variables(self) -> dict[str, Any]:
         """What a checkpoint holds. It is written between rounds, when the first learner holds all of the others."""
@@ -88,4 +83,4 @@ class Trainer:
                 f"the loss stopped being finite in round {number + 1}; the last good checkpoint is kept. "
                 "Lower Optimizer.dense_rate or Optimizer.embedding_rate in a new run"
             )
-        return found | self.method.after_round(Round(number, epoch, batches, figures, touched, memory))
+        return found | self.method.after_round(Round(number, batches, figures, touched, memory))

@@ -2,25 +2,23 @@
 
 import dataclasses
 import functools
+import itertools
 
 import numpy as np
 import tensorflow as tf
 
+from cctl_tf.dataset.categories import count_categories
 from cctl_tf.dataset.prepared import Prepared
+from cctl_tf.features import Feature
+from cctl_tf.features.target_encoding import PAIR_BASE, pair_keys
 from cctl_tf.layers import tables
-from cctl_tf.models.encodings import EncodingLayout, side
-from cctl_tf.models.ranker import Ranker
-from cctl_tf.training.checkpoints import Checkpoints
+from cctl_tf.models.encodings import Block, side
+from cctl_tf.models.layout import Layout
+from cctl_tf.spec import SOURCE, TARGET
+from cctl_tf.training.job import Earlier
 from cctl_tf.training.trainer import Trainer
+from cctl_tf.transfer.segments import SOURCE_NUMBER, Segment
 from cctl_tf.transfer.weighing import selector_columns
-
-
-@dataclasses.dataclass(frozen=True)
-class Earlier:
-    """A finished model to go on from, with its layout."""
-
-    checkpoints: Checkpoints
-    layout: EncodingLayout
 
 
 def _new_rows(data: Prepared, blocks: list[tuple[str, range, range]], old_rows: int) -> np.ndarray:
@@ -68,12 +66,49 @@ def carry_weights(earlier: Earlier, data: Prepared, trainer: Trainer) -> None:
     stored.load(state)
 
 
-def carried_sums(earlier: Earlier, data: Prepared, ranker: Ranker) -> dict[str, np.ndarray]:
-    stored, layout, sums = earlier.checkpoints.statistics(ranker), ranker.encodings.layout, {}
-    for block, rows in layout.blocks.items():
-        old = stored.array(name := "sums/{}/{}/{}".format(*block))
-        vocabulary = data.manifest.columns[side(block.domain)][layout.encodings[block.encoding].columns[0]].vocabulary
-        new = _new_rows(data, [(vocabulary, range(len(old)), range(len(rows)))], len(old))
-        sums[name] = np.zeros((len(rows), old.shape[1]), np.float32)
-        sums[name][new[new >= 0]] = old[new >= 0]
-    return sums
+def _new_categories(earlier: Earlier, data: Prepared, feature: Feature) -> np.ndarray:
+    """For each of a column's earlier categories, today's, or −1 if it has been forgotten."""
+    old, new = (
+        range(count_categories(manifest, feature)) for manifest in (earlier.layout.layout.manifest, data.manifest)
+    )
+    return _new_rows(data, [(feature.vocabulary, old, new)], len(old)) if feature.vocabulary else np.array(old)
+
+
+def carried_statistics(earlier: Earlier, data: Prepared) -> dict[str, np.ndarray]:
+    """The earlier sums, [values, len(SUMS)], and the pairs that those of crosses are of, by today's indexes."""
+    layout, found = earlier.layout, dict[str, np.ndarray]()
+    stored, today = earlier.checkpoints.statistics(layout), Layout(data.manifest, layout.layout.architecture)
+    for number, encoding in enumerate(layout.encodings):
+        if encoding.is_cross:
+            parts = zip(encoding.columns, np.divmod(stored.array(f"pairs/{number}", tf.int64), PAIR_BASE), strict=True)
+            moved = (_new_categories(earlier, data, data.manifest.columns[TARGET][name])[old] for name, old in parts)
+            keys = pair_keys(*(np.maximum(side, 0) for side in moved)).numpy()
+            found[f"pairs/{number}"], pairs = np.unique(keys, return_inverse=True)
+        for label, domain in itertools.product(range(layout.layout.labels), range(1 + layout.layout.sources)):
+            if (name := f"sums/{Block(label, domain, number).name}") in stored:
+                old = stored.array(name)
+                if encoding.is_cross:
+                    new, size = pairs, len(found[f"pairs/{number}"])
+                else:
+                    feature = data.manifest.columns[side(domain)][encoding.columns[0]]
+                    new = _new_categories(earlier, data, feature)[: len(old)]
+                    size = feature.categories(today.indexes(feature.vocabulary))
+                # Rows of forgotten values join those of missing ones, so that the totals stay whole.
+                kept = (new > 0) & (new < size)
+                found[name] = np.zeros((size, old.shape[1]), np.float32)
+                found[name][new[kept]], found[name][0, :2] = old[kept], old[~kept, :2].sum(axis=0)
+    return found
+
+
+def carried_segments(earlier: Earlier, data: Prepared) -> list[Segment]:
+    """The segments that the earlier run distrusted, by today's indexes."""
+    found = []
+    for segment in earlier.checkpoints.distrusted():
+        moved = [
+            old
+            if name == SOURCE_NUMBER
+            else int(_new_categories(earlier, data, data.manifest.columns[SOURCE][name])[old])
+            for name, old in zip(segment.columns, segment.categories, strict=True)
+        ]
+        found += [dataclasses.replace(segment, categories=moved)] if -1 not in moved else []
+    return found

@@ -1,7 +1,6 @@
 """What a transfer method must say: its losses, what it does after a round, and its state."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -16,6 +15,8 @@ from cctl_tf.models.ranker import Inputs, Ranker
 from cctl_tf.registry import Registry
 from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, TARGET
+from cctl_tf.transfer.credit import Reference
+from cctl_tf.transfer.segments import Segment
 
 METHODS = Registry("way to use source rows", "cctl_tf.transfer.methods")
 _RANKING = tfrs.tasks.Ranking(keras.losses.BinaryCrossentropy(from_logits=True, reduction="none"))
@@ -54,11 +55,14 @@ class Context(Protocol):
 
     Attributes:
         valid: The validation rows that may steer training.
+        distrusted, reference: What screening the source found, and the model of the target that it went by.
         refit_share: In a refit, where no row is held out, the share of the mixed tower that syncs took before.
     """
 
     settings: Settings
     valid: Batch
+    distrusted: list[Segment]
+    reference: Reference
     refit_share: float | None
 
     def learner(self, source: bool) -> Any:
@@ -71,8 +75,6 @@ class Context(Protocol):
 
     def agree(self, values: Sequence[float]) -> np.ndarray:
         """The mean over all workers."""
-
-    def sample(self, domain: str, rows: int) -> Batch: ...
 
 
 class Loss(NamedTuple):
@@ -111,7 +113,6 @@ class Round:
     """
 
     number: int
-    epoch: int
     batches: Mapping[str, Batch]
     figures: Figures
     touched: np.ndarray
@@ -183,9 +184,6 @@ class Method:
         losses = [Loss(loss, found.lookups, found.embedded, dict.fromkeys(found.lookups, weights))]
         return losses, Figures(loss_tgt, loss_tgt, tf.constant(0.0), mean_weight)
 
-    def start(self) -> None:
-        """Runs once, before the first round."""
-
     def after_round(self, done: Round) -> dict[str, float]:
         """Returns figures to log."""
         return {}
@@ -198,4 +196,4 @@ class Method:
 def method_class(settings: Settings) -> type[Method]:
     """The class that `Transfer.rows` names, less any arguments that are bound to it."""
     found = METHODS.find(settings.transfer.rows or "")
-    return found.func if isinstance(found, functools.partial) else found
+    return getattr(found, "func", found)

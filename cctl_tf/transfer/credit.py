@@ -1,70 +1,98 @@
-"""Per-row credit: how far a source row agrees with what the target's rows ask of the embeddings."""
+"""Per-row credit: how far a source row's label agrees with what the target's rows say about its shared columns."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Mapping
 
-import tensorflow as tf
+import numpy as np
 
-from cctl_tf.dataset.records import Batch
-from cctl_tf.layers.embeddings import Embedded
-from cctl_tf.layers.tables import read_rows
+from cctl_tf.dataset import categories
+from cctl_tf.dataset.categories import Rows
+from cctl_tf.dataset.manifest import Manifest
+from cctl_tf.features import effects
+from cctl_tf.features.effects import Observations
 from cctl_tf.spec import SOURCE, TARGET
-from cctl_tf.training.optimizers import RowGradients, distinct, sum_by
-from cctl_tf.transfer.base import cross_entropy, weighted_mean
 
-_STEP = 0.1
-# A column of few values shows gaps between the domains that are chance, and each would sway a great many rows.
-_FEW_VALUES_SHARE = 0.1
+_SAMPLE_ROWS = 500_000
+_SHARPENED_COLUMNS = 4
 
 
-def descent(learner: Any, probe: Batch, rows: dict[str, tf.Tensor], passes: tf.Tensor) -> dict[str, Embedded]:
-    """`Δ = −0.1 · g / (curvature + L2)` at some table rows, for the gradient `g` of the probe's loss.
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """An additive model of the target alone.
 
-    Residuals are centred, so that base rates do not count. The curvature is Σ g² in a pass and in the probe.
+    Attributes:
+        effects: For each column that the source shares, the effect of each category.
+        residuals: For those columns, each category's `standardised` residuals. They are not stored.
     """
-    ranker, size = learner.ranker, learner.ranker.embeddings.size
-    inputs, weight = ranker.prepare(probe, TARGET), probe["weight"]
-    with tf.GradientTape() as tape:
-        tape.watch(embedded := learner.ranker.embeddings(inputs.lookups))
-        logits = ranker.rank(embedded, inputs).logits[:, 0]
-    residual = tf.sigmoid(logits) - probe["label"][:, 0]
-    residual = weight * (residual - weighted_mean(residual, weight))
-    gradients = tape.gradient(logits, embedded, output_gradients=residual)
-    found = RowGradients.of(inputs.lookups, gradients, dict.fromkeys(inputs.lookups, weight), size)
 
-    wanted = [tf.reshape(at, [-1]) for at in rows.values()]
-    table_rows, places = distinct(tf.concat([found.rows, *wanted], axis=0), learner.sparse.static)
-    probed, *places = tf.split(places, [tf.size(at) for at in (found.rows, *wanted)])
+    effects: dict[str, np.ndarray]
+    residuals: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
-    def total(values: tf.Tensor) -> tf.Tensor:
-        return sum_by(values, probed, tf.size(table_rows), learner.sparse.static)
+    @classmethod
+    def fit(cls, manifest: Manifest, target: Rows) -> "Reference":
+        sizes, sample = categories.sizes(manifest, TARGET), target.take(slice(_SAMPLE_ROWS))
+        columns, found = sample.compact(sizes), {}
+        for name, effect in effects.fit(columns, sample.observations())[0].items():
+            feature = manifest.columns[TARGET][name]
+            if manifest.columns[SOURCE].get(name) and (feature.shared or feature.is_dense):
+                found[name] = np.zeros(sizes[name], np.float32)
+                found[name][columns[name].values] = effect
+        slope, curvature = effects.residuals(rows := sample.observations(), rows.offset)
+        return cls(found, {name: standardised(sample.columns[name], sizes[name], slope, curvature) for name in found})
 
-    length = _STEP * tf.cast(table_rows > 0, tf.float32)
-    for (_, vocabulary), block in ranker.layout.tables.items():
-        if ranker.layout.manifest.vocabularies[vocabulary].low_cardinality:
-            length *= tf.where((table_rows >= block.start) & (table_rows < block.stop), _FEW_VALUES_SHARE, 1.0)
-    past = tf.unstack(read_rows(learner.sparse.slots, table_rows) / passes, axis=1)
-    squares = tf.reduce_mean(tf.square(found.vectors), axis=1), tf.square(found.biases)
-    vector_rate, bias_rate = (
-        -length / (before + total(tf.math.divide_no_nan(now, found.occurrences)) + prior)
-        for before, now, prior in zip(past, squares, learner.sparse.priors(table_rows), strict=False)
+    def logits(self, columns: Mapping[str, np.ndarray], rows: int) -> np.ndarray:
+        """Of source rows, given by their categories: [rows], up to a constant."""
+        return sum((effect[columns[name]] for name, effect in self.effects.items()), np.zeros(rows, np.float32))
+
+
+def sharpened(
+    reference: Reference, target: Rows, columns: Mapping[str, np.ndarray], source: Observations, second: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The reference logits of source rows, [rows], plus the source's own effects: a small target knows little of ids.
+
+    Each half of the source's rows reads the effects of the other half. The first result takes them as far as they
+    hold in the target. The second takes them in full, the way up that the target says, and so also shows which
+    parts of a source disagree with the rest.
+
+    Args:
+        columns, source: The source rows' categories, and their labels and weights.
+        second: Which rows are in the second half.
+    """
+    logits, names = (
+        reference.logits(columns, len(second)),
+        sorted(reference.effects, key=lambda n: -len(reference.effects[n])),
     )
-    step = Embedded(vector_rate[:, None] * total(found.vectors), bias_rate * total(found.biases))
-    return {
-        group: Embedded(*(tf.gather(part, tf.reshape(place, tf.shape(at))) for part in step))
-        for (group, at), place in zip(rows.items(), places, strict=True)
-    }
+    sizes, target = (
+        {name: len(reference.effects[name]) for name in names[:_SHARPENED_COLUMNS]},
+        target.take(slice(_SAMPLE_ROWS)),
+    )
+    theirs = np.zeros((len(second), len(sizes)), np.float32)
+    ours = np.zeros((len(target), len(sizes)), np.float32)
+    for half in (second, ~second):
+        compact = {name: effects.compact(columns[name][half], size) for name, size in sizes.items()}
+        for place, (name, found) in enumerate(effects.fit(compact, source.take(half), sweeps=2)[0].items()):
+            effect = np.zeros(sizes[name], np.float32)
+            effect[compact[name].values] = found
+            theirs[~half, place] = effect[columns[name][~half]]
+            ours[:, place] += effect[target.columns[name]] / 2
+    each, together = (effects.multiples(one, target.observations(), 0, 2) for one in (ours, ours.sum(axis=1)[:, None]))
+    return logits + theirs @ each.astype(np.float32), logits + theirs.sum(axis=1) * np.float32(np.sign(together[0]))
 
 
-def credit(learner: Any, probe: Batch, source: Batch, passes: tf.Tensor) -> tf.Tensor:
-    """`CE(e) − CE(e + Δ)` for each source row, over its root mean square.
+def standardised(categories: np.ndarray, size: int, slope: np.ndarray, curvature: np.ndarray) -> np.ndarray:
+    """From rows' residuals, [rows], to each category's sum in about standard errors, [size]."""
+    found = np.bincount(categories, slope, size) / np.sqrt(np.bincount(categories, curvature, size) + 5)
+    found[0] = 0
+    return found.astype(np.float32)
 
-    The shift that Δ gives all logits alike is taken out. Credits themselves are never centred, or a wholly bad
-    source could not be rejected.
+
+def credit(logits: np.ndarray, label: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """`(y − ȳ)(z − z̄)` for the reference logits z, over its root mean square. All are [rows].
+
+    That is the slope of the row's log likelihood towards the target's model. Credits themselves are never centred,
+    or a wholly bad source could not be rejected.
     """
-    inputs, weight = learner.ranker.prepare(source, SOURCE, training=True), source["weight"]
-    embedded = learner.ranker.embeddings(inputs.lookups)
-    moved = tf.nest.map_structure(tf.add, embedded, descent(learner, probe, inputs.lookups, passes))
-    before, after = (learner.ranker.rank(at, inputs, mixed=True).logits for at in (embedded, moved))
-    after -= weighted_mean((after - before)[:, 0], weight)
-    gain = cross_entropy(source["label"], before) - cross_entropy(source["label"], after)
-    return gain / (tf.sqrt(weighted_mean(tf.square(gain), weight)) + 1e-6)
+    if not weight.any():
+        return np.zeros_like(logits)
+    found = (label - np.average(label, weights=weight)) * (logits - np.average(logits, weights=weight))
+    return (found / (np.sqrt(np.average(found**2, weights=weight)) + 1e-9)).astype(np.float32)

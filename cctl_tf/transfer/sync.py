@@ -8,13 +8,14 @@ import tensorflow as tf
 
 from cctl_tf.dataset import records
 from cctl_tf.dataset.records import Batch
+from cctl_tf.features import effects
 from cctl_tf.layers.tables import assign, read_rows, write_rows
-from cctl_tf.models.ranker import Ranker
 from cctl_tf.spec import TARGET
-from cctl_tf.transfer.base import Context, Learner, cross_entropy
+from cctl_tf.transfer.base import Context, Learner
 from cctl_tf.transfer.reinforce import sample_by_class
 
-SHARES = (1.0, 0.5, 0.0)
+# The share of the mixed tower to take, by how many standard errors its loss is above the pure tower's.
+_SHARES = ((3.0, 0.0), (2.0, 0.5))
 _CHUNK_ROWS = 2**16
 
 
@@ -26,34 +27,28 @@ def _blend(both: Iterable[Any], share: tf.Tensor | float) -> tf.Tensor:
 class Sync:
     """Restarts both towers, with their optimisers, from `(1 − share) · pure + share · mixed`.
 
-    The published sync takes a share of 1. The guard chooses among SHARES on validation rows. What only source rows
-    use is left as it is, since it cannot change the target's scores.
+    The published sync takes a share of 1. The guard takes less where validation rows show the mixed tower to be
+    clearly worse. What only source rows use is left as it is, since it cannot change the target's scores.
     """
 
     def __init__(self, context: Context, pure: Learner, mixed: Learner) -> None:
         self._context, self._pure, self._mixed = context, pure, mixed
-        self._trial = Ranker(pure.ranker.encodings, context.settings, trains=False)
-        half = records.take(context.valid, slice(1, None, 2))
-        self.guard = sample_by_class(
-            half, context.settings.transfer.probe_rows, np.random.default_rng(context.settings.seed)
-        )
-        self._loss = context.everywhere(self.loss)
+        random = np.random.default_rng(context.settings.seed)
+        self.guard = sample_by_class(context.valid, context.settings.transfer.probe_rows, random)
+        self._logits = context.everywhere(self.logits)
         self._dense, self._rows = context.everywhere(self.blend_dense), context.everywhere(self.blend_rows)
 
-    def choose(self) -> float:
-        losses = self._context.agree([float(self._loss(self.guard, share)) for share in SHARES])
-        return SHARES[int(np.argmin(losses))]
+    def logits(self, guard: Batch) -> list[tf.Tensor]:
+        """The first label's, of the pure and of the mixed tower, each [rows]."""
+        inputs, rankers = self._pure.ranker.prepare(guard, TARGET), (self._pure.ranker, self._mixed.ranker)
+        return [ranker.rank(ranker.embeddings(inputs.lookups), inputs).logits[:, 0] for ranker in rankers]
 
-    def loss(self, guard: Batch, share: tf.Tensor) -> tf.Tensor:
-        pure, mixed = self._pure.ranker, self._mixed.ranker
-        for name, trial in self._trial.named_dense().items():
-            assign(trial, _blend([pure.named_dense()[name], mixed.named_dense()[name]], share))
-        inputs, weight = pure.prepare(guard, TARGET), guard["weight"]
-        embedded = pure.embeddings(inputs.lookups), mixed.embeddings(inputs.lookups)
-        logits = self._trial.rank(tf.nest.map_structure(lambda *rows: _blend(rows, share), *embedded), inputs).logits
-        score, label = tf.sigmoid(logits[:, 0]), guard["label"][:, 0]
-        slope, curvature = tf.reduce_sum(weight * (label - score)), tf.reduce_sum(weight * score * (1 - score))
-        return tf.reduce_sum(weight * cross_entropy(guard["label"], logits + slope / (curvature + 1e-6)))
+    def choose(self) -> float:
+        label, weight = records.observed(self.guard)
+        pure, mixed = (effects.centred_losses(label, weight, logits.numpy()) for logits in self._logits(self.guard))
+        excess = weight * (mixed - pure)
+        errors = self._context.agree([excess.sum() / (np.linalg.norm(excess) + 1e-12)])[0]
+        return next((share for least, share in _SHARES if errors > least), 1.0)
 
     def __call__(self, touched: np.ndarray, share: float) -> None:
         """Of the tables, only the `touched` rows can differ."""

@@ -25,8 +25,8 @@ class Cctl(Method):
         super().__init__(context)
         self.mixed, self.pure = self.learners[0], context.learner(source=False)
         self.learners, self.served = [self.mixed, self.pure], self.pure
-        self.weigher, self._ren = Weigher(self.mixed.ranker), RepresentationEnhancement()
-        self.reinforce, self.sync = Reinforce(context, self.weigher, self.mixed), Sync(context, self.pure, self.mixed)
+        self.weigher, self._ren = Weigher(self.mixed.ranker, context.distrusted), RepresentationEnhancement()
+        self.reinforce, self.sync = Reinforce(context, self.weigher), Sync(context, self.pure, self.mixed)
 
     def losses(self, tape: tf.GradientTape, batches: Mapping[str, Batch]) -> tuple[list[Loss], Figures]:
         target, beta = batches[TARGET], self.context.settings.transfer.beta
@@ -36,7 +36,7 @@ class Cctl(Method):
         mixed = forward(tape, self.mixed.ranker, batches, paired)
         if SOURCE in batches:
             with tape.stop_recording():  # No gradient of a tower's loss reaches the selector.
-                p = tf.sigmoid(self.weigher.logits(mixed.aligned[count:], batches[SOURCE]))
+                p = self.weigher.weights(mixed.aligned[count:], batches[SOURCE])
                 weights = tf.concat([weights, p * batches[SOURCE]["weight"]], axis=0)
 
         loss_pure = tf.reduce_sum(target["weight"] * pure.losses)
@@ -65,14 +65,11 @@ class Cctl(Method):
             vectors[group] = masked_mean(vectors[group], tf.cast(paired[group] > 0, tf.float32))
         return self._ren(vectors)
 
-    def start(self) -> None:
-        self.reinforce.rehearse()
-
     def after_round(self, done: Round) -> dict[str, float]:
         share = self.context.refit_share
         if share is None:
             if SOURCE in done.batches:
-                self.reinforce.learn(done)
+                self.reinforce(done)
             share = self.sync.choose() if self.context.settings.transfer.guard else 1.0
         self.sync(done.touched, share)
         return {"sync": share}

@@ -1,0 +1,146 @@
+"""Choosing an architecture from the training rows: what is encoded, what is crossed, and what is embedded."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from cctl_tf.dataset import categories
+from cctl_tf.dataset.categories import Rows
+from cctl_tf.dataset.manifest import Manifest
+from cctl_tf.features import Feature, Slot, effects, interactions
+from cctl_tf.features.interactions import Cross
+from cctl_tf.features.target_encoding import FEATURES, TargetEncoding
+from cctl_tf.features.vocabulary import LOW_CARDINALITY
+from cctl_tf.models.architecture import Architecture
+from cctl_tf.settings import Settings
+from cctl_tf.spec import SOURCE, TARGET
+
+_SAMPLE_ROWS = 150_000
+_LATENT_ROWS = 1_000_000
+_MOST_CROSSED_COLUMNS = 16
+_MOST_PAIRS = 4_000_000
+_MANY_VALUES = 60  # With fewer, a column's effect says it all, and its lift and count are left out.
+
+
+def design(manifest: Manifest, settings: Settings, rows: Sequence[Rows]) -> Architecture:
+    """Takes the target's rows, and those of each source if the model uses any."""
+    full = Architecture.full(manifest, settings)
+    if not settings.network.statistics or manifest.streamed:
+        return full
+    target, sizes = manifest.columns[TARGET], categories.sizes(manifest, TARGET)
+    source = manifest.columns[SOURCE]
+    shared = {
+        f.name for f in target if len(rows) > 1 and source.get(f.name) and (f.shared or f.is_dense)
+    } & sizes.keys()
+    served = [name for name in sizes if target[name].served]
+    crosses, interacting = _interactions(manifest, settings, rows, served, shared)
+
+    def features(names: Sequence[str], is_shared: bool, pairs: int = 0) -> list[str]:
+        if len(names) == 1 and names[0] in target.id_names.values() and len(target.id_names) == 2:
+            return list(FEATURES)
+        values = pairs or max(_count_values(own, names[0]) for own in (rows if is_shared else rows[:1]))
+        return ["lift", "count", "effect"] if values >= _MANY_VALUES else ["effect"]
+
+    encodings = [TargetEncoding([name], features([name], name in shared), name in shared) for name in served]
+    for cross in crosses:
+        is_shared = shared.issuperset(cross.columns)
+        encodings.append(
+            TargetEncoding(list(cross.columns), features(cross.columns, is_shared, cross.pairs), is_shared)
+        )
+    others = dict.fromkeys(name for own in rows for name in own.columns if name not in served)
+    encodings += [TargetEncoding([name], []) for name in others]
+    chosen = dataclasses.replace(full, encodings=encodings, source_encodings=settings.source_statistics)
+    return _keep_what_pays(chosen, manifest, settings, interacting) if settings.transfer.adaptive else chosen
+
+
+def _count_values(rows: Rows, name: str) -> int:
+    return len(np.unique(rows.columns[name][:_SAMPLE_ROWS]))
+
+
+def _interactions(
+    manifest: Manifest, settings: Settings, rows: Sequence[Rows], served: list[str], shared: set[str]
+) -> tuple[list[Cross], set[str]]:
+    """The crosses that any domain's rows call for, and the columns that interact in any way."""
+    target, found, interacting = manifest.columns[TARGET], dict[tuple[str, str], Cross](), set[str]()
+    user, ids = target.id_names.get("user"), list(target.id_names.values())
+    for domain, own in enumerate(rows):
+        sizes = categories.sizes(manifest, SOURCE if domain else TARGET)
+        sample = own.take(own.sample_places(_SAMPLE_ROWS, user))
+        if not sample.observations().weight.any():
+            continue
+        columns = sample.compact(sizes)
+        _, variances, logits = effects.fit(columns, sample.observations(), sweeps=2)
+        usable = [name for name in served if name in sizes and len(np.unique(columns[name].places)) > 1]
+        usable.sort(key=lambda name: (name not in ids and target[name].token != "context", -variances[name]))
+        pairs = itertools.combinations(sorted(usable[:_MOST_CROSSED_COLUMNS], key=served.index), 2)
+        # A source's own items may interact with shared users, which makes no cross that the target could read.
+        candidates = [
+            pair
+            for pair in pairs
+            if _may_interact(target[pair[0]], target[pair[1]], ids) and (not domain or shared.intersection(pair))
+        ]
+        left, second = sample.observations()._replace(offset=logits), _second_half(sample, manifest)
+        for cross in interactions.find_crosses(columns, candidates, left, second, settings.network.crosses):
+            interacting.update(cross.columns)
+            in_all_rows = min(
+                cross.pairs * len(own) / len(sample), np.prod([sizes[name] for name in cross.columns], dtype=float)
+            )
+            if in_all_rows <= _MOST_PAIRS and (not domain or shared.issuperset(cross.columns)):
+                found[cross.columns] = max(cross, found.get(cross.columns, cross), key=lambda one: one.evidence)
+        if len(ids) == 2 and sizes.keys() >= set(ids) and (not domain or shared.intersection(ids)):
+            sample = own.take(own.sample_places(_LATENT_ROWS, user))
+            pair = sample.compact({name: sizes[name] for name in ids})
+            left = sample.observations()._replace(offset=effects.fit(pair, sample.observations())[2])
+            if (
+                interactions.latent_evidence(pair[ids[0]], pair[ids[1]], left, sample.position > 0.8)
+                > interactions.BEYOND_CHANCE
+            ):
+                interacting.update(ids)
+    return sorted(found.values(), key=lambda cross: -cross.evidence)[: settings.network.crosses], interacting
+
+
+def _may_interact(left: Feature, right: Feature, ids: list[str]) -> bool:
+    """An id settles the other columns of its token."""
+    return left.token != right.token or not {left.name, right.name} & set(ids)
+
+
+def _second_half(rows: Rows, manifest: Manifest) -> np.ndarray:
+    """The later rows, where there are times: a cross must hold into the future."""
+    order = rows.time if manifest.timed else rows.position
+    return order > np.median(order)
+
+
+def _keep_what_pays(full: Architecture, manifest: Manifest, settings: Settings, interacting: set[str]) -> Architecture:
+    """Target encodings carry each column's own effect, so embeddings are for columns that interact.
+
+    Lists stay embedded, and so does the item that attends over them, but under a stronger prior unless they interact.
+    """
+    target, source = manifest.columns[TARGET], manifest.columns[SOURCE]
+    attends = any(target[name].slot is Slot.ATTENTION for name in full.slots)
+    kept = interacting | ({target.id_names.get("item", "")} if attends else set())
+    slots = [name for name in full.slots if name in kept or not target[name].is_id]
+    extra = [
+        name
+        for name in full.extra
+        if not source[name].is_id or categories.count_categories(manifest, source[name]) <= LOW_CARDINALITY
+    ]
+    scale, priors = settings.optimizer.redundant_prior, {}
+    for feature in (*target, *source):
+        if feature.vocabulary and feature.slot is not Slot.ATTENTION:
+            priors[feature.vocabulary] = [
+                1.0 if feature.name in interacting else scale,
+                scale if feature.is_id else 1.0,
+            ]
+    return dataclasses.replace(
+        full,
+        slots=slots,
+        per_domain=[name for name in full.per_domain if name in slots],
+        extra=extra,
+        unserved=[],
+        priors=priors,
+        aligns=bool(extra) or len(manifest.sources) > 1,
+        distinct_ids=False,
+        learns_ids=any(categories.count_categories(manifest, target[name]) > LOW_CARDINALITY for name in interacting),
+    )

@@ -1,0 +1,40 @@
+"""One model to train."""
+
+import dataclasses
+
+from cctl_tf.dataset.prepared import Prepared
+from cctl_tf.models.architecture import Architecture
+from cctl_tf.models.encodings import EncodingLayout
+from cctl_tf.settings import Settings
+from cctl_tf.spec import SOURCE, TARGET
+from cctl_tf.training.checkpoints import Checkpoints
+from cctl_tf.training.plan import Plan, make_plan
+
+
+@dataclasses.dataclass(frozen=True)
+class Earlier:
+    """A finished model to go on from, with its layout."""
+
+    checkpoints: Checkpoints
+    layout: EncodingLayout
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """The data, the settings, and where the results go.
+
+    Attributes:
+        tensorboard: The folder for its scalars.
+        refit_share: For a refit, the share that each sync takes. Validation rows then steer nothing.
+    """
+
+    data: Prepared
+    settings: Settings
+    checkpoints: Checkpoints
+    tensorboard: str
+    earlier: Earlier | None = None
+    refit_share: float | None = None
+
+    def plan(self, architecture: Architecture, replicas: int = 1) -> Plan:
+        rows = self.data.training_rows(TARGET), self.data.training_rows(SOURCE)
+        return make_plan(self.settings, *rows, replicas, architecture.learns_ids)

@@ -1,0 +1,75 @@
+"""All that is settled from the training rows before the first step, and stored beside the checkpoints."""
+
+import numpy as np
+
+from cctl_tf import files
+from cctl_tf.dataset import categories
+from cctl_tf.dataset.categories import Rows
+from cctl_tf.features.folds import Folds
+from cctl_tf.models import design, fitting
+from cctl_tf.models.encodings import EncodingLayout
+from cctl_tf.models.layout import Layout
+from cctl_tf.training import memory, warm_start
+from cctl_tf.training.inputs import trained_shards
+from cctl_tf.training.job import Job
+from cctl_tf.transfer import screening, segments
+from cctl_tf.transfer.base import method_class
+from cctl_tf.transfer.credit import Reference
+from cctl_tf.transfer.segments import SOURCE_NUMBER, Segment
+
+_TIME_SAMPLE = 200_000
+
+
+def settle(job: Job, check_memory: bool) -> None:
+    """Screens the source, chooses the architecture, and counts the target encodings, unless that has been done."""
+    if job.checkpoints.has_architecture:
+        return
+    manifest, settings = job.data.manifest, job.settings
+    files.gfile.makedirs(job.checkpoints.folder)
+    rows = categories.load(job.data, with_sources=settings.uses_source)
+    distrusted, reference = _screen(job, rows)
+    # Statistics leave out a whole source's weight: the target can still read an inverted one upside down.
+    if parts := [segment for segment in distrusted if segment.columns]:
+        for number, own in enumerate(rows[1:]):
+            own.weight[:] *= np.asarray(segments.weights(parts, own.columns | {SOURCE_NUMBER: np.array([number])}))
+
+    if job.earlier:
+        architecture = job.earlier.layout.layout.architecture
+    elif job.checkpoints.progress():  # An unfinished model of format 1
+        architecture = job.checkpoints.layout(manifest, settings).layout.architecture
+    else:
+        architecture = design.design(manifest, settings, rows)
+    carried = warm_start.carried_statistics(job.earlier, job.data) if job.earlier else {}
+    architecture, pairs = fitting.with_pairs(Layout(manifest, architecture), rows, carried)
+    layout = EncodingLayout(Layout(manifest, architecture))
+    memory.check(layout, settings, check_memory)
+    shards = trained_shards(job.data, job.plan(architecture), architecture)
+    trained = {domain: sum(own) for domain, own in shards.items()}
+    fitter = fitting.Fitter(layout, rows, _folds(job, rows), pairs, carried, trained)
+    statistics = fitter.fit()
+    if layout.width:
+        fitter.write(job.checkpoints.encoded_prefix, shards)
+    job.checkpoints.save_start(architecture, statistics, distrusted, reference)
+
+
+def _screen(job: Job, rows: list[Rows]) -> tuple[list[Segment], Reference]:
+    settings, manifest = job.settings, job.data.manifest
+    if not (method_class(settings).has_selector and settings.transfer.credit):
+        return [], Reference({})
+    earlier = warm_start.carried_segments(job.earlier, job.data) if job.earlier else []
+    if job.refit_share is not None:
+        return earlier, Reference({})
+    reference = Reference.fit(manifest, rows[0])
+    return screening.screen(manifest, rows, reference, settings.transfer.significance, earlier), reference
+
+
+def _folds(job: Job, rows: list[Rows]) -> Folds:
+    """Served rows lag behind the statistics by up to the time between runs, or else by about the held-out span."""
+    count = job.settings.network.folds
+    if not job.data.manifest.timed:
+        return Folds(count)
+    times = [own.time[:_TIME_SAMPLE] for own in rows]
+    ours = times[0] if job.earlier else job.data.steering_rows()["time"]
+    span = float(np.ptp(np.quantile(ours, [0.01, 0.99])))
+    most = float(np.ptp(times[0])) / 4
+    return Folds.by_time(2 * count, times, horizon=span if job.earlier else min(2 * span, most))

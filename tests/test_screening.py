@@ -1,0 +1,89 @@
+"""Credit, the segments that it finds, and the selector's and the guard's use of it."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import coin_flips, quick, start_trainer, write_logs
+
+from cctl_tf import prepare
+from cctl_tf.dataset import categories
+from cctl_tf.dataset.simulator import Simulation
+from cctl_tf.transfer import screening, segments
+from cctl_tf.transfer.credit import Reference, credit
+from cctl_tf.transfer.segments import Segment
+
+
+def screen(data, earlier=()):
+    rows = categories.load(data, with_sources=True)
+    return screening.screen(data.manifest, rows, Reference.fit(data.manifest, rows[0]), 0.02, earlier)
+
+
+def test_credit_is_positive_where_a_row_agrees_with_the_target():
+    found = credit(np.float32([1, 1, -1, -1]), np.float32([1, 0, 1, 0]), np.ones(4))
+    assert found == pytest.approx([1, -1, -1, 1])
+
+
+def test_the_weights_of_a_rows_segments_multiply():
+    parts = [Segment(["a"], [1], 0.5, True), Segment(["a", "b"], [1, 2], 0.1, True), Segment([], [], 0.2, True)]
+    assert segments.weights(parts, {"a": [1, 1, 2], "b": [2, 3, 2]}).numpy() == pytest.approx([0.01, 0.1, 0.2])
+
+
+@pytest.mark.parametrize(
+    ("harm", "spoiled"), [("flip", {0, 1, 2, 3}), ("noise", {0, 1, 2, 3, 4, 5}), ("flip", set(range(8)))]
+)
+def test_spoiled_channels_are_found_and_stay_distrusted_until_they_are_cleared(harm, spoiled, tmp_path):
+    def data(name, rows, spoiled):
+        source = coin_flips(rows, 1, signal=0.8).assign(channel=np.arange(rows) % 8)
+        bad = source.channel.isin(spoiled)
+        source.loc[bad, "click"] = 1 - source.click[bad] if harm == "flip" else source.click[bad].to_numpy()[::-1]
+        logs = write_logs(
+            tmp_path / name,
+            {"source": source, "target": coin_flips(4000, 0, signal=0.8)},
+            context="channel",
+            time="time",
+        )
+        return prepare(logs, tmp_path / name / "data")
+
+    found = screen(first := data("a", 20_000, spoiled))
+    names = ["", *first.vocabulary("source-2")["id"].to_pylist()]
+    assert {int(names[n]) for one in found for n in one.categories or range(1, 9)} == spoiled
+    assert max(one.weight for one in found) < 0.15
+    assert screen(data("few", 40, spoiled), found) == found and not screen(data("mended", 20_000, set()), found)
+
+
+def test_on_clean_sources_at_most_one_run_in_ten_names_anything(tmp_path):
+    named = 0
+    for seed in range(10):
+        logs = Simulation(20_000, 5000, users=600, items=200, harm="none", seed=seed).write(
+            tmp_path / str(seed), "parquet"
+        )
+        named += bool(screen(prepare(dataclasses.replace(logs, time=""), tmp_path / str(seed) / "data")))
+    assert named <= 1
+
+
+@pytest.fixture(scope="module")
+def data(small_logs, tmp_path_factory):
+    return prepare(small_logs, tmp_path_factory.mktemp("data"))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_published_rule_ascends_log_p_times_the_reward(data, sign):
+    trainer = start_trainer(data, quick("paper"))
+    method, source = trainer.method, trainer.rows.records("source").sample(64)
+    method.reinforce.update(source | {"advantage": tf.fill([64], 2.0 * sign)}, 0.01)
+    # ∂ log p / ∂ offset = 1 − p = 0.5. Adam's first moment is half of the loss's gradient.
+    assert float(method.state()["selector_adam/selector/offset/mean"]) == pytest.approx(-0.5 * 0.5 * 2 * sign)
+    assert float(method.weigher.selector.offset) == pytest.approx(0.01 * sign, rel=1e-3)
+
+
+def test_the_guard_takes_the_mixed_tower_unless_it_is_clearly_worse(data):
+    method = start_trainer(data, quick()).method
+    linear = method.mixed.ranker.heads[0].linear
+    linear.assign(1.001 * linear)
+    assert method.sync.choose() == 1
+    linear.assign(-linear)
+    assert method.sync.choose() == 0
+    method.sync(np.zeros(0, np.int32), 0.5)
+    assert np.abs(method.pure.ranker.heads[0].linear).max() < 1e-3 and np.abs(linear).max() < 1e-3
