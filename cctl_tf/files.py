@@ -65,7 +65,7 @@ def replacing(path: str) -> Iterator[str]:
             remove(uploaded := os.path.join(folder, f".{name}{PARTIAL}"))
             if os.path.isdir(partial):
                 copy_folder(partial, uploaded)
-                _move_files(uploaded, path)
+                _move_files(partial, uploaded, path)
                 remove(uploaded)
             else:
                 gfile.copy(partial, uploaded)
@@ -90,12 +90,13 @@ def _remove_lock(lock: str) -> None:
         os.remove(lock)
 
 
-def _move_files(source: str, destination: str) -> None:
+def _move_files(original: str, source: str, destination: str) -> None:
+    """Moves the uploaded copy of a local folder."""
     gfile.makedirs(destination)
-    for name in sorted(entries(source), key=_MARKS_WHOLE.__contains__):
-        paths = os.path.join(source, name), os.path.join(destination, name)
-        if gfile.isdir(paths[0]):
-            _move_files(*paths)
+    for name in sorted(entries(original), key=_MARKS_WHOLE.__contains__):
+        own, *paths = (os.path.join(folder, name) for folder in (original, source, destination))
+        if os.path.isdir(own):
+            _move_files(own, *paths)
         else:
             gfile.rename(*paths, overwrite=True)
 

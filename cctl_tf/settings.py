@@ -123,7 +123,7 @@ class Logs(_Checked):
     label: str = _option("", "The column to predict, 0/1 or true/false; or several, of which the first steers.")
     label_threshold: float | None = _option(None, "Read the label as a rating: 1 from this value up.", least=-math.inf)
     user: str = _option("", "User columns, as name[:kind],... The first is the user id.")
-    item: str = _option("", "Item columns, likewise. Kinds: id, hashed, numeric, tags, sequence, vector.")
+    item: str = _option("", "Item columns, likewise. Kinds: id, hashed, numeric, tags, sequence, vector, text.")
     context: str = _option("", "Other columns, likewise.")
     shared: str = _option("", "Columns whose ids mean the same thing in both domains.")
     time: str = _option("", "The column of times. It orders the split and gives each user a history.")
@@ -193,7 +193,12 @@ class Preparation(_Checked):
     """From rows to records."""
 
     history_length: int = _option(10, "Clicks kept in a history derived from times. 0 derives none.", most=1000)
-    list_length: int = _option(32, "Parts kept of tags (the first) and of sequences (the last).", least=1, most=1000)
+    list_length: int = _option(
+        32,
+        "Parts kept of tags (the first) and of sequences (the last). Texts keep twice as many words.",
+        least=1,
+        most=1000,
+    )
     hash_buckets: int = _option(2**18, "Embedding rows of a hashed column.", least=2, most=2**30)
     expire_after: int = _option(0, "In warm starts, forget an id unseen in this many runs in a row. 0 never does.")
 
@@ -210,6 +215,9 @@ class Network(_Checked):
     statistics: bool = _option(True, "Whether the tower reads out-of-fold target encodings.")
     folds: int = _option(
         8, "The folds of those encodings. With times there are twice as many spans.", least=2, most=100
+    )
+    match_size: int = _option(
+        512, "The most numbers that a text or vector is reduced to for its match. 0 has no matches.", most=1024
     )
     crosses: int = _option(6, "The most pairs of columns that get target encodings of their own.", most=100)
     precision: str = _option(
@@ -249,6 +257,7 @@ class Transfer(_Checked):
     adaptive: bool | None = _option(
         None, "Keep embeddings, SAN and REN only in the forms that the training rows call for."
     )
+    without: str = _option("", "Sources to leave out, by name: a,b.")
     significance: float = _option(0.02, "The chance that screening distrusts part of a sound source.", most=1)
     san_units: int = _option(8, "Hidden units of each token's Semantic Align Network. 0 leaves it out.")
     alpha: float = _option(0.1, "α, the weight of the towers' reward in the selector's advantage.")

@@ -27,7 +27,7 @@ def observations(label, offset=0.0):
 
 def test_features_on_paper():
     counter = Counter({0: np.zeros((len(SUMS), 3), np.float32)}, {0: Estimates(variance=1, spread=0.5)}, 0.5, {})
-    counter.add({0: np.array([1, 1, 1, 1, 2, 0])}, observations([1, 1, 1, 0, 0, 1]))
+    counter.add({0: np.array([1, 1, 1, 1, 2, 0])}, observations([1, 1, 1, 0, 0, 1]), {})
     found = {name: counter.feature(0, name, slice(None)) for name in ("lift", "count", "effect")}
     assert found["lift"] == pytest.approx([0, np.arcsinh((3 - 2) / (1 + 2)), np.arcsinh(-0.5 / (0.25 + 2))])
     assert found["count"] == pytest.approx([0, np.log(5) / 4, np.log(2) / 4])

@@ -1,4 +1,4 @@
-"""Train on simulated logs in which one source channel is harmful."""
+"""Train on simulated logs of two sources, one of which is harmful."""
 
 import argparse
 import tempfile
@@ -22,6 +22,6 @@ def run(flags: argparse.Namespace) -> None:
     start_tensorflow()
     from cctl_tf.dataset.simulator import Simulation
 
-    say("Simulated logs of two surfaces. In the source, the channel `giveaway` is misleading.\n")
+    say("Simulated logs of a shop, whose items have titles, and of two sources. The source `giveaway` misleads.\n")
     with tempfile.TemporaryDirectory(prefix="cctl-tf-") as folder:
-        cctl_tf.train(Simulation().write(folder), flags.output_dir, settings, say=say)
+        cctl_tf.train(Simulation().write_two_sources(folder), flags.output_dir, settings, say=say)

@@ -58,7 +58,7 @@ def _prepare(
         continuing.check_same_task(staged, wanted, earlier.manifest)
         continuing.check_new_rows(db, staged, logs, earlier)
     split = splits.split(db, staged, logs, continuing.carried_rows(db, staged, logs, earlier) if earlier else None)
-    columns = earlier.manifest.columns if earlier else _fit(db, staged, split, logs, preparation, folder)
+    columns = earlier.manifest.columns if earlier else _fit(db, staged, split, logs, preparation)
     tidy = any(db.run(f"SELECT 1 FROM ({query}) WHERE untidy LIMIT 1") for query in staged.rows.values())
     manifest = Manifest(
         wanted,
@@ -76,7 +76,7 @@ def _prepare(
 
 
 def _fit(
-    db: sql.Database, staged: staging.Staged, split: splits.Splits, logs: Logs, preparation: Preparation, folder: str
+    db: sql.Database, staged: staging.Staged, split: splits.Splits, logs: Logs, preparation: Preparation
 ) -> dict[str, Columns]:
     """Fits each feature to the training rows, and derives the histories."""
     fitted = {}
@@ -84,9 +84,7 @@ def _fit(
         features = []
         for feature in columns:
             all_rows = {other: split.rows[other] for other in DOMAINS if staged.columns[other].get(feature.name)}
-            features.append(
-                feature.fit(Fitting(db, split.rows[domain], all_rows, logs.list_separator, preparation, folder))
-            )
+            features.append(feature.fit(Fitting(db, split.rows[domain], all_rows, logs.list_separator, preparation)))
         fitted[domain] = Columns(features, columns.id_names)
     if logs.time and preparation.history_length and not logs.stream:
         derived = history.derive({domain: fitted[domain].ids for domain in DOMAINS}, preparation.history_length)

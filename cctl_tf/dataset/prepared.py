@@ -17,9 +17,7 @@ from cctl_tf.features.encoder import Encoder
 from cctl_tf.features.kinds.history import History
 
 MANIFEST = "manifest.json"
-OWN_FILE = re.compile(
-    r"(ids|held-out)-.*\.parquet|history-.*\.npy|tables-.*|(source|target|valid|test)-\d{5}\.tfrecord"
-)
+OWN_FILE = re.compile(r"(ids|held-out)-.*\.parquet|history-.*\.npy|(source|target|valid|test)-\d{5}\.tfrecord")
 _STEERING_ROWS = 200_000
 
 
@@ -66,7 +64,7 @@ class Prepared:
         """An encoder with what `features` need, by default all. `with_source=False` leaves out the source's own ids."""
         manifest = self.manifest
         features = manifest.columns[domain].features if features is None else features
-        ids, stored, tables = {}, {}, {}
+        ids, stored = {}, {}
         for feature in features:
             vocabulary = manifest.vocabularies.get(feature.vocabulary)
             if vocabulary and not vocabulary.hashed and feature.vocabulary not in ids:
@@ -74,10 +72,8 @@ class Prepared:
                 ids[feature.vocabulary] = self.vocabulary(feature.vocabulary, ["id"])["id"][: size - 1]
             if isinstance(feature, History) and histories:
                 stored[feature.name] = self.history(feature.clicked_in(domain))
-            if (own := feature.load_tables(self.folder, with_source)) is not None:
-                tables[feature.name] = own
         columns, separator = manifest.columns[domain], manifest.list_separator
-        return Encoder(columns, manifest.vocabularies, separator, manifest.tidy_ids, ids, stored, tables)
+        return Encoder(columns, manifest.vocabularies, separator, manifest.tidy_ids, ids, stored)
 
     def records(self, split: str) -> Records:
         return Records(self.path(split), self.manifest.splits[split].shards, self.manifest.widths(split))

@@ -23,6 +23,24 @@ DEVICES = ("phone", "desktop", "tablet", "tv")
 _CATEGORIES, _SEGMENTS, _TOPICS, _RANK = 12, 8, 20, 3
 _START, _SPAN = 1_767_225_600, 60 * 86_400
 _CHUNK = 500_000
+_STYLES = ("classic", "light", "large", "handmade")
+_WARES = [
+    line.split()
+    for line in (
+        "kettle pan whisk ladle",
+        "tent stove lantern rucksack",
+        "guitar strings capo tuner",
+        "easel brush canvas palette",
+        "spade seeds hose trowel",
+        "helmet saddle pump pedal",
+        "novel atlas diary bookmark",
+        "lamp rug cushion vase",
+        "drill saw chisel clamp",
+        "scarf boots gloves coat",
+        "lens tripod flash filter",
+        "puzzle dice cards kite",
+    )
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +50,7 @@ class Simulation:
     Attributes:
         harm: "channel" spoils the channel `giveaway`. "pair" spoils half of the (channel, device) pairs, in such a
             way that neither column says much alone. "none" spoils nothing.
+        titles: Whether items have a title, whose words hint at their category.
     """
 
     source_rows: int = 60_000
@@ -42,6 +61,7 @@ class Simulation:
     target_rate: float = 0.15
     harm: str = "channel"
     seed: int = 0
+    titles: bool = False
 
     def rows(self, domain: str) -> Iterator[pa.Table]:
         """A domain's log in order of time, in chunks."""
@@ -56,6 +76,12 @@ class Simulation:
         appeal, category = random.normal(0, 0.5, self.items), random.integers(0, _CATEGORIES, self.items)
         price, topics = random.lognormal(3, 1, self.items).round(2), random.integers(0, _TOPICS, (2, self.items))
         total, rate = (self.target_rows, self.target_rate) if domain == TARGET else (self.source_rows, self.source_rate)
+
+        words = np.random.default_rng([self.seed, 2, side]).integers(0, 4, (3, self.items if self.titles else 0))
+        titles = pa.array(
+            f"{_STYLES[a]} {_WARES[kind][b]} and {_WARES[kind][c]}".capitalize()
+            for kind, a, b, c in zip(category, *words, strict=False)
+        )
 
         def skewed(count: int, rows: int) -> np.ndarray:
             return (count * random.random(rows) ** 2).astype(int)
@@ -75,6 +101,8 @@ class Simulation:
                 "item_id": named(domain[0], item),
                 "category": named("c", category[item]),
             }
+            if self.titles:
+                columns["title"] = titles.take(item)
             if domain == SOURCE:
                 channel, device = random.integers(0, len(CHANNELS), rows), random.integers(0, len(DEVICES), rows)
                 spoiled = {"channel": channel == 4, "pair": (channel + device) % 2 == 1, "none": False}[self.harm]
@@ -115,3 +143,16 @@ class Simulation:
             shared="user_id,segment,category",
             time="time",
         )
+
+    def write_two_sources(self, folder: str | os.PathLike[str]) -> Logs:
+        """With the channel `giveaway` as a source of its own, and with titles in place of categories."""
+        logs = dataclasses.replace(self, titles=True).write(folder)
+        rows, paths = (
+            pyarrow.csv.read_csv(logs.source),
+            [os.path.join(folder, f"{n}.csv") for n in ("feed", "giveaway")],
+        )
+        is_giveaway = pc.equal(rows["channel"], "giveaway")
+        for path, kept in zip(paths, (pc.invert(is_giveaway), is_giveaway), strict=True):
+            pyarrow.csv.write_csv(rows.filter(kept), path)
+        item, shared = "item_id,title:text,price:numeric", "user_id,segment,title"
+        return dataclasses.replace(logs, source=paths, item=item, context="device", shared=shared)

@@ -83,6 +83,8 @@ def _count_ids(db: sql.Database, data: Prepared, features: Mapping[str, Feature]
     counted = {domain: data.vocabulary(feature.vocabulary, ["id", domain]) for domain, feature in features.items()}
     found: dict[str, Any] = {domain: int(np.count_nonzero(ids[domain].to_numpy())) for domain, ids in counted.items()}
     (domain, feature), *_ = features.items()
+    if feature.is_content and len(features) == 2 and not feature.shared:
+        notes.append(f"{feature.name} is not --shared, so the source's words teach the target nothing.")
     if feature.is_id and (
         kind := _likelier_kind(counted[domain]["id"][:200].to_pylist(), data.manifest.list_separator)
     ):

@@ -44,9 +44,6 @@ class Writer:
                 rows[name] = f"SELECT * FROM read_parquet({sql.path(path)}, hive_partitioning = false)"
         if self.earlier:
             manifest.trained_on = self.earlier.manifest.trained_on
-            for name in files.entries(self.earlier.folder):
-                if name.startswith("tables-"):
-                    files.gfile.copy(self.earlier.path(name), data.path(name))
         self._write_vocabularies(rows)
         encoders = {domain: data.encoder(domain, histories=False) for domain in DOMAINS}
         clicks = {d: self._clicks(d, rows[d], encoders[d]) for d in DOMAINS if manifest.columns[d].get(HISTORY)}

@@ -43,7 +43,6 @@ class Fitting:
     Attributes:
         rows: A query of the staged rows of the feature's own domain.
         all_rows: Those of each domain that has the column.
-        folder: The prepared data's folder, for any tables of the feature's own.
     """
 
     db: sql.Database
@@ -51,7 +50,6 @@ class Fitting:
     all_rows: Mapping[str, str]
     separator: str
     preparation: Preparation
-    folder: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,13 +59,11 @@ class Lookup:
     Attributes:
         tidy: Respells ids as files are read, from strings to strings.
         index: From strings to their indexes in the feature's vocabulary; 0 for unknown ones.
-        tables: What the feature's `load_tables` returned.
     """
 
     separator: str
     tidy: Callable[[tf.Tensor], tf.Tensor]
     index: Callable[[tf.Tensor], tf.Tensor]
-    tables: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +86,7 @@ class Feature(abc.ABC):
     staged_type: ClassVar[str] = "VARCHAR"  # In DuckDB. The others are given to requests as float32.
     derived: ClassVar[bool] = False  # Made from other columns, and in no file.
     hashed: ClassVar[bool] = False  # Whether its ids are hashed into buckets, with no vocabulary.
+    is_content: ClassVar[bool] = False  # Whether it describes an item well enough to be matched with a user's clicks.
 
     name: str
     token: str = "context"
@@ -121,17 +118,13 @@ class Feature(abc.ABC):
     def fit(self, fitting: Fitting) -> Self:
         return self
 
-    def load_tables(self, folder: str, with_source: bool) -> Any:
-        """Variables or lookup tables of its own, from the prepared data's folder. They become part of the export."""
-        return None
-
     @abc.abstractmethod
     def encode(self, values: tf.Tensor, lookup: Lookup) -> tf.Tensor:
         """From a request's column to [batch, width]: float32 for a `Slot.DENSE`, and otherwise int32 indexes."""
 
-    def ids(self, separator: str) -> str:
-        """SQL for the ids in its staged cell."""
-        return self.staged
+    def count_ids(self, db: sql.Database, rows: str, separator: str) -> str:
+        """A query of each `id` in some staged rows, with its occurrences as `n`."""
+        return f"SELECT {self.staged} AS id, count(*) AS n FROM ({rows}) GROUP BY id"
 
     def qualify(self, value: str, prefix: str, separator: str) -> str:
         """SQL that puts `prefix` before each id in a staged `value`, to keep apart the ids of several sources."""

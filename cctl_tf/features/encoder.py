@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +10,12 @@ import tensorflow as tf
 from cctl_tf.features import tensors
 from cctl_tf.features.base import Feature, Lookup
 from cctl_tf.features.columns import Columns
+from cctl_tf.features.kinds.history import HISTORY
+from cctl_tf.features.kinds.lists import Sequence
 from cctl_tf.features.vocabulary import Vocabulary
 from cctl_tf.io import cells
+
+_FRESH_CLICKS = 32
 
 
 class Encoder(tf.Module):
@@ -22,7 +25,6 @@ class Encoder(tf.Module):
         tidy_ids: Whether ids such as " 7" and "7.0" are respelt.
         ids: For each vocabulary that is not hashed, its ids in order from index 1. They are kept as 64-bit hashes.
         histories: For each derived feature, its value for each user index. One that is left out is empty.
-        tables: The features' own tables, by their names.
     """
 
     def __init__(
@@ -33,14 +35,12 @@ class Encoder(tf.Module):
         tidy_ids: bool,
         ids: Mapping[str, pa.ChunkedArray],
         histories: Mapping[str, np.ndarray],
-        tables: Mapping[str, Any],
     ) -> None:
         super().__init__()
         self._columns, self._separator, self._tidy_ids = columns, separator, tidy_ids
         self._buckets = {key: vocabulary.size for key, vocabulary in vocabularies.items() if vocabulary.hashed}
         self._indexes = {key: tensors.index_table(texts) for key, texts in ids.items()}
         self._histories = {name: tf.Variable(table, trainable=False) for name, table in histories.items()}
-        self._tables = dict(tables)
 
     def __call__(self, raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         """From columns of [batch] to `ids` and `numbers`, laid out as `Columns.cells` says.
@@ -66,7 +66,21 @@ class Encoder(tf.Module):
     def encode(self, feature: Feature, values: tf.Tensor) -> tf.Tensor:
         """One column, to [batch, width]."""
         index = functools.partial(self._index, feature.vocabulary)
-        return feature.encode(values, Lookup(self._separator, self._tidy, index, self._tables.get(feature.name)))
+        return feature.encode(values, Lookup(self._separator, self._tidy, index))
+
+    def fresh_clicks(self, history: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        """From a request's history, [batch or 1], to the indexes of its items that the stored one lacks.
+
+        Takes what `__call__` made of the request. Returns [batch or 1, n], with 0 or less in the other places.
+        """
+        item, stored = self._columns.ids["item"], self._columns.get(HISTORY)
+        listed = self.encode(
+            Sequence(HISTORY, width=stored.width if stored else _FRESH_CLICKS, vocabulary=item.vocabulary), history
+        )
+        if HISTORY not in self._histories:
+            return listed
+        known = tf.gather(self._histories[HISTORY], self._columns.read(batch, self._columns.id_names["user"])[:, 0])
+        return tf.where(tf.reduce_any(tf.expand_dims(listed, 2) == tf.expand_dims(known, 1), axis=2), 0, listed)
 
     def _tidy(self, texts: tf.Tensor) -> tf.Tensor:
         for pattern, replacement in cells.TIDYING if self._tidy_ids else ():

@@ -99,24 +99,40 @@ class Counter:
     def empty(self) -> "Counter":
         return dataclasses.replace(self, sums={number: np.zeros_like(sums) for number, sums in self.sums.items()})
 
-    def add(self, indexes: Mapping[int, np.ndarray], rows: effects.Observations) -> None:
+    def add(
+        self, indexes: Mapping[int, np.ndarray], rows: effects.Observations, lent: Mapping[int, np.ndarray]
+    ) -> None:
         """Counts more rows, and takes a Newton step on each column's effects, from the smallest column to the largest.
 
         What earlier rows said of an effect is its prior, so no row is needed again.
+
+        Args:
+            lent: For some encodings, the effect that other domains suggest for each row. It is the mean of the first
+                prior, and is not kept in the sums: see `openness`.
         """
         columns = {n: effects.compact(indexes[n], self.sums[n].shape[1]) for n in self.sums}
         found = {n: self.sums[n][:, column.values] for n, column in columns.items()}
-        logits = rows.offset + sum(found[n][EFFECT][column.places] for n, column in columns.items())
+
+        def effect(number: int) -> np.ndarray:
+            own, places = found[number], columns[number].places
+            if number not in lent:
+                return own[EFFECT][places]
+            return (
+                own[EFFECT][places]
+                + lent[number] * (1 / (1 + self.estimates[number].variance * own[PRECISION]))[places]
+            )
+
+        terms = {number: effect(number) for number in columns}
+        logits = rows.offset + sum(terms.values())
         for number in sorted(columns, key=lambda n: len(columns[n].values)):
-            column, own = columns[number], found[number]
-            slope, curvature = effects.derivatives(column, rows, logits)
-            step = np.clip(slope / (own[PRECISION] + curvature + 1 / self.estimates[number].variance), -1.5, 1.5)
-            step[column.values == 0] = 0
-            logits += step[column.places]
+            column, own, prior = columns[number], found[number], 1 / self.estimates[number].variance
+            slope, curvature = effects.residuals(rows, logits)
+            evidence = own[EFFECT] * (own[PRECISION] + prior) + column.total(slope + curvature * terms[number])
+            own[PRECISION] += column.total(curvature)
+            own[EFFECT] += np.clip(evidence / (own[PRECISION] + prior) - own[EFFECT], -2, 2) * (column.values > 0)
             own[ROWS] += column.total(rows.weight)
             own[CLICKS] += column.total(rows.weight * rows.label)
-            own[EFFECT] += step
-            own[PRECISION] += curvature
+            logits += effect(number) - terms[number]
         for number, other in zip(self.log_counts, reversed(list(self.log_counts)), strict=True):
             found[number][POPULARITY] += columns[number].total(rows.weight * self.log_counts[other][indexes[other]])
             found[number][COMPANY] += columns[number].total(rows.weight * found[other][EFFECT][columns[other].places])
@@ -132,6 +148,10 @@ class Counter:
             evidence = ours[EFFECT] * (ours[PRECISION] + prior) + theirs[EFFECT] * (theirs[PRECISION] + prior)
             both[EFFECT] = evidence / (both[PRECISION] + prior)
         return dataclasses.replace(self, sums=sums)
+
+    def openness(self, number: int, index: np.ndarray | slice) -> np.ndarray:
+        """How much of a prior mean goes into some values' effects: 1 with no rows, and towards 0 with many."""
+        return 1 / (1 + self.estimates[number].variance * self.sums[number][PRECISION][index])
 
     def mean_popularity(self, number: int) -> float:
         return float(self.sums[number][POPULARITY].sum() / (self.sums[number][ROWS].sum() + 1e-9))
@@ -151,7 +171,7 @@ class Counter:
         elif name == "company":
             found = 2 * sums[COMPANY][index] / (rows + 2)
         else:
-            usual = sums[GRAPH_PRIOR][index] / (rows + 1e-9) / (1 + estimates.variance * sums[PRECISION][index])
+            usual = sums[GRAPH_PRIOR][index] / (rows + 1e-9) * self.openness(number, index)
             found = sums[EFFECT][index] + usual if name == "effect" else 2.5 * usual
         # Missing values have nothing in common with the unknown ones that share their index.
         found[index == 0 if isinstance(index, np.ndarray) else 0] = 0

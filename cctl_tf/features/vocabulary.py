@@ -61,8 +61,8 @@ def count_ids(
     for domain in DOMAINS:
         for feature in columns[domain].logged:
             if feature.vocabulary == key:
-                ids = f"SELECT {feature.ids(separator)} AS id FROM ({rows[domain]})"
-                parts.append(f"SELECT id, count(*) AS {domain}, 0 AS idle FROM ({ids}) GROUP BY id")
+                counted = feature.count_ids(db, rows[domain], separator)
+                parts.append(f"SELECT id, n AS {domain}, 0 AS idle FROM ({counted})")
     if earlier is not None:
         db.connection.register("earlier", earlier.append_column("index", pa.array(np.arange(1, len(earlier) + 1))))
         parts.append("SELECT id, target, source, idle + 1 AS idle, index AS was FROM earlier")

@@ -105,6 +105,11 @@ def identifier(cell: Cell) -> Parsed:
     return Parsed(cell, f"coalesce({tidy(text)}, '')", tuple(faults), _is_untidy(text))
 
 
+def free_text(cell: Cell) -> Parsed:
+    text = f"array_to_string({cell.value}, ' ')" if cell.element else as_text(cell)
+    return Parsed(cell, f"coalesce({text}, '')", (too_long(text),))
+
+
 def number(cell: Cell, decimal_mark: str = "") -> Parsed:
     """With a `decimal_mark`, the other of "." and "," separates thousands. Without, "1,234" is refused."""
     if cell.is_number or cell.type == "boolean":

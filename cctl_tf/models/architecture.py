@@ -5,6 +5,7 @@ from typing import Any
 
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.features import Feature
+from cctl_tf.features.match import Match
 from cctl_tf.features.target_encoding import Estimates, TargetEncoding
 from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, TARGET
@@ -44,6 +45,7 @@ class Architecture:
     source_encodings: bool = False
     estimates: dict[str, Estimates] = dataclasses.field(default_factory=dict)
     priors: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    matches: list[Match] = dataclasses.field(default_factory=list)
     aligns: bool = True
     distinct_ids: bool = True
     learns_ids: bool = True
@@ -52,6 +54,7 @@ class Architecture:
     def from_dict(cls, values: dict[str, Any]) -> "Architecture":
         nested: dict[str, Any] = {"encodings": [TargetEncoding(**one) for one in values["encodings"]]}
         nested["estimates"] = {name: Estimates(**one) for name, one in values["estimates"].items()}
+        nested["matches"] = [Match(**one) for one in values["matches"]]
         return cls(**values | nested)
 
     @classmethod

@@ -44,6 +44,7 @@ class Counting:
 
     Attributes:
         indexes: Each encoding's index of each row.
+        lent: For each shared encoding of the target, the effect that the sources suggest for each row.
         places: For the target's user and item id, by their encodings' numbers, where they lie in the graph.
     """
 
@@ -51,6 +52,7 @@ class Counting:
     indexes: Mapping[int, np.ndarray]
     observations: Observations
     by_fold: Sequence[np.ndarray]
+    lent: Mapping[int, np.ndarray]
     places: Mapping[int, Places]
 
     def views(self, all_folds: Folds) -> Iterator[Counter]:
@@ -59,9 +61,8 @@ class Counting:
 
         def add(counter: Counter, fold: int) -> None:
             if len(rows := self.by_fold[fold].astype(np.intp)):
-                counter.add(
-                    {number: index[rows] for number, index in self.indexes.items()}, self.observations.take(rows)
-                )
+                indexes, lent = ({n: one[rows] for n, one in each.items()} for each in (self.indexes, self.lent))
+                counter.add(indexes, self.observations.take(rows), lent)
 
         def with_graph_prior(counter: Counter) -> Counter:
             for number, places in self.places.items():

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -10,7 +10,9 @@ from cctl_tf.dataset import categories
 from cctl_tf.dataset.categories import Rows
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.features import Feature, Slot, effects, interactions
+from cctl_tf.features.effects import Observations
 from cctl_tf.features.interactions import Cross
+from cctl_tf.features.match import Match
 from cctl_tf.features.target_encoding import FEATURES, TargetEncoding
 from cctl_tf.features.vocabulary import LOW_CARDINALITY
 from cctl_tf.models.architecture import Architecture
@@ -21,6 +23,10 @@ _SAMPLE_ROWS = 150_000
 _LATENT_ROWS = 1_000_000
 _MOST_CROSSED_COLUMNS = 16
 _MOST_PAIRS = 4_000_000
+# Each user has a profile for each match and domain, so contents are shorter where there are many users.
+_PROFILE_CELLS, _LEAST_MATCH_SIZE = 2**24, 16
+_CATEGORY_SIZE, _DESCRIBED = 32, 16
+_WORTH_EMBEDDING = 0.05  # The variance of the logit that an interaction must explain
 _MANY_VALUES = 60  # With fewer, a column's effect says it all, and its lift and count are left out.
 
 
@@ -35,7 +41,7 @@ def design(manifest: Manifest, settings: Settings, rows: Sequence[Rows]) -> Arch
         f.name for f in target if len(rows) > 1 and source.get(f.name) and (f.shared or f.is_dense)
     } & sizes.keys()
     served = [name for name in sizes if target[name].served]
-    crosses, interacting = _interactions(manifest, settings, rows, served, shared)
+    crosses, pairs = _interactions(manifest, settings, rows, served, shared)
 
     def features(names: Sequence[str], is_shared: bool, pairs: int = 0) -> list[str]:
         if len(names) == 1 and names[0] in target.id_names.values() and len(target.id_names) == 2:
@@ -51,8 +57,41 @@ def design(manifest: Manifest, settings: Settings, rows: Sequence[Rows]) -> Arch
         )
     others = dict.fromkeys(name for own in rows for name in own.columns if name not in served)
     encodings += [TargetEncoding([name], []) for name in others]
-    chosen = dataclasses.replace(full, encodings=encodings, source_encodings=settings.source_statistics)
+    matches = _matches(manifest, settings, pairs)
+    chosen = dataclasses.replace(
+        full, encodings=encodings, matches=matches, source_encodings=settings.source_statistics
+    )
+    interacting = {name for pair, explained in pairs.items() if explained > _WORTH_EMBEDDING for name in pair}
     return _keep_what_pays(chosen, manifest, settings, interacting) if settings.transfer.adaptive else chosen
+
+
+def _matches(manifest: Manifest, settings: Settings, interacting: Collection[tuple[str, ...]]) -> list[Match]:
+    """One for each text and vector of the item, and for each of its categories and tags that users differ on."""
+    target, source, found = manifest.columns[TARGET], manifest.columns[SOURCE], []
+    user, with_source = target.ids.get("user"), settings.source_statistics
+    follows_users = bool(user and user.shared and source.id_names.get("user") == user.name)
+
+    def count(feature: Feature) -> int:
+        vocabulary = manifest.vocabularies[feature.vocabulary]
+        return vocabulary.size if with_source else vocabulary.target_size
+
+    most = min(settings.network.match_size, max(_PROFILE_CELLS // (count(user) if user else 1), _LEAST_MATCH_SIZE))
+    for feature in target.inputs if most else ():
+        theirs = source.get(feature.name)
+        shared = bool(with_source and theirs and theirs.width == feature.width and (feature.shared or feature.is_dense))
+        size = min(feature.width if feature.is_dense else count(feature), most)
+        if feature.is_content and (feature.token == "item" or not feature.is_dense):
+            described = 0 if feature.is_dense else min(size, _DESCRIBED)
+            found.append(Match(feature.name, size, shared, shared and follows_users, described))
+        elif (
+            user
+            and feature.token == "item"
+            and feature.vocabulary
+            and feature != target.ids.get("item")
+            and (user.name, feature.name) in interacting
+        ):
+            found.append(Match(feature.name, min(size, _CATEGORY_SIZE), shared, shared and follows_users))
+    return found
 
 
 def _count_values(rows: Rows, name: str) -> int:
@@ -61,10 +100,20 @@ def _count_values(rows: Rows, name: str) -> int:
 
 def _interactions(
     manifest: Manifest, settings: Settings, rows: Sequence[Rows], served: list[str], shared: set[str]
-) -> tuple[list[Cross], set[str]]:
-    """The crosses that any domain's rows call for, and the columns that interact in any way."""
-    target, found, interacting = manifest.columns[TARGET], dict[tuple[str, str], Cross](), set[str]()
+) -> tuple[list[Cross], dict[tuple[str, ...], float]]:
+    """The crosses that any domain's rows call for, and how much each pair of columns that interacts explains."""
+    target, found, interacting = (
+        manifest.columns[TARGET],
+        dict[tuple[str, str], Cross](),
+        dict[tuple[str, ...], float](),
+    )
     user, ids = target.id_names.get("user"), list(target.id_names.values())
+
+    def note(pair: tuple[str, ...], evidence: float, left: Observations, second: np.ndarray) -> None:
+        if evidence > interactions.BEYOND_CHANCE:
+            explained = evidence**2 / float(effects.residuals(left, left.offset)[1][second].sum())
+            interacting[pair] = max(explained, interacting.get(pair, 0))
+
     for domain, own in enumerate(rows):
         sizes = categories.sizes(manifest, SOURCE if domain else TARGET)
         sample = own.take(own.sample_places(_SAMPLE_ROWS, user))
@@ -83,7 +132,7 @@ def _interactions(
         ]
         left, second = sample.observations()._replace(offset=logits), _second_half(sample, manifest)
         for cross in interactions.find_crosses(columns, candidates, left, second, settings.network.crosses):
-            interacting.update(cross.columns)
+            note(cross.columns, cross.evidence, left, second)
             in_all_rows = min(
                 cross.pairs * len(own) / len(sample), np.prod([sizes[name] for name in cross.columns], dtype=float)
             )
@@ -93,11 +142,8 @@ def _interactions(
             sample = own.take(own.sample_places(_LATENT_ROWS, user))
             pair = sample.compact({name: sizes[name] for name in ids})
             left = sample.observations()._replace(offset=effects.fit(pair, sample.observations())[2])
-            if (
-                interactions.latent_evidence(pair[ids[0]], pair[ids[1]], left, sample.position > 0.8)
-                > interactions.BEYOND_CHANCE
-            ):
-                interacting.update(ids)
+            second = sample.position > 0.8
+            note(tuple(ids), interactions.latent_evidence(pair[ids[0]], pair[ids[1]], left, second), left, second)
     return sorted(found.values(), key=lambda cross: -cross.evidence)[: settings.network.crosses], interacting
 
 

@@ -11,6 +11,7 @@ from cctl_tf.dataset.records import Batch
 from cctl_tf.features.target_encoding import FEATURES, pair_indexes, pair_keys
 from cctl_tf.layers import tables
 from cctl_tf.models.layout import Layout
+from cctl_tf.models.matches import Matches, MatchLayout
 from cctl_tf.spec import SOURCE, TARGET
 
 
@@ -47,7 +48,8 @@ class EncodingLayout:
 
     Attributes:
         inputs: What each label's head reads, in order.
-        width: The inputs of all labels.
+        matches: They follow the inputs of all labels, and every head reads them.
+        width: Those columns in all.
         blocks: The table's rows for each block. Row 0 stands for nothing.
         served_rows: The first rows, which are all that the target's rows use.
     """
@@ -61,7 +63,9 @@ class EncodingLayout:
             for feature in encoding.features
             if encoding.shared or not other
         ]
-        self.width = layout.labels * len(self.inputs)
+        self.matches = [MatchLayout(layout, number) for number in range(len(layout.architecture.matches))]
+        self.match_width = sum(match.width for match in self.matches)
+        self.width = layout.labels * len(self.inputs) + self.match_width
         self._columns: dict[int, list[tuple[int, Block, str]]] = {}
         self.blocks: dict[Block, range] = {}
         self.rows = 1
@@ -108,22 +112,25 @@ class EncodingLayout:
     def tokens(self) -> list[str]:
         """The token of each input."""
         columns = self.layout.manifest.columns[TARGET]
-        return [columns[self.encodings[one.encoding].columns[0]].token for one in self.inputs]
+        return [columns[self.encodings[one.encoding].columns[0]].token for one in self.inputs] + [
+            "item"
+        ] * self.match_width
 
     @property
     def own_effects(self) -> np.ndarray:
         """For each input, whether it is an effect in the row's own domain. These add up to a logit."""
-        return np.array([one.feature == "effect" and not one.other for one in self.inputs], bool)
+        return np.array([one.feature == "effect" and not one.other for one in self.inputs] + [False] * self.match_width)
 
 
 class Encodings(keras.layers.Layer):
-    """Looks up the target encodings of all training rows, from records to [batch, layout.width].
+    """Looks up the target encodings and matches of all training rows, from records to [batch, layout.width].
 
     Args:
         served: Whether it has only the rows that the target's rows use.
+        profiles: Whether matches have users' stored profiles.
     """
 
-    def __init__(self, layout: EncodingLayout, served: bool = False) -> None:
+    def __init__(self, layout: EncodingLayout, served: bool = False, profiles: bool = True) -> None:
         super().__init__()
         self.layout, rows = layout, layout.served_rows if served else layout.rows
         self.table = self.add_weight("table", [rows, len(FEATURES)], initializer="zeros", trainable=False)
@@ -131,9 +138,10 @@ class Encodings(keras.layers.Layer):
         self.pairs = {
             name: self.add_weight("pairs", [n], tf.int64, "zeros", trainable=False) for name, n in crosses.items()
         }
+        self.matches = Matches(layout.layout, profiles)
 
     def named_weights(self) -> dict[str, tf.Variable]:
-        return {"encodings": self.table, **self.pairs}
+        return {"encodings": self.table, **self.pairs, **self.matches.tables}
 
     def _index(self, batch: Batch, domain: str, number: int) -> tf.Tensor:
         """Each row's index in an encoding, [batch]. It is 0 for a value that is missing or unknown."""
@@ -145,11 +153,15 @@ class Encodings(keras.layers.Layer):
         return pair_indexes(tf.convert_to_tensor(pairs), pair_keys(*found))
 
     def call(self, batch: Batch, domain: str) -> tf.Tensor:
-        layout = self.layout
+        found = self._look_up(batch, domain)
+        return tf.concat([found, self.matches(batch, domain)], axis=1) if self.layout.matches else found
+
+    def _look_up(self, batch: Batch, domain: str) -> tf.Tensor:
+        layout, width = self.layout, self.layout.width - self.layout.match_width
         domains = range(1, 1 + layout.layout.sources) if domain == SOURCE else range(1)
         filled = [{column: (block, name) for column, block, name in layout.columns(number)} for number in domains]
         if not filled[0]:
-            return tf.zeros([tf.shape(batch["ids"])[0], layout.width])
+            return tf.zeros([tf.shape(batch["ids"])[0], width])
         # A lookup is one row of the table: of one block for each domain that the row may be from.
         lookups = list(dict.fromkeys(tuple(own[column][0] for own in filled) for column in filled[0]))
         numbers = list(dict.fromkeys(blocks[0].encoding for blocks in lookups))
@@ -160,7 +172,7 @@ class Encodings(keras.layers.Layer):
         start = tf.gather(starts, batch["source"]) if len(starts) > 1 else tf.constant(starts)
         # The last lookup is of row 0, for the columns that stay empty.
         found = tables.read_rows(self.table, tf.pad(tf.where(known, start + index, 0), [[0, 0], [0, 1]]))
-        cells = np.full(layout.width, len(lookups) * len(FEATURES))
+        cells = np.full(width, len(lookups) * len(FEATURES))
         for column, (_, name) in filled[0].items():
             cells[column] = lookups.index(tuple(own[column][0] for own in filled)) * len(FEATURES) + FEATURES.index(
                 name

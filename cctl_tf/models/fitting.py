@@ -104,14 +104,13 @@ class Fitter:
             lent = [Block(label, domain, number) for domain in sources for number in shared]
             borrowers = Readers(target, len(target), self._folds, _scratch(len(lent), len(target)))
             for domain in sources:
-                for view, counter in enumerate(self._count(label, domain, 0, {})):
+                for view, counter in enumerate(self._count(label, domain, {}, {})):
                     for block, values in zip(lent, borrowers.part(view), strict=True):
                         if block.domain == domain:
                             index = self._indexes[0][block.encoding][borrowers.by_view[view]]
                             values[:] = counter.feature(block.encoding, "effect", index)
             for _ in self._count(label, 0, self._borrow(label, lent, borrowers), places):
                 pass
-            self._add_borrowed(lent)
         return self.arrays
 
     def _id_numbers(self, domain: int) -> list[int]:
@@ -137,7 +136,7 @@ class Fitter:
         return sums
 
     def _count(
-        self, label: int, domain: int, offset: np.ndarray | float, places: Mapping[int, graph_prior.Places]
+        self, label: int, domain: int, lent: Mapping[int, np.ndarray], places: Mapping[int, graph_prior.Places]
     ) -> Iterator[Counter]:
         """Yields each view of a domain's sums, once the training rows have read it."""
         rows, indexes, known = self._rows[domain], self._indexes[domain], self._architecture.estimates
@@ -145,13 +144,13 @@ class Fitter:
         sums = {number: self._earlier_sums(block) for number, block in blocks.items()}
         rate = counting.click_rate(rows, label, list(sums.values()))
         observations = rows.observations(label, rate)
-        observations.offset[:] += offset
         if any(block.name not in known for block in blocks.values()):
             sample = rows.sample_places(_SAMPLE_ROWS, self._manifest.columns[side(domain)].id_names.get("user"))
             sizes = {number: own.shape[1] for number, own in sums.items()}
-            found = counting.estimate(
-                {n: index[sample] for n, index in indexes.items()}, sizes, observations.take(sample)
-            )
+            sampled = observations.take(sample)
+            for suggested in lent.values():
+                sampled.offset[:] += suggested[sample]
+            found = counting.estimate({number: index[sample] for number, index in indexes.items()}, sizes, sampled)
             known |= {blocks[number].name: one for number, one in found.items() if blocks[number].name not in known}
         counts = {
             n: sums[n][ROWS] + np.bincount(indexes[n], minlength=sums[n].shape[1]) for n in self._id_numbers(domain)
@@ -159,7 +158,7 @@ class Fitter:
         log_counts = {number: np.log1p(count, dtype=np.float32) for number, count in counts.items()}
         counter = Counter(sums, {number: known[block.name] for number, block in blocks.items()}, rate, log_counts)
         by_fold = folds.group(self._folds.fold(rows.position, rows.time), self._folds.count)
-        for view, seen in enumerate(Counting(counter, indexes, observations, by_fold, places).views(self._folds)):
+        for view, seen in enumerate(Counting(counter, indexes, observations, by_fold, lent, places).views(self._folds)):
             self._read(label, domain, view, seen)
             yield seen
         for number, block in blocks.items():
@@ -167,23 +166,39 @@ class Fitter:
             for name in self.layout.encodings[number].features if block in self.layout.blocks else ():
                 span = self.layout.blocks[block]
                 self._table[span.start : span.stop, FEATURES.index(name)] = counter.feature(number, name, slice(None))
+            for multiple, lender in self._lenders(block):
+                ours, theirs = (
+                    self._table[self.layout.blocks[one].start : self.layout.blocks[one].stop] for one in (block, lender)
+                )
+                ours[:, _EFFECT] += multiple * counter.openness(number, slice(None)) * theirs[:, _EFFECT]
+
+    def _lenders(self, block: Block) -> list[tuple[np.float32, Block]]:
+        """The sources' blocks that one of the target's borrows from, each with its multiple."""
+        if block.domain or not (self._architecture.source_encodings and self.layout.encodings[block.encoding].shared):
+            return []
+        blocks = (block._replace(domain=domain) for domain in range(1, len(self._rows)))
+        return [(np.float32(self._architecture.estimates[one.name].borrowed), one) for one in blocks]
 
     def _read(self, label: int, counted: int, view: int, counter: Counter) -> None:
         """Gives the training rows of all domains that have this view what they read of one domain's sums."""
         for domain, readers in enumerate(self.readers):
             rows, values = readers.by_view[view].astype(np.intp), readers.part(view)
             indexes = {number: index[rows].astype(np.intp) for number, index in self._indexes[domain].items()}
+            effect_columns = {block: column for column, block, name in self.layout.columns(domain) if name == "effect"}
             for column, block, name in self.layout.columns(domain) if len(rows) else ():
                 if block[:2] == (label, counted):
                     values[column] = counter.feature(block.encoding, name, indexes[block.encoding])
+                    for multiple, lender in self._lenders(block) if name == "effect" else ():
+                        openness = counter.openness(block.encoding, indexes[block.encoding])
+                        values[column] += multiple * openness * values[effect_columns[lender]]
             for number in counter.sums if domain == counted else ():
                 if not self.layout.encodings[number].features:
                     values[self.layout.width + label] += counter.feature(number, "effect", indexes[number])
 
-    def _borrow(self, label: int, lent: list[Block], borrowers: Readers) -> np.ndarray | float:
-        """What the sources' effects add to each target row's logit."""
+    def _borrow(self, label: int, lent: list[Block], borrowers: Readers) -> dict[int, np.ndarray]:
+        """For each shared encoding, the effect that the sources suggest for each target row."""
         if not lent:
-            return 0.0
+            return {}
         estimates, ranks = [self._architecture.estimates[block.name] for block in lent], borrowers.ranks()
         if any(one.borrowed is None for one in estimates):
             sample = self._rows[0].take(slice(_SAMPLE_ROWS))
@@ -192,21 +207,12 @@ class Fitter:
             found = effects.multiples(inputs, sample.observations(label), expected, _BORROWED_PRECISION)
             for one, multiple in zip(estimates, found.tolist(), strict=True):
                 one.borrowed = multiple
-        total = sum(np.float32(one.borrowed) * values for one, values in zip(estimates, borrowers.values, strict=True))
-        return np.asarray(total - np.mean(total))[ranks]
-
-    def _add_borrowed(self, lent: list[Block]) -> None:
-        """Completes the target's effects, in the table and in what training rows have read."""
-        columns = [
-            {b: column for column, b, name in self.layout.columns(d) if name == "effect"}
-            for d in range(len(self.readers))
-        ]
-        for block in lent:
-            multiple, own = np.float32(self._architecture.estimates[block.name].borrowed), block._replace(domain=0)
-            ours, theirs = self.layout.blocks[own], self.layout.blocks[block]
-            self._table[ours.start : ours.stop, _EFFECT] += multiple * self._table[theirs.start : theirs.stop, _EFFECT]
-            for readers, column in zip(self.readers, columns, strict=True):
-                readers.values[column[own]] += multiple * readers.values[column[block]]
+        suggested: dict[int, np.ndarray] = {}
+        for block, one, values in zip(lent, estimates, borrowers.values, strict=True):
+            suggested[block.encoding] = (
+                suggested.get(block.encoding, 0) + np.float32(one.borrowed) * values[ranks]
+            ).astype(np.float16)
+        return suggested
 
     def write(self, prefix: str, shards: Mapping[str, list[int]]) -> None:
         """Writes what the rows of each domain's first `shards` have read, beside their records."""
@@ -214,7 +220,7 @@ class Fitter:
         for name, domains in ((TARGET, range(1)), (SOURCE, range(1, len(self._rows)))):
             start = 0
             for shard, count in enumerate(shards[name]):
-                values = np.empty((count, self._width), np.float16)
+                values = np.zeros((count, self._width), np.float16)
                 for domain in domains:
                     place = self._rows[domain].place
                     part = slice(*np.searchsorted(place, np.array([start, start + count], place.dtype)))

@@ -26,7 +26,7 @@ class Inputs(NamedTuple):
     Attributes:
         lookups: Groups of embedding-table rows, each [batch, cells].
         numbers: [batch, width], those in the target's slots.
-        encodings: [batch, labels × width].
+        encodings: [batch, width], each label's target encodings and then the matches.
         extra_numbers: [batch, width], those that only sources have.
         source: [batch, sources], one-hot for a source row and zero for a target row.
         offset: [batch, labels], the part of a training row's logit that columns with no slot explain.
@@ -199,8 +199,10 @@ class Ranker(keras.Model):
         ]
 
         found = []
-        for head, encodings in zip(self.heads, tf.split(inputs.encodings, layout.labels, axis=1), strict=True):
-            dense = joined([inputs.numbers, encodings])
+        widths = [len(self.encodings.layout.inputs)] * layout.labels
+        *each, matches = tf.split(inputs.encodings, [*widths, -1], axis=1)
+        for head, encodings in zip(self.heads, each, strict=True):
+            dense = joined([inputs.numbers, encodings, matches])
             found.append(head(HeadInputs(vectors, dense, extra, inputs.source), training=training))
         logits = [logit for logit, _ in found]
         logits[0] += tf.reduce_sum(joined(biases), axis=1)

@@ -23,7 +23,7 @@ def gain(held_out: HeldOut, split: str, model: Scored, control: Scored, label: i
     return intervals.difference(held_out.outcomes(split, label), *scores)
 
 
-def is_ahead(deciding: intervals.Difference | None) -> bool:
+def is_kept(deciding: intervals.Difference | None) -> bool:
     """Whether a gain on validation rows is enough to export the model rather than its control."""
     return bool(deciding and deciding.value > MARGIN * deciding.error)
 
@@ -32,7 +32,7 @@ def assess(held_out: HeldOut, model: Scored, control: Scored | None) -> RunResul
     split, manifest, progress = held_out.verdict_split, held_out.data.manifest, model.progress
     deciding = gain(held_out, "valid", model, control) if control else None
     scored = {MODEL: model} | ({CONTROL: control} if control else {})
-    exported = MODEL if not control or is_ahead(deciding) else CONTROL
+    exported = MODEL if not control or is_kept(deciding) else CONTROL
     labels = {name: _label(held_out, scored, exported, label) for label, name in enumerate(held_out.labels)}
     architecture = model.checkpoints.layout(manifest, model.settings).layout.architecture
     trusted = trust.measure(held_out.data, model)

@@ -1,30 +1,30 @@
-"""Several methods and seeds on the same prepared data."""
+"""Several methods and seeds on the same rows."""
 
-import csv
 import dataclasses
 import gc
-import io
+import urllib.parse
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from cctl_tf import files
 from cctl_tf.dataset.prepare import prepare
-from cctl_tf.errors import Say, UserError
+from cctl_tf.errors import Say, UserError, silent
 from cctl_tf.evaluation import intervals, metrics
-from cctl_tf.io import frames
+from cctl_tf.io import frames, sql, writers
 from cctl_tf.report import words
 from cctl_tf.runs import assessment
 from cctl_tf.runs.folder import Run
 from cctl_tf.runs.held_out import HeldOut, Scored
 from cctl_tf.runs.train import check_settings, check_source, finish, take_data
-from cctl_tf.settings import Logs, Settings
+from cctl_tf.settings import Logs, Preparation, Settings, with_bindings
 from cctl_tf.training.fit import fit
 from cctl_tf.training.job import Job
 from cctl_tf.training.strategies import Devices
 
-BASELINE = "target_only"
+CONTROL = "target_only"
 
 
 def compare(
@@ -33,90 +33,118 @@ def compare(
     methods: Mapping[str, Settings],
     seeds: Sequence[int] = (0, 1, 2),
     *,
+    leave_one_out: bool = False,
     say: Say | None = None,
 ) -> list[dict[str, Any]]:
     """Trains each method with each seed, and writes comparison.csv and report.html. It resumes like `train`.
 
     Args:
-        methods: Settings by name. "target_only" is the baseline, and is added from the first if it is missing.
-            A method with a control falls back on the baseline of its seed just as `train` would.
+        methods: Settings by name. "target_only" is the control, and is added from the first if it is missing.
+            A method with `Transfer.control` falls back on the control of its seed just as `train` would.
+        leave_one_out: Also train the first method without each source in turn.
 
     Returns:
-        A row for each method: its mean AUC, and its gain over the baseline with a 95% interval.
+        A row for each method: its mean AUC, and its gain over the control with a 95% interval. A row without a
+        source also has what that source is `worth` to the first method, with its interval.
     """
     if not methods or not seeds:
         raise UserError("compare needs at least one method and one seed")
-    run, (lead, first), tell = Run(output_dir), next(iter(methods.items())), say or (lambda _: None)
-    methods, seeds = dict(methods) | {BASELINE: methods.get(BASELINE, first.target_only())}, list(dict.fromkeys(seeds))
+    run, (lead, first), tell = Run(output_dir), next(iter(methods.items())), say or silent
+    methods, seeds = dict(methods) | {CONTROL: methods.get(CONTROL, first.target_only())}, list(dict.fromkeys(seeds))
     for settings in methods.values():
         check_settings(settings)
     with files.locked(run.folder), frames.as_files(logs=logs) as (logs,):
-        flags = {"command": "compare", "--methods": list(methods), "--seeds": seeds}
+        flags = {"command": "compare", "--methods": list(methods), "--seeds": seeds, "--leave_one_out": leave_one_out}
         run.claim(flags, {f"{name}: ": settings for name, settings in methods.items()})
         take_data(run, logs, first)
         if run.finished:
             table = list(files.read_json(run.path("metrics.json"))["comparison"])
             tell(f"{run.folder} is already finished; nothing was changed.\n\n{words.comparison(table)}")
             return table
-        devices = Devices("single")
         words.tell_data(run.data().manifest.summary, tell)
-        held_out = HeldOut(run.data())
-        prepared = {first.preparation: held_out}
-        for name, settings in methods.items():
-            check_source(run.data().manifest.origin.flags, settings)
-            if settings.preparation not in prepared:
-                if not isinstance(logs, Logs):
-                    raise UserError(f"{name} has other Preparation settings than {logs}; give the logs in its place")
-                data = prepare(logs, run.path(f"data-{len(prepared)}"), settings.preparation)
-                prepared[settings.preparation] = HeldOut(data)
-        scored: dict[str, list[Scored]] = {name: [] for name in methods}
-        for seed in seeds:
-            for name, settings in methods.items():
-                own, label, rows = (
-                    dataclasses.replace(settings, seed=seed),
-                    f"{name}-{seed}",
-                    prepared[settings.preparation],
-                )
-                fit(Job(rows.data, own, run.checkpoints(label), run.path("tensorboard", label)), devices, bool(say))
-                scored[name].append(Scored.of(rows, own, run.checkpoints(label)))
-                gc.collect()
-
-        table = [_row(name, held_out, scored[name], scored[BASELINE]) for name in methods]
-        writer = csv.DictWriter(text := io.StringIO(), list(table[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(table)
-        files.write_text(run.path("comparison.csv"), text.getvalue())
-        results = assessment.assess(held_out, scored[lead][0], scored[BASELINE][0] if lead != BASELINE else None)
+        ablations = _without_each_source(run, first) if leave_one_out else {}
+        prepared = _prepare_each(run, logs, methods)
+        scored = {
+            name: [_train(run, name, settings, seed, prepared[settings.preparation], bool(say)) for seed in seeds]
+            for name, settings in (methods | ablations).items()
+        }
+        held_out = prepared[first.preparation]
+        chosen = {name: _fall_back(held_out, own, scored[CONTROL]) for name, own in scored.items()}
+        table = [_row(name, held_out, own, chosen[CONTROL]) for name, own in chosen.items()]
+        for row in table if ablations else ():
+            worth = _gain(held_out, chosen[lead], chosen[row["method"]]) if row["method"] in ablations else (None,) * 3
+            row.update(zip(("worth", "worth_low", "worth_high"), worth, strict=True))
+        with sql.Database() as db:
+            writers.write(db, iter(pa.Table.from_pylist(table).to_batches()), run.path("comparison.csv"), [])
+        results = assessment.assess(held_out, scored[lead][0], scored[CONTROL][0] if lead != CONTROL else None)
         finish(run, dataclasses.replace(results, comparison=table), first)
         tell(f"{words.comparison(table)}\n\nReport: {run.path('report.html')}")
         return table
 
 
-def _row(name: str, held_out: HeldOut, trained: list[Scored], baselines: list[Scored]) -> dict[str, Any]:
+def _without_each_source(run: Run, settings: Settings) -> dict[str, Settings]:
+    if len(names := run.data().manifest.source_names.names) < 2 or not settings.uses_source:
+        raise UserError("--leave_one_out needs several sources, and a first method that uses them")
+    quoted = {name: '"{}"'.format(name.replace('"', '""')) for name in names}
+    return {f"without {name}": with_bindings(settings, {"Transfer.without": quoted[name]}) for name in names}
+
+
+def _prepare_each(run: Run, logs: Logs | str, methods: Mapping[str, Settings]) -> dict[Preparation, HeldOut]:
+    """The data for each `Preparation` that a method has. All have the same rows in each split."""
+    prepared = {next(iter(methods.values())).preparation: HeldOut(run.data())}
+    for name, settings in methods.items():
+        check_source(run.data().manifest.origin.flags, settings)
+        if settings.preparation not in prepared:
+            if not isinstance(logs, Logs):
+                raise UserError(f"{name} has other Preparation settings than {logs}; give the logs in its place")
+            data = prepare(logs, run.path(f"data-{len(prepared)}"), settings.preparation)
+            prepared[settings.preparation] = HeldOut(data)
+    return prepared
+
+
+def _train(run: Run, name: str, settings: Settings, seed: int, held_out: HeldOut, show_progress: bool) -> Scored:
+    own, folder = dataclasses.replace(settings, seed=seed), f"{urllib.parse.quote(name, safe=' ')}-{seed}"
+    fit(
+        Job(held_out.data, own, run.checkpoints(folder), run.path("tensorboard", folder)),
+        Devices("single"),
+        show_progress,
+    )
+    gc.collect()
+    return Scored.of(held_out, own, run.checkpoints(folder))
+
+
+def _fall_back(held_out: HeldOut, trained: list[Scored], controls: list[Scored]) -> list[Scored]:
+    def is_kept(model: Scored, control: Scored) -> bool:
+        return not model.settings.transfer.control or assessment.is_kept(
+            assessment.gain(held_out, "valid", model, control)
+        )
+
+    return [model if is_kept(model, control) else control for model, control in zip(trained, controls, strict=True)]
+
+
+def _gain(held_out: HeldOut, models: list[Scored], others: list[Scored]) -> tuple[float, float, float]:
     split = held_out.verdict_split
-    chosen = [
-        model
-        if not model.settings.transfer.control
-        or assessment.is_ahead(assessment.gain(held_out, "valid", model, baseline))
-        else baseline
-        for model, baseline in zip(trained, baselines, strict=True)
-    ]
-    outcomes, scores = held_out.outcomes(split), [model.scores[split][:, 0] for model in chosen]
-    measured = [metrics.measure(outcomes, score) for score in scores]
-    gain = intervals.difference(outcomes, scores, [baseline.scores[split][:, 0] for baseline in baselines])
-    assert gain
-    aucs, losses = (np.array([found[key] for found in measured]) for key in ("auc", "log_loss"))
+    scores, baselines = ([one.scores[split][:, 0] for one in side] for side in (models, others))
+    found = intervals.difference(held_out.outcomes(split), scores, baselines)
+    assert found
+    return found.value, found.low, found.high
+
+
+def _row(name: str, held_out: HeldOut, models: list[Scored], controls: list[Scored]) -> dict[str, Any]:
+    def each(split: str, figure: str) -> np.ndarray:
+        return np.array(
+            [metrics.measure(held_out.outcomes(split), model.scores[split][:, 0])[figure] for model in models]
+        )
+
+    split = held_out.verdict_split
     return {
         "method": name,
         "rows": split,
-        "seeds": len(chosen),
-        "valid_auc": float(
-            np.mean([metrics.auc(held_out.outcomes("valid"), m.scores["valid"][:, 0]) or 0.5 for m in chosen])
-        ),
-        "auc": float(aucs.mean()),
-        "auc_sd": float(aucs.std(ddof=1)) if len(aucs) > 1 else 0.0,
-        "log_loss": float(losses.mean()),
-        "gain": gain.value,
-        "gain_low": gain.low,
-        "gain_high": gain.high,
+        "seeds": len(models),
+        "valid_auc": float(each("valid", "auc").mean()),
+        "valid_log_loss": float(each("valid", "log_loss").mean()),
+        "auc": float(each(split, "auc").mean()),
+        "auc_sd": float(each(split, "auc").std(ddof=1)) if len(models) > 1 else 0.0,
+        "log_loss": float(each(split, "log_loss").mean()),
+        **dict(zip(("gain", "gain_low", "gain_high"), _gain(held_out, models, controls), strict=True)),
     }

@@ -45,11 +45,11 @@ def write(run: Run, results: RunResults, serving: Serving, folder: str) -> None:
     reference = np.array(checkpoints.finished().reference_logits)
     rows = records.take(data.steering_rows(), np.arange(len(reference)))
     with tf.device("CPU"):
-        trained = Trained(data, models(run.settings())[name], checkpoints)
+        trained = Trained(data, models(run.settings())[name], checkpoints, profiles=serving.histories)
         signatures.save(trained, calibrations, serving.histories, folder)
         files.write_json(os.path.join(folder, DESCRIPTION), _describe(run, results, data.manifest))
-        drift = np.abs(calibrations[0](trained(rows)[:, 0]) - calibrations[0](reference)).max()
         expected = calibrated(calibrations, trained(as_served(rows, data.manifest, serving)))
+        drift = np.abs(expected[:, 0] - calibrations[0](reference)).max() if serving.histories else 0
         del trained
         gc.collect()
         raw = raw_tensors(data.raw_rows("valid", rows["row"]), data.manifest.columns[TARGET].inputs)

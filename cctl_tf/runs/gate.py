@@ -97,6 +97,7 @@ def _before_refit(run: Run, results: RunResults, serving: Serving, valid: Batch)
     """A refit has seen the held-out rows, which flatters it. So the model from before it must pass as well."""
     if not results.refit:
         return {}
-    trained = Trained(run.data(), models(run.settings())[results.exported], run.checkpoints(results.exported))
+    name = results.exported
+    trained = Trained(run.data(), models(run.settings())[name], run.checkpoints(name), profiles=serving.histories)
     logits = trained(as_served(valid, run.data().manifest, serving))
     return {"the model before its refit": calibrated(results.calibrations(refitted=False), logits)}

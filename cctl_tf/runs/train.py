@@ -120,6 +120,12 @@ def take_data(run: Run, logs: Logs | files.PathLike, settings: Settings, earlier
                 f"{given[name] or given[TARGET]}, column {data.manifest.task.labels[0]!r}: the {split.rows:,} {rows} "
                 f"rows hold {split.clicks:,} clicks; training needs both classes there. Add rows, or give --valid"
             )
+    for label, rate in zip(data.manifest.task.labels, data.manifest.splits[TARGET].rates, strict=True):
+        if not 0 < rate < 1:
+            files.remove(run.path("data"))
+            raise UserError(
+                f"{data.manifest.origin.logs[TARGET]}, column {label!r}: the training rows do not hold both classes"
+            )
     if not run.finished:
         run.write_config(settings)
 

@@ -10,7 +10,7 @@ from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.runs.held_out import Scored
 from cctl_tf.serving.trained import Trained
 from cctl_tf.settings import Settings
-from cctl_tf.spec import SOURCE
+from cctl_tf.spec import SOURCE, parse_names
 from cctl_tf.transfer.base import method_class
 from cctl_tf.transfer.weighing import selector_columns
 
@@ -60,5 +60,5 @@ def measure(data: Prepared, model: Scored) -> dict[str, Any] | None:
 def by_source(manifest: Manifest, settings: Settings, trust: dict[str, Any] | None) -> dict[str, dict[str, Any]]:
     """Each source's training rows and their mean weight, which without a selector is 1 or 0."""
     fixed = None if has_selector(settings) else float(settings.transfer.rows != "none")
-    weights = trust["sources"] if trust else {}
+    weights = (trust["sources"] if trust else {}) | dict.fromkeys(parse_names(settings.transfer.without), 0.0)
     return {one.name: {"rows": one.rows, "weight": weights.get(one.name, fixed)} for one in manifest.sources}

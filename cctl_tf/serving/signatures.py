@@ -14,7 +14,7 @@ from cctl_tf import files
 from cctl_tf.evaluation.calibration import Calibration
 from cctl_tf.features import Feature
 from cctl_tf.features.columns import Columns, from_examples
-from cctl_tf.features.kinds.history import HISTORY
+from cctl_tf.features.kinds.history import HISTORY, History
 from cctl_tf.serving.trained import Trained
 from cctl_tf.spec import TARGET
 
@@ -48,17 +48,22 @@ def save(model: Trained, calibrations: Sequence[Calibration], histories: bool, f
     candidates               item columns [batch], and all others [1]
     examples                 serialized tf.Example, [batch]
     with_history, candidates_with_history
-                             the first two with a `history`, where the model derives histories
+                             the first two with a `history`, where the model has histories or matches
     """
     manifest, columns = model.data.manifest, model.data.manifest.columns[TARGET]
     taken = [feature for feature in columns if feature.served]
     encoder = model.data.encoder(TARGET, taken, histories, model.layout.layout.architecture.source_ids)
+    refreshes = bool(model.layout.matches and len(columns.ids) == 2)
+    taken += [History(HISTORY, "user")] if refreshes and not columns.get(HISTORY) else []
     slopes, intercepts = np.array([[one.slope, one.intercept] for one in calibrations], np.float32).T
 
     @tf.function(input_signature=[[feature.spec() for feature in taken]], autograph=False)
     def score(given: list[tf.Tensor]) -> tf.Tensor:
-        batch = encoder({feature.name: column for feature, column in zip(taken, given, strict=True)})
-        return tf.sigmoid(slopes * model.function(batch | {"source": tf.zeros([0], tf.int32)}) + intercepts)
+        raw = {feature.name: column for feature, column in zip(taken, given, strict=True)}
+        batch = encoder(raw)
+        if refreshes:
+            batch["fresh"] = encoder.fresh_clicks(raw[HISTORY], batch)
+        return tf.sigmoid(slopes * model.ranker(batch) + intercepts)
 
     def from_columns(raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         scores = score([raw[feature.name] if feature.name in raw else tf.constant([""]) for feature in taken])
@@ -80,7 +85,7 @@ def save(model: Trained, calibrations: Sequence[Calibration], histories: bool, f
 
     # The encoder lets any column of one row stand for all rows, so `candidates` is the same function.
     signatures, aliases = {DEFAULT: signature(columns.inputs), "examples": serve_examples}, {"candidates": DEFAULT}
-    if columns.get(HISTORY):
+    if HISTORY in keys:
         signatures["with_history"], aliases["candidates_with_history"] = signature(taken), "with_history"
     signatures |= {alias: signatures[original] for alias, original in aliases.items()}
     root = tf.Module()

@@ -21,11 +21,16 @@ class Trained:
 
     For the target that is the ranker's logits, [rows, labels], and only the table rows that the target uses are
     loaded. For the source it is the selector's weight, [rows].
+
+    Args:
+        profiles: Whether matches have users' stored profiles.
     """
 
-    def __init__(self, data: Prepared, settings: Settings, checkpoints: Checkpoints, domain: str = TARGET) -> None:
+    def __init__(
+        self, data: Prepared, settings: Settings, checkpoints: Checkpoints, domain: str = TARGET, profiles: bool = True
+    ) -> None:
         self.data, self.layout, source = data, checkpoints.layout(data.manifest, settings), domain == SOURCE
-        self.ranker = ranker = Ranker(Encodings(self.layout, served=not source), settings, source, trains=False)
+        self.ranker = ranker = Ranker(Encodings(self.layout, not source, profiles), settings, source, trains=False)
         stored, dense = checkpoints.best(ranker), ranker.named_dense()
         forward: Callable[[Batch], tf.Tensor] = ranker
         if source:

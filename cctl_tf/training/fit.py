@@ -5,7 +5,7 @@ import contextlib
 from cctl_tf.training import actions, start, warm_start
 from cctl_tf.training.checkpoints import Progress
 from cctl_tf.training.controller import Action, Controller
-from cctl_tf.training.inputs import TrainingRows, trained_shards
+from cctl_tf.training.inputs import TrainingRows, left_out, trained_shards
 from cctl_tf.training.job import Job
 from cctl_tf.training.plan import Plan
 from cctl_tf.training.strategies import Devices
@@ -45,9 +45,8 @@ def set_up(job: Job, devices: Devices) -> tuple[Trainer, Plan]:
     layout = checkpoints.layout(data.manifest, job.settings)
     architecture = layout.layout.architecture
     plan = job.plan(architecture, devices.replicas)
-    rows = TrainingRows(
-        data, layout, checkpoints.encoded_prefix, trained_shards(data, job.plan(architecture), architecture)
-    )
+    shards = trained_shards(data, job.plan(architecture), architecture)
+    rows = TrainingRows(data, layout, checkpoints.encoded_prefix, shards, left_out(data.manifest, job.settings))
     trainer = Trainer(job, rows, devices, long=plan.rounds * plan.steps >= _LONG_STEPS)
     if saved:
         trainer.restore(checkpoints.round(saved.round, trainer.ranker))

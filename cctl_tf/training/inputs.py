@@ -7,15 +7,26 @@ import numpy as np
 import tensorflow as tf
 
 from cctl_tf.dataset import streaming
+from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.records import Batch, Records
+from cctl_tf.errors import UserError, nearest
 from cctl_tf.io import examples
 from cctl_tf.models.architecture import Architecture
 from cctl_tf.models.encodings import EncodingLayout
-from cctl_tf.spec import SOURCE, TARGET
+from cctl_tf.settings import Settings
+from cctl_tf.spec import SOURCE, TARGET, parse_names
 from cctl_tf.training.plan import Plan
 
 _ENOUGH_SOURCE_ROWS = 250_000
+
+
+def left_out(manifest: Manifest, settings: Settings) -> list[int]:
+    """The numbers of the sources in `Transfer.without`."""
+    names, unwanted = manifest.source_names.names, parse_names(settings.transfer.without)
+    for name in set(unwanted) - set(names):
+        raise UserError(f"Transfer.without names {name!r}, which is no source; {nearest(name, names)}")
+    return [names.index(name) for name in unwanted]
 
 
 def trained_shards(data: Prepared, plan: Plan, architecture: Architecture) -> dict[str, list[int]]:
@@ -41,12 +52,14 @@ class TrainingRows:
     Attributes:
         encoded_prefix: That of the files with the encodings.
         shards: From `trained_shards`.
+        left_out: The numbers of the sources whose rows get no weight.
     """
 
     data: Prepared
     layout: EncodingLayout
     encoded_prefix: str
     shards: dict[str, list[int]]
+    left_out: list[int]
 
     def records(self, domain: str) -> Records:
         plain = dataclasses.replace(self.data.records(domain), shards=self.shards[domain])
@@ -68,6 +81,8 @@ class TrainingRows:
         @tf.autograph.experimental.do_not_convert
         def stack(rows: Batch) -> Batch:
             rows = rows | {"weight": rows["weight"] / np.float32(manifest.splits[domain].mean_weight)}
+            for number in self.left_out if domain == SOURCE else ():
+                rows["weight"] *= tf.cast(rows["source"] != number, tf.float32)
             return {name: tf.reshape(column, [steps, batch, *column.shape[1:]]) for name, column in rows.items()}
 
         with examples.blaming(blamed):

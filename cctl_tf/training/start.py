@@ -6,11 +6,11 @@ from cctl_tf import files
 from cctl_tf.dataset import categories
 from cctl_tf.dataset.categories import Rows
 from cctl_tf.features.folds import Folds
-from cctl_tf.models import design, fitting
+from cctl_tf.models import design, fitting, matching
 from cctl_tf.models.encodings import EncodingLayout
 from cctl_tf.models.layout import Layout
 from cctl_tf.training import memory, warm_start
-from cctl_tf.training.inputs import trained_shards
+from cctl_tf.training.inputs import left_out, trained_shards
 from cctl_tf.training.job import Job
 from cctl_tf.transfer import screening, segments
 from cctl_tf.transfer.base import method_class
@@ -27,6 +27,8 @@ def settle(job: Job, check_memory: bool) -> None:
     manifest, settings = job.data.manifest, job.settings
     files.gfile.makedirs(job.checkpoints.folder)
     rows = categories.load(job.data, with_sources=settings.uses_source)
+    for number in left_out(manifest, settings) if settings.uses_source else ():
+        rows[1 + number] = rows[1 + number].take(slice(0))
     distrusted, reference = _screen(job, rows)
     # Statistics leave out a whole source's weight: the target can still read an inverted one upside down.
     if parts := [segment for segment in distrusted if segment.columns]:
@@ -45,8 +47,12 @@ def settle(job: Job, check_memory: bool) -> None:
     memory.check(layout, settings, check_memory)
     shards = trained_shards(job.data, job.plan(architecture), architecture)
     trained = {domain: sum(own) for domain, own in shards.items()}
-    fitter = fitting.Fitter(layout, rows, _folds(job, rows), pairs, carried, trained)
-    statistics = fitter.fit()
+    folds = _folds(job, rows)
+    fitter = fitting.Fitter(layout, rows, folds, pairs, carried, trained)
+    statistics, column = fitter.fit(), layout.width - layout.match_width
+    for match in layout.matches:
+        statistics |= matching.fit(job.data, match, rows, folds, fitter.readers, column, carried)
+        column += match.width
     if layout.width:
         fitter.write(job.checkpoints.encoded_prefix, shards)
     job.checkpoints.save_start(architecture, statistics, distrusted, reference)

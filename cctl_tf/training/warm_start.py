@@ -14,6 +14,7 @@ from cctl_tf.features.target_encoding import PAIR_BASE, pair_keys
 from cctl_tf.layers import tables
 from cctl_tf.models.encodings import Block, side
 from cctl_tf.models.layout import Layout
+from cctl_tf.models.matches import MatchLayout
 from cctl_tf.spec import SOURCE, TARGET
 from cctl_tf.training.job import Earlier
 from cctl_tf.training.trainer import Trainer
@@ -75,7 +76,7 @@ def _new_categories(earlier: Earlier, data: Prepared, feature: Feature) -> np.nd
 
 
 def carried_statistics(earlier: Earlier, data: Prepared) -> dict[str, np.ndarray]:
-    """The earlier sums, [values, len(SUMS)], and the pairs that those of crosses are of, by today's indexes."""
+    """The earlier sums, [values, len(SUMS)], the crosses' pairs and the matches' tables, by today's indexes."""
     layout, found = earlier.layout, dict[str, np.ndarray]()
     stored, today = earlier.checkpoints.statistics(layout), Layout(data.manifest, layout.layout.architecture)
     for number, encoding in enumerate(layout.encodings):
@@ -97,6 +98,23 @@ def carried_statistics(earlier: Earlier, data: Prepared) -> dict[str, np.ndarray
                 kept = (new > 0) & (new < size)
                 found[name] = np.zeros((size, old.shape[1]), np.float32)
                 found[name][new[kept]], found[name][0, :2] = old[kept], old[~kept, :2].sum(axis=0)
+    return found | _carried_matches(earlier, data, today)
+
+
+def _carried_matches(earlier: Earlier, data: Prepared, today: Layout) -> dict[str, np.ndarray]:
+    stored, found = earlier.checkpoints.statistics(earlier.layout), {}
+    for before in earlier.layout.matches:
+        now = MatchLayout(today, before.number)
+        owners = {"basis": now.feature, "items": now.item, "profiles": now.user}
+        for table, feature in owners.items():
+            name = now.name(table)
+            found[name] = old = stored.array(name)
+            if feature and feature.vocabulary:
+                blocks = now.domains if table == "profiles" else 1
+                found[name] = np.zeros(now.shapes[name], np.float32)
+                old, new = old.reshape(blocks, -1, old.shape[1]), found[name].reshape(blocks, -1, old.shape[1])
+                rows = _new_rows(data, [(feature.vocabulary, range(old.shape[1]), range(new.shape[1]))], old.shape[1])
+                new[:, rows[rows >= 0]] = old[:, rows >= 0]
     return found
 
 

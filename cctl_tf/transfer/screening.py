@@ -45,17 +45,20 @@ def screen(
     partitions, kept = _partitions(manifest, sample), [one for one in earlier if not _is_cleared(sample, one)]
     chance = significance / max(2 * len(partitions), 1)
 
-    def sharpen(distrusted: list[Segment]) -> list[Sample]:
-        weight = sample.remaining(distrusted)
+    def sharpen(weight: np.ndarray) -> list[Sample]:
         level = effects.log_odds(float(np.average(sample.label, weights=weight + 1e-9)))
         trusted = effects.Observations(sample.label, weight, np.full_like(sample.label, level))
         found = sharpened(reference, rows[0], sample.columns, trusted, sample.second)
         return [dataclasses.replace(sample, logits=logits) for logits in found]
 
     # The first search goes by the target. What it finds is kept out of the second's reference, which is the keener.
-    by_target, keener = sharpen(kept)
+    by_target, keener = sharpen(sample.remaining(kept))
     if (found := _search(by_target, partitions, chance, kept)) != kept:
-        _, keener = sharpen(found)
+        _, keener = sharpen(sample.remaining(found))
+    else:  # Two camps of equal size cancel out in the source's own effects, so one of them is taken alone.
+        camps = (sample.camp(names[0]) for names, is_attribute in partitions if len(names) == 1 and not is_attribute)
+        for camp in itertools.islice((camp for camp in camps if camp is not None), 1):
+            _, keener = sharpen(sample.remaining(kept) * camp)
     if (again := _search(keener, partitions, chance, kept)) != kept:
         found = again
     whole = by_target.slopes((), weight := sample.remaining(found))

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse
 import scipy.special
 
 from cctl_tf.dataset import categories
@@ -104,6 +105,18 @@ class Sample:
             variance = np.maximum(variance, spread / information**2)
         usable = np.flatnonzero((np.minimum(clicks, n - clicks) >= _LEAST_CLICKS) & (information > 1e-3))
         return Slopes(usable, slope[usable], variance[usable])
+
+    def camp(self, name: str) -> np.ndarray | None:
+        """If some of a column's values surely contradict each other on users or items, the rows of one side."""
+        cell, agreement = self.cells([name]), 0.0
+        rate = (np.bincount(cell, self.weight * self.label) / (np.bincount(cell, self.weight) + 1e-9))[cell]
+        for cluster in self.clusters:
+            residuals = scipy.sparse.csr_array((self.weight * (self.label - rate), (cell, cluster)))
+            residuals.data = np.tanh(residuals.data)
+            agreement += (residuals @ residuals.T).toarray() / np.sqrt((residuals**2 @ residuals.T**2).toarray() + 1e-9)
+        if np.min(agreement) > -2 * SURELY:
+            return None
+        return (np.linalg.eigh(agreement - np.diag(np.diag(agreement)))[1][:, -1] > 0)[cell]
 
     def teaches(self, names: Sequence[str], cells: np.ndarray, weight: np.ndarray) -> bool:
         """Whether some cells' rows surely agree with the target on one shared column, and surely disagree on none.

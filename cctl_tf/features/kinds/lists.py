@@ -31,12 +31,16 @@ class Tags(Feature):
         longest = max(fitting.db.row(f"SELECT {parts} FROM ({rows})")[0] or 1 for rows in fitting.all_rows.values())
         return dataclasses.replace(self, width=min(longest, fitting.preparation.list_length))
 
-    def encode(self, values: tf.Tensor, lookup: Lookup) -> tf.Tensor:
+    def split(self, values: tf.Tensor, lookup: Lookup) -> tuple[tf.Tensor, tf.Tensor]:
+        """From [batch] to the parts in order, and the row of each. Both are [parts]."""
         split = tf.raw_ops.StringSplitV2(input=values, sep=lookup.separator)
         texts = lookup.tidy(split.values)
         kept = tf.where(texts != "")[:, 0]
-        row, index = tf.gather(split.indices[:, 0], kept), lookup.index(tf.gather(texts, kept))
-        place = self._places(row)
+        return tf.gather(texts, kept), tf.gather(split.indices[:, 0], kept)
+
+    def encode(self, values: tf.Tensor, lookup: Lookup) -> tf.Tensor:
+        texts, row = self.split(values, lookup)
+        index, place = lookup.index(texts), self._places(row)
         fits = tf.where((place >= 0) & (place < self.width))[:, 0]
         where = tf.gather(tf.stack([tf.cast(row, tf.int32), place], axis=1), fits)
         empty = tf.fill([tf.size(values), self.width], tensors.PADDING)
@@ -46,8 +50,9 @@ class Tags(Feature):
         """Each part's cell, given the row that it is in. Both are [parts]."""
         return tf.range(tf.size(row)) - tf.searchsorted(row, row, side="left")
 
-    def ids(self, separator: str) -> str:
-        return f"unnest(string_split({self.staged}, {sql.text(separator)}))"
+    def count_ids(self, db: sql.Database, rows: str, separator: str) -> str:
+        parts = f"SELECT unnest(string_split({self.staged}, {sql.text(separator)})) AS id FROM ({rows})"
+        return f"SELECT id, count(*) AS n FROM ({parts}) GROUP BY id"
 
     def qualify(self, value: str, prefix: str, separator: str) -> str:
         mark = sql.text(separator)

@@ -24,6 +24,7 @@ class Vector(Feature):
     kind = "vector"
     slot = Slot.DENSE
     staged_type = "FLOAT[]"
+    is_content = True
 
     width: int = 0
     example_type: str = "float32"

@@ -1,0 +1,78 @@
+"""A column of titles or descriptions."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from cctl_tf.features import tensors
+from cctl_tf.features.base import Fitting, Lookup
+from cctl_tf.features.kinds.lists import Tags
+from cctl_tf.io import cells, sql
+from cctl_tf.io.tables import Table
+from cctl_tf.settings import Logs
+
+# Scripts that put no spaces between words. Each character of theirs is a word, and so is each two in a row.
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+_MOST_TEXTS = 200_000
+_MOST_WORDS = 50_000
+
+
+def split_words(texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """From [batch] to the words in lower case and in order, and the row of each. Both are [words]."""
+    texts = tf.strings.regex_replace(tf.strings.lower(texts, "utf-8"), r"[^\pL\pN\pM ]+", " ")
+    found = tf.raw_ops.StringSplitV2(input=tf.strings.regex_replace(texts, _UNSPACED, r" \0 "), sep="")
+    words, rows = found.values, found.indices[:, 0]
+    single = tf.strings.regex_full_match(words, _UNSPACED)
+    first = tf.cast(tf.where(single[:-1] & single[1:] & (rows[:-1] == rows[1:]))[:, 0], tf.int32)
+    order = tf.argsort(tf.concat([2 * tf.range(tf.size(words)), 2 * first + 1], axis=0))
+    pairs = tf.gather(words, first) + tf.gather(words, first + 1)
+    return tf.gather(tf.concat([words, pairs], 0), order), tf.gather(
+        tf.concat([rows, tf.gather(rows, first)], 0), order
+    )
+
+
+class Text(Tags):
+    """A text, as its first `width` words. They are embedded like tags, and `features.match` gives them a meaning."""
+
+    kind = "text"
+    is_content = True
+
+    def parse(self, table: Table, logs: Logs) -> cells.Parsed:
+        return cells.free_text(table.need(self.name))
+
+    def _words(self, db: sql.Database, rows: str) -> tuple[np.ndarray, np.ndarray]:
+        distinct = f"SELECT DISTINCT {self.staged} AS text FROM ({rows})"
+        texts = db.table(f"FROM ({distinct}) ORDER BY md5(text) LIMIT {_MOST_TEXTS}")["text"]
+        words, text_of_word = split_words(tensors.from_texts(texts))
+        return words.numpy(), text_of_word.numpy()
+
+    def fit(self, fitting: Fitting) -> Self:
+        counts = (np.bincount(self._words(fitting.db, rows)[1]).max(initial=1) for rows in fitting.all_rows.values())
+        return dataclasses.replace(self, width=int(min(max(counts) + 8, 2 * fitting.preparation.list_length)))
+
+    def count_ids(self, db: sql.Database, rows: str, separator: str) -> str:
+        """The commonest words, by their occurrences in distinct texts."""
+        db.connection.register("words", pa.table({"id": pa.array(self._words(db, rows)[0], pa.string())}))
+        name = f"words_{db.count('FROM duckdb_tables()')}"
+        commonest = f"SELECT id, count(*) AS n FROM words GROUP BY id ORDER BY n DESC, id LIMIT {_MOST_WORDS}"
+        db.run(f"CREATE TABLE {name} AS {commonest}")
+        return f"FROM {name}"
+
+    def split(self, values: tf.Tensor, lookup: Lookup) -> tuple[tf.Tensor, tf.Tensor]:
+        return split_words(values)
+
+    def encode(self, values: tf.Tensor, lookup: Lookup) -> tf.Tensor:
+        texts, text_of_row = tf.unique(values)
+        return tf.gather(super().encode(texts, lookup), text_of_row)
+
+    def qualify(self, value: str, prefix: str, separator: str) -> str:
+        return value
+
+    def from_example(self, values: tf.RaggedTensor, separator: str) -> tf.Tensor:
+        return tensors.join_rows(values.with_values(tensors.as_text(values.values)), " ")
+
+    def categories(self, vocabulary_size: int) -> int:
+        return 0
