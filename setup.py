@@ -25,10 +25,9 @@ setup(
         "gin-config>=0.5",
         "importlib_resources",  # tensorflow-datasets imports it without declaring it
         "jinja2>=3.1",
-        "matplotlib>=3.8",
         "numpy>=2,<2.6",  # TensorFlow 2.22 fails on import with a later one
         "psutil",
-        "pyarrow>=18",
+        "pyarrow>=19",
         "scipy>=1.13",
         "tensorboard",  # tf.summary needs it
         "tensorflow>=2.20,<2.23",
@@ -43,7 +42,8 @@ setup(
     extras_require={
         "gpu": ["tensorflow[and-cuda]"],
         "tpu": ["tensorflow==2.20.*", "cloud-tpu-client"],  # docs/scaling.md has the step that follows
-        "test": ["hypothesis", "pandas", "polars", "pytest", "pytest-xdist", "scikit-learn"],
+        "tune": ["optuna>=4"],
+        "test": ["hypothesis", "optuna>=4", "pandas", "polars", "pytest", "pytest-xdist", "scikit-learn"],
         "lint": ["import-linter", "mypy", "ruff"],
         "benchmarks": ["keras>=3", "torch", "torch-rechub>=0.9"],
     },

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from cctl_tf.errors import UserError
 from cctl_tf.settings import Logs, Reading, Settings
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # TensorFlow Recommenders runs on Keras 2 only, and TensorFlow reads this when it is first imported.
 os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
@@ -27,7 +27,9 @@ if TYPE_CHECKING:
     from cctl_tf.runs.evaluate import evaluate
     from cctl_tf.runs.loading import load
     from cctl_tf.runs.publish import export
+    from cctl_tf.runs.recommend import recommend
     from cctl_tf.runs.train import train
+    from cctl_tf.runs.tune import tune
 
 # Imported on first use, so that `cctl-tf --help` does not wait for TensorFlow.
 _HOMES = {
@@ -39,7 +41,9 @@ _HOMES = {
     "weights": "runs.annotate",
     "compare": "runs.compare",
     "export": "runs.publish",
+    "recommend": "runs.recommend",
     "train": "runs.train",
+    "tune": "runs.tune",
 }
 __all__ = [
     "Logs",
@@ -53,7 +57,9 @@ __all__ = [
     "load_settings",
     "predict",
     "prepare",
+    "recommend",
     "train",
+    "tune",
     "weights",
 ]
 

@@ -232,7 +232,7 @@ class Optimizer(_Checked):
     dense_rate: float = _option(4e-3, "Adam's learning rate.")
     embedding_rate: float = _option(0.05, "Adagrad's learning rate.")
     bias_prior: float = _option(3.0, "L2 on each id's bias, against the loss summed over one epoch.", above=0)
-    vector_prior: float = _option(15.0, "L2 on each id's vector, likewise.", above=0)
+    vector_prior: float = _option(40.0, "L2 on each id's vector, likewise.", above=0)
     domain_prior: float = _option(4.0, "How many times stronger both are on a shared id's per-domain parts.", above=0)
     redundant_prior: float = _option(
         30.0, "The same where a target encoding already says what an embedding could.", above=0

@@ -13,6 +13,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--negative_rate", type=float, metavar="X", help="The share of non-clicks that these rows kept."
     )
+    parser.add_argument(
+        "--baseline", default="", metavar="X", help="A column with the score of the model in production."
+    )
+    parser.add_argument(
+        "--group", metavar="X", help="The column that says which rows were shown together; by default the run's."
+    )
+    parser.add_argument("--slices", default="", metavar="X", help="Columns to break the figures down by.")
     parser.add_argument("--json", action="store_true", help="Print JSON in place of a table.")
 
 
@@ -21,5 +28,6 @@ def run(flags: argparse.Namespace) -> None:
     start_tensorflow()
     from cctl_tf.report import words
 
-    found = cctl_tf.evaluate(flags.model, flags.input, reading, negative_rate=flags.negative_rate, say=say)
-    say(json.dumps(found) if flags.json else words.aligned(words.metric_table({"export": found})))
+    options = {name: getattr(flags, name) for name in ("negative_rate", "baseline", "group", "slices")}
+    found = cctl_tf.evaluate(flags.model, flags.input, reading, say=say, **options)
+    say(json.dumps(found) if flags.json else words.evaluation(found))

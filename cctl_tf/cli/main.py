@@ -12,12 +12,12 @@ from absl import flags as absl_flags
 from absl.flags import argparse_flags
 
 import cctl_tf
-from cctl_tf.cli import compare, demo, evaluate, export, predict, prepare, train, weights
+from cctl_tf.cli import compare, demo, evaluate, export, predict, prepare, recommend, train, tune, weights
 from cctl_tf.errors import Preempted, UserError, nearest
 
 COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (demo, train, predict, weights, evaluate, prepare, compare, export)
+    for module in (demo, train, predict, recommend, weights, evaluate, prepare, compare, tune, export)
 }
 _signals: list[int] = []
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow as pa
 
+from cctl_tf.features import tensors
 from cctl_tf.features.base import staged_name
 from cctl_tf.io import cells, lists, sql
 from cctl_tf.io.cells import Parsed
@@ -59,6 +60,11 @@ def parse(table: Table, task: Task, logs: Logs, weighted: bool, needed: Iterable
 def labels(rows: pa.RecordBatch | pa.Table, count: int) -> np.ndarray:
     """Of staged rows, [rows, labels] float32, with NaN where one was not observed."""
     return np.stack([rows[name].cast(pa.float32()).to_numpy(zero_copy_only=False) for name in label_names(count)], 1)
+
+
+def codes(texts: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """A number for each staged user or group, [rows]. Blank ones get `records.NO_USER`."""
+    return tensors.fingerprint(tensors.from_texts(texts.fill_null(""))).numpy() % 2**31
 
 
 def rates(db: sql.Database, query: str, count: int) -> dict[int, tuple[int, list[float | None]]]:

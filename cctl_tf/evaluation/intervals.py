@@ -1,19 +1,16 @@
-"""How sure a difference in AUC is."""
+"""How sure a difference between two models is. Errors are paired, and allow for one user's rows being alike."""
 
 import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
-from cctl_tf.evaluation.metrics import Outcomes, Ranking
-
-_RESAMPLES = 300
-_MOST_ROWS = 100_000  # Beyond this the spread comes from a sample of users, and is scaled to all of them.
+from cctl_tf.evaluation.metrics import Groups, Outcomes, Ranking
 
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
-    """A difference in AUC, its standard error, and its 95% interval."""
+    """A difference, its standard error, and its 95% interval."""
 
     value: float
     error: float
@@ -21,32 +18,33 @@ class Difference:
     high: float
 
 
-def difference(outcomes: Outcomes, scores: Sequence[np.ndarray], baselines: Sequence[np.ndarray]) -> Difference | None:
-    """The mean AUC of `scores` less that of `baselines`, with a paired bootstrap that resamples whole users."""
-
-    def gap(rows: np.ndarray | slice) -> tuple[list[Ranking], np.ndarray]:
-        rankings = [Ranking(outcomes.label[rows], score[rows]) for score in (*scores, *baselines)]
-        return rankings, np.array([1 / len(scores)] * len(scores) + [-1 / len(baselines)] * len(baselines))
-
-    rankings, signs = gap(slice(None))
-    found = [ranking.auc(outcomes.weight) for ranking in rankings]
-    if found[0] is None:
-        return None
-    value = float(signs @ np.array(found))
-
-    random = np.random.default_rng(0)
-    _, owner, sizes = np.unique(outcomes.user, return_inverse=True, return_counts=True)
-    # An id with a tenth of all rows is a crowd, such as "guest", and its rows are resampled one by one.
+def _interval(value: float, influence: np.ndarray, user: np.ndarray) -> Difference:
+    """From each row's or group's part in the value's error. It is what a bootstrap over users tends to."""
+    _, owner, sizes = np.unique(user, return_inverse=True, return_counts=True)
+    # An id with a tenth of all rows is a crowd, such as "guest", and its rows count one by one.
     crowd = sizes[owner] > len(owner) / 10
-    users, owner = np.unique(np.where(crowd, -1 - np.arange(len(owner)), owner), return_inverse=True)
-    kept = np.flatnonzero((random.random(len(users)) < _MOST_ROWS / len(owner))[owner])
-    rankings, _ = gap(kept)
-    sampled, owner = np.unique(owner[kept], return_inverse=True)
-    draws = []
-    for _ in range(_RESAMPLES):
-        counts = np.bincount(random.integers(0, len(sampled), len(sampled)), minlength=len(sampled))
-        found = [ranking.auc(outcomes.weight[kept] * counts[owner]) for ranking in rankings]
-        if found[0] is not None:
-            draws.append(signs @ np.array(found))
-    error = float(np.std(draws) * np.sqrt(len(sampled) / len(users))) if len(draws) > 1 else 1.0
+    error = float(np.sqrt(np.sum(np.bincount(owner[~crowd], influence[~crowd]) ** 2) + np.sum(influence[crowd] ** 2)))
     return Difference(value, error, value - 1.96 * error, value + 1.96 * error)
+
+
+def difference(outcomes: Outcomes, scores: Sequence[np.ndarray], baselines: Sequence[np.ndarray]) -> Difference | None:
+    """The mean AUC of `scores` less that of `baselines`, by DeLong's method. None unless both classes are there."""
+    clicks, others = outcomes.weight * outcomes.label, outcomes.weight * (1 - outcomes.label)
+    if not (clicks.any() and others.any()):
+        return None
+    ours, theirs = (
+        np.mean([Ranking(outcomes.label, score).placements(outcomes.weight) for score in side], axis=0)
+        for side in (scores, baselines)
+    )
+    value = float(np.average(ours - theirs, weights=clicks))
+    influence = (ours - theirs - value) * (clicks / clicks.sum() + others / others.sum())
+    return _interval(value, influence, outcomes.user)
+
+
+def ranking_difference(outcomes: Outcomes, score: np.ndarray, baseline: np.ndarray) -> Difference | None:
+    """The GAUC of `score` less that of `baseline`. None unless ten groups have both classes."""
+    ours, theirs = Groups.of(outcomes, score), Groups.of(outcomes, baseline)
+    if len(ours.auc) < 10:
+        return None
+    value = float(np.average(ours.auc - theirs.auc, weights=ours.weight))
+    return _interval(value, (ours.auc - theirs.auc - value) * ours.weight / ours.weight.sum(), ours.user)

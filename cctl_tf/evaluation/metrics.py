@@ -1,6 +1,7 @@
 """Exact metrics over every row."""
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,68 +10,99 @@ from cctl_tf.dataset import records
 _EPSILON = 1e-7
 
 
+def _apart(codes: np.ndarray) -> np.ndarray:
+    """Rows with a blank id each get a code of their own."""
+    return np.where(codes == records.NO_USER, -1 - np.arange(len(codes)), codes)
+
+
 @dataclasses.dataclass(frozen=True)
 class Outcomes:
-    """What happened in some rows: a label, a weight and a code for the user, each [rows]."""
+    """What happened in some rows. Each is [rows].
+
+    Attributes:
+        user: A code for the user.
+        group: A code for the rows that were shown together; None where ranking is within a user.
+    """
 
     label: np.ndarray
     weight: np.ndarray
     user: np.ndarray
+    group: np.ndarray | None = None
 
     @classmethod
     def of(cls, rows: records.Batch, label: int = 0, negative_rate: float = 1.0) -> "Outcomes":
-        """Of one label in some records. Rows with a blank user id each get a user of their own.
-
-        Rows that were not clicked are weighted to stand also for those that `negative_rate` took out.
-        """
+        """Of one label in some records. Non-clicks are weighted to stand also for those that sampling took out."""
         values, weight = records.observed(rows, label)
-        user = np.where(rows["user"] == records.NO_USER, -1 - np.arange(len(values)), rows["user"])
-        return cls(values, np.where(rows["label"][:, 0] == 0, weight / negative_rate, weight), user)
+        weight = np.where(rows["label"][:, 0] == 0, weight / negative_rate, weight)
+        return cls(values, weight, _apart(rows["user"]), _apart(rows["group"]) if "group" in rows else None)
 
     def __getitem__(self, rows: np.ndarray) -> "Outcomes":
-        return Outcomes(self.label[rows], self.weight[rows], self.user[rows])
+        group = None if self.group is None else self.group[rows]
+        return Outcomes(self.label[rows], self.weight[rows], self.user[rows], group)
 
 
 class Ranking:
-    """Rows sorted by score once, for the AUC under any weights. Tied scores count a half."""
+    """Rows sorted by score. Tied scores count a half."""
 
     def __init__(self, label: np.ndarray, score: np.ndarray) -> None:
-        self._order = np.argsort(score)
-        ordered = score[self._order]
-        self._ties = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))
-        self._label = label[self._order].astype(float)
+        self._label, self._rank = label, np.unique(score, return_inverse=True)[1]
 
-    def auc(self, weight: np.ndarray) -> float | None:
-        """None unless both classes have weight."""
-        if not len(weight):
-            return None
-        weight = weight[self._order].astype(float)
-        clicks = np.add.reduceat(weight * self._label, self._ties)
-        others = np.add.reduceat(weight, self._ties) - clicks
-        pairs = clicks.sum() * others.sum()
-        return float(np.sum(clicks * (np.cumsum(others) - others / 2)) / pairs) if pairs > 0 else None
+    def placements(self, weight: np.ndarray) -> np.ndarray:
+        """For a click, the part of the non-clicks that score below it; for a non-click, of the clicks above. [rows]"""
+        clicks, others = (np.bincount(self._rank, weight * side) for side in (self._label, 1 - self._label))
+        below, above = (
+            (np.cumsum(others) - others / 2) / others.sum(),
+            1 - (np.cumsum(clicks) - clicks / 2) / clicks.sum(),
+        )
+        return np.where(self._label > 0, below[self._rank], above[self._rank])
+
+
+class Groups(NamedTuple):
+    """The AUC, NDCG, weight and user of each group that has both classes. Each is [groups]."""
+
+    auc: np.ndarray
+    ndcg: np.ndarray
+    weight: np.ndarray
+    user: np.ndarray
+
+    @classmethod
+    def of(cls, outcomes: Outcomes, score: np.ndarray) -> "Groups":
+        counted = np.flatnonzero(outcomes.weight > 0)
+        if not len(counted):
+            return cls(*[np.zeros(0)] * 4)
+        group = (outcomes.user if outcomes.group is None else outcomes.group)[counted]
+        order = np.lexsort((-score[counted], group))
+        group, score, rows = group[order], score[counted][order], outcomes[counted[order]]
+        is_first = np.concatenate([[True], group[1:] != group[:-1]])
+        owner, starts = np.cumsum(is_first) - 1, np.flatnonzero(is_first)
+        tie = np.cumsum(is_first | np.concatenate([[True], score[1:] != score[:-1]])) - 1
+
+        def tie_mean(values: np.ndarray) -> np.ndarray:
+            return (np.bincount(tie, values) / np.bincount(tie))[tie]
+
+        clicks, others = (rows.weight.astype(float) * side for side in (rows.label, 1 - rows.label))
+        in_tie = np.bincount(tie, clicks)
+        clicks_above = (np.cumsum(in_tie) - in_tie / 2)[tie] - (np.cumsum(clicks) - clicks)[starts][owner]
+        wins, clicks, others = (np.bincount(owner, values) for values in (others * clicks_above, clicks, others))
+        place = np.arange(len(owner)) - starts[owner]
+        discount = 1 / np.log2(place + 2)
+        gained = np.bincount(owner, rows.label * tie_mean(discount))
+        ideal = np.bincount(owner, discount * (place < np.bincount(owner, rows.label)[owner]))
+        both = clicks * others > 0
+        return cls(
+            wins[both] / (clicks * others)[both],
+            gained[both] / ideal[both],
+            (clicks + others)[both],
+            rows.user[starts][both],
+        )
 
 
 def auc(outcomes: Outcomes, score: np.ndarray) -> float | None:
-    return Ranking(outcomes.label, score).auc(outcomes.weight)
-
-
-def gauc(outcomes: Outcomes, score: np.ndarray) -> float | None:
-    """The mean of each user's own AUC, weighted by their rows, over the users who have both classes."""
-    order = np.lexsort((score, outcomes.user))
-    user, score, weight = outcomes.user[order], score[order], outcomes.weight[order].astype(float)
-    new_user = np.concatenate([[True], user[1:] != user[:-1]])
-    ties = np.flatnonzero(new_user | np.concatenate([[True], score[1:] != score[:-1]]))
-    clicks = np.add.reduceat(weight * outcomes.label[order], ties)
-    others = np.add.reduceat(weight * (1 - outcomes.label[order]), ties)
-    starts, owner = np.flatnonzero(new_user[ties]), np.cumsum(new_user[ties]) - 1
-    below = np.cumsum(others) - others
-    wins = np.add.reduceat(clicks * (below - below[starts][owner] + others / 2), starts)
-    clicks, others = np.add.reduceat(clicks, starts), np.add.reduceat(others, starts)
-    both = clicks * others > 0
-    return (
-        float(np.average(wins[both] / (clicks * others)[both], weights=(clicks + others)[both])) if both.any() else None
-    )
+    """None unless both classes have weight."""
+    clicks = outcomes.weight.astype(float) * outcomes.label
+    if not (clicks.any() and (outcomes.weight * (1 - outcomes.label)).any()):
+        return None
+    return float(np.average(Ranking(outcomes.label, score).placements(outcomes.weight), weights=clicks))
 
 
 def log_loss(outcomes: Outcomes, score: np.ndarray) -> float:
@@ -79,11 +111,13 @@ def log_loss(outcomes: Outcomes, score: np.ndarray) -> float:
 
 
 def measure(outcomes: Outcomes, score: np.ndarray) -> dict[str, float | None]:
-    observed = np.sum(outcomes.label * outcomes.weight, dtype=float)
+    """GAUC is the mean of the groups' AUCs, weighted by their rows, and NDCG the plain mean of theirs."""
+    observed, groups = np.sum(outcomes.label * outcomes.weight, dtype=float), Groups.of(outcomes, score)
     return {
         "rows": len(score),
         "auc": auc(outcomes, score),
-        "gauc": gauc(outcomes, score),
+        "gauc": float(np.average(groups.auc, weights=groups.weight)) if len(groups.auc) else None,
+        "ndcg": float(groups.ndcg.mean()) if len(groups.auc) else None,
         "log_loss": log_loss(outcomes, score) if outcomes.weight.any() else None,
         "predicted_over_observed": float(np.sum(score * outcomes.weight, dtype=float) / observed) if observed else None,
     }

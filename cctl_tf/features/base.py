@@ -154,6 +154,10 @@ class Feature(abc.ABC):
         """The indexes that `category` may return; 0 if it has none."""
         return 0
 
+    def describe(self, category: int) -> str:
+        """In words, one of the categories of a feature that has no vocabulary."""
+        return str(category)
+
     @property
     def staged(self) -> str:
         return staged_name(self.name)

@@ -1,69 +1,83 @@
-"""The report's charts, as SVG images. None holds a user's text, which stays in the page's tables."""
+"""What the report's charts show, scaled for the page's SVG. None holds a user's text, which stays in the tables."""
 
-import base64
-import io
-from collections.abc import Mapping, Sequence
-from typing import Any
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-from matplotlib import dates, ticker
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
-_BLUE, _ORANGE, _GREY = "#2563a8", "#c8551b", "#8a929b"
+from cctl_tf.io import times
+from cctl_tf.report.results import RunResults
 
-
-def _axes(x_label: str, y_label: str) -> Axes:
-    axes = Figure(figsize=(4.6, 2.9)).add_axes((0.17, 0.17, 0.80, 0.78))
-    axes.set(xlabel=x_label, ylabel=y_label)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.locator_params(nbins=5)
-    return axes
+Points = Sequence[tuple[float, float]]
 
 
-def _image(axes: Axes) -> str:
-    figure = axes.get_figure(root=True)
-    assert figure
-    figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+@dataclasses.dataclass(frozen=True)
+class Chart:
+    """Lines by their legends, and each axis's ticks by their labels. Positions run from 0 to 1."""
+
+    x_label: str
+    y_label: str
+    lines: dict[str, Points]
+    x_ticks: dict[str, float]
+    y_ticks: dict[str, float]
 
 
-def weight_spread(histogram: Sequence[float]) -> str:
-    axes, width = _axes("weight", "share of source rows"), 1 / len(histogram)
-    centres = (np.arange(len(histogram)) + 0.5) * width
-    axes.bar(centres, histogram, 0.9 * width, color=_BLUE)
-    axes.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
-    return _image(axes)
+def _axis(values: Sequence[float], spell: Callable[[float], str]) -> tuple[Callable[[float], float], dict[str, float]]:
+    low, high = min(values), max(values)
+    span = high - low or abs(high) or 1.0
+    power = 10.0 ** math.floor(math.log10(span / 3))
+    step = power * min(multiple for multiple in (1, 2, 5, 10) if span / (multiple * power) <= 4.5)
+
+    def place(value: float) -> float:
+        return 0.03 + 0.94 * (value - low) / span
+
+    ticks = step * np.arange(math.ceil(low / step), math.floor(high / step) + 1)
+    return place, {spell(float(tick)): place(tick) for tick in ticks}
 
 
-def weight_over_time(points: Sequence[Mapping[str, float]]) -> str:
-    axes = _axes("", "mean weight")
-    times = np.array([point["time"] for point in points]).astype("datetime64[s]")
-    axes.plot(times, [point["weight"] for point in points], color=_BLUE, marker=".")
-    axes.xaxis.set_major_locator(locator := dates.AutoDateLocator(minticks=2, maxticks=6))
-    axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
-    axes.set_ylim(0, 1.03)
-    return _image(axes)
+def _number(value: float) -> str:
+    return f"{round(value, 9):,g}"
 
 
-def over_training(history: Sequence[Mapping[str, Any]], y_label: str, lines: Mapping[str, str]) -> str:
-    """`lines` has the legend's text for each figure to draw."""
-    axes = _axes("step", y_label)
-    for (key, label), colour in zip(lines.items(), (_BLUE, _ORANGE), strict=False):
-        points = [(figures["step"], figures[key]) for figures in history if key in figures]
-        axes.plot(
-            *zip(*points, strict=True), color=colour, label=label, marker=".", linestyle="" if key == "sync" else "-"
-        )
-    if "reward" in lines:
-        axes.axhline(0, color=_GREY, linewidth=0.8)
-        axes.ticklabel_format(axis="y", scilimits=(-2, 3), useMathText=False)
-    if len(lines) > 1:
-        axes.legend(frameon=False)
-    return _image(axes)
+def _day(seconds: float) -> str:
+    return str(np.datetime64(int(seconds), "s"))[5:10] if times.is_date(seconds) else _number(seconds)
 
 
-def reliability(points: Sequence[Mapping[str, float]]) -> str:
-    axes = _axes("predicted click rate", "observed click rate")
-    axes.axline((0, 0), slope=1, color=_GREY, linewidth=0.8)
-    axes.plot([point["predicted"] for point in points], [point["observed"] for point in points], "o", color=_BLUE)
-    return _image(axes)
+def _chart(
+    x_label: str,
+    y_label: str,
+    lines: Mapping[str, Points],
+    y_covers: Sequence[float] = (),
+    spell_x: Callable[[float], str] = _number,
+) -> Chart:
+    across, x_ticks = _axis([x for points in lines.values() for x, _ in points], spell_x)
+    up, y_ticks = _axis([*y_covers, *(y for points in lines.values() for _, y in points)], _number)
+    scaled: dict[str, Points] = {name: [(across(x), up(y)) for x, y in points] for name, points in lines.items()}
+    return Chart(x_label, y_label, scaled, x_ticks, y_ticks)
+
+
+def draw(results: RunResults) -> dict[str, Chart]:
+    def over_training(y_label: str, legends: Mapping[str, str], *y_covers: float) -> Chart:
+        lines = {
+            text: [(one["step"], one[key]) for one in results.history if key in one] for key, text in legends.items()
+        }
+        return _chart("step", y_label, lines, y_covers)
+
+    tenths, trust = [(one["predicted"], one["observed"]) for one in results.reliability], results.trust
+    losses = {"loss_pure": "pure tower", "loss_tgt": "mixed tower"} if trust else {"loss_tgt": ""}
+    found = {
+        "reliability": _chart(
+            "predicted click rate", "observed", {"by tenth": tenths, "ideal": [(x, x) for x, _ in tenths]}
+        ),
+        "auc": over_training("validation AUC", {"valid_auc": ""}),
+        "losses": over_training("loss on target rows", losses),
+    }
+    if trust:
+        spread = [((place + 0.5) / len(trust["histogram"]), part) for place, part in enumerate(trust["histogram"])]
+        found["spread"] = _chart("weight", "part of the source rows", {"": spread}, [0])
+        found["reward"] = over_training("reward", {"reward": ""}, 0)
+        found["sync"] = over_training("", {"sync": "taken by the sync", "weight": "mean weight"}, 0, 1)
+        if points := [(one["time"], one["weight"]) for one in trust["over_time"]]:
+            found["over_time"] = _chart("", "mean weight", {"": points}, [0, 1], _day)
+    return found

@@ -5,42 +5,31 @@ from typing import Any
 
 import jinja2
 
-from cctl_tf.report import charts, words
+from cctl_tf.report import charts, tables, words
 from cctl_tf.report.results import RunResults
 
 _MOST_VALUES = 24  # A column with more shows its lowest and highest weights.
 
 
-def render(results: RunResults, settings: Mapping[str, Any]) -> str:
-    trust, history = results.trust, results.history
-    images = {
-        "reliability": charts.reliability(results.reliability),
-        "auc": charts.over_training(history, "validation AUC", {"valid_auc": ""}),
+def _weights_by_column(trust: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The columns with a distrusted value first."""
+    named = {
+        pair for segment in trust["distrusted"] if len(segment["values"]) == 1 for pair in segment["values"].items()
     }
-    losses = {"loss_pure": "pure tower", "loss_tgt": "mixed tower"} if trust else {"loss_tgt": ""}
-    images["losses"] = charts.over_training(history, "loss on target rows", losses)
-    columns = []
-    if trust:
-        images["spread"] = charts.weight_spread(trust["histogram"])
-        images["reward"] = charts.over_training(history, "reward", {"reward": ""})
-        images["sync"] = charts.over_training(history, "share", {"sync": "taken by the sync", "weight": "mean weight"})
-        if trust["over_time"]:
-            images["over_time"] = charts.weight_over_time(trust["over_time"])
-        for name, entries in trust["columns"].items():
-            spread = sum(entry["share"] * (entry["weight"] - trust["mean"]) ** 2 for entry in entries)
-            shown = (
-                entries
-                if len(entries) <= _MOST_VALUES
-                else entries[: _MOST_VALUES // 2] + entries[-_MOST_VALUES // 2 :]
-            )
-            columns.append({"name": name, "spread": spread, "entries": shown, "left_out": len(entries) - len(shown)})
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("cctl_tf.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
-    )
+    found = []
+    for name, entries in trust["columns"].items():
+        half = _MOST_VALUES // 2
+        shown = entries if len(entries) <= _MOST_VALUES else entries[:half] + entries[-half:]
+        marked = [entry | {"low": (name, entry["value"]) in named} for entry in shown]
+        is_named = any(entry["low"] for entry in marked)
+        found.append({"name": name, "entries": marked, "left_out": len(entries) - len(shown), "named": is_named})
+    return found
+
+
+def render(results: RunResults, settings: Mapping[str, Any]) -> str:
+    loader = jinja2.PackageLoader("cctl_tf.report", ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    columns = _weights_by_column(results.trust) if results.trust else []
     return environment.get_template("page.html").render(
-        results=results,
-        settings=settings,
-        images=images,
-        words=words,
-        columns=sorted(columns, key=lambda column: -column["spread"]),
+        results=results, settings=settings, charts=charts.draw(results), words=words, tables=tables, columns=columns
     )

@@ -40,6 +40,14 @@ class RunResults:
     choice: dict[str, float] | None = None
     labels: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     sources: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    baseline: dict[str, Any] | None = None
+    slices: dict[str, dict[str, dict[str, Any]]] = dataclasses.field(default_factory=dict)
+    importance: dict[str, float] = dataclasses.field(default_factory=dict)
+    importance_from_source: dict[str, float] = dataclasses.field(default_factory=dict)
+    crosses: list[list[str]] = dataclasses.field(default_factory=list)
+    ranked_within: str = "user"
+    name: str = ""
+    date: str = ""
     refit: dict[str, Any] | None = None
     resumed_from_step: int = 0
     export: str = ""

@@ -1,156 +1,138 @@
 """A run's results in words, for the terminal and the page alike."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from cctl_tf.errors import Note, Say
+from cctl_tf.report import tables
 from cctl_tf.report.results import Publication, RunResults
+from cctl_tf.report.tables import aligned, interval
 
-_SPLITS = {"source": "source", "target": "target, train", "valid": "target, validation", "test": "target, test"}
 _MOST_COLUMNS = 25
-_LOW_WEIGHT = 0.5  # Of the column's best value.
-_NOTABLE_SHARE = 0.01
-_NOTABLE_ROWS = 100
 _LEAST_CLICKS = 10
-
-Table = list[list[str]]
-
-
-def figure(value: float | None, spec: str = ".4f") -> str:
-    return "–" if value is None else format(value, spec)
+_MOST_SEGMENTS = 5
 
 
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else "?" for character in text)
+class Verdict(NamedTuple):
+    """A short answer, and the evidence."""
 
+    answer: str
+    evidence: str
 
-def aligned(table: Table) -> str:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in table)
-    return "\n".join(_printable(line.rstrip()) for line in lines)
-
-
-def split_table(summary: Mapping[str, Any]) -> Table:
-    splits = {label: summary["splits"][name] for name, label in _SPLITS.items() if name in summary["splits"]}
-    rows = [[label, f"{split['rows']:,}", f"{split['rate']:.2%}", split["span"]] for label, split in splits.items()]
-    rows = [row for row in rows if row[1] != "0"]
-    return [row[: 4 if rows[0][3] else 3] for row in [["data", "rows", "click rate", "time (UTC)"], *rows]]
-
-
-def column_table(summary: Mapping[str, Any]) -> Table:
-    def ids(column: Mapping[str, Any], domain: str) -> str:
-        return f"{column[domain]:,}" if domain in column else "yes" if domain in column["domains"] else "–"
-
-    rows = [
-        [
-            column["name"],
-            column["kind"] + (", shared" if column.get("shared") else ""),
-            ids(column, "source"),
-            ids(column, "target"),
-            figure(column.get("overlap"), ".0%"),
-            figure(column.get("unknown"), ".0%"),
-        ]
-        for column in summary["columns"]
-    ]
-    return [["column", "kind", "source ids", "target ids", "overlap", "unknown in validation"], *rows]
+    def __str__(self) -> str:
+        return f"{self.answer} {self.evidence}"
 
 
 def tell_data(summary: Mapping[str, Any], say: Say) -> None:
-    columns = column_table(summary)
+    columns = tables.columns(summary)
     more = f"\nand {len(columns) - 1 - _MOST_COLUMNS} more columns" if len(columns) > _MOST_COLUMNS + 1 else ""
-    say(f"{aligned(split_table(summary))}\n\n{aligned(columns[: _MOST_COLUMNS + 1])}{more}\n")
+    say(f"{aligned(tables.splits(summary))}\n\n{aligned(columns[: _MOST_COLUMNS + 1])}{more}\n")
     for note in summary["notes"]:
         say(Note(note))
 
 
-def verdict(results: RunResults) -> tuple[str, str]:
-    """The answer to "did the source help?", and the evidence."""
-    gain, on_test = results.verdict["gain"], results.verdict["split"] == "test"
+def _direction(gain: Mapping[str, float]) -> int:
+    return 1 if gain["low"] > 0 else -1 if gain["high"] < 0 else 0
+
+
+def judge(gain: Mapping[str, float] | None, ranking: Mapping[str, float] | None, rows: str, within: str) -> Verdict:
+    """From the gains in AUC and in GAUC. It is a plain yes only if both are beyond chance."""
     if not gain:
-        return "Not measured.", "No target-only control was trained beside this model."
-    split = results.data["splits"][results.verdict["split"]]
-    if split["rows"] * min(split["rate"], 1 - split["rate"]) < _LEAST_CLICKS:
-        return "Not clearly.", f"The {split['rows']:,} held-out rows have too few clicks, or non-clicks, to tell."
-    answer = "Yes." if gain["low"] > 0 else "No, it hurt." if gain["high"] < 0 else "Not clearly."
-    rows = "test rows" if on_test else "validation rows, which also steered the run and so flatter it"
-    evidence = (
-        f"AUC {gain['value']:+.4f} against a model of the target alone "
-        f"(95% interval {gain['low']:+.4f} to {gain['high']:+.4f}), on {rows}."
+        return Verdict("Not clearly.", f"The {rows} are all of one class.")
+    found = {_direction(one) for one in (gain, ranking) if one}
+    answer = (
+        "Yes." if found == {1} else "Partly." if 1 in found else "No, it is worse." if -1 in found else "Not clearly."
     )
-    if on_test and (choice := results.choice):
-        evidence += f" Validation rows, which choose the export, gave {choice['value']:+.4f}."
-        if answer == ("Yes." if results.exported == "control" else "No, it hurt."):
-            return "Not clearly.", f"{evidence} The two disagree."
-    return answer, evidence
+    evidence = f"AUC {interval(gain)}"
+    if ranking:
+        moved = {1: "better", 0: "not clearly better", -1: "worse"}[_direction(ranking)]
+        evidence += f", and ranking within a {within} is {moved}: GAUC {interval(ranking)}"
+    return Verdict(answer, f"{evidence}. The intervals are 95%, on {rows}.")
+
+
+def _rows(results: RunResults) -> str:
+    on_test = results.verdict["split"] == "test"
+    return "test rows" if on_test else "validation rows, which also steered the run and so flatter it"
+
+
+def baseline_verdict(results: RunResults) -> Verdict:
+    """The answer to "is it better than the baseline?"."""
+    assert results.baseline
+    return judge(results.baseline["gain"], results.baseline["ranking_gain"], _rows(results), results.ranked_within)
+
+
+def verdict(results: RunResults, label: str | None = None) -> Verdict:
+    """The answer to "did the source help?", for the first label unless another is named."""
+    found = results.labels[label]["verdict"] if label else results.verdict
+    if not found["gain"]:
+        has_control = "control" in (results.models or {})
+        return Verdict(
+            "Not measured.", "The rows are all of one class." if has_control else "No target-only control was trained."
+        )
+    split = results.data["splits"][found["split"]]
+    if split["rows"] * min(split["rate"], 1 - split["rate"]) < _LEAST_CLICKS:
+        return Verdict(
+            "Not clearly.", f"The {split['rows']:,} held-out rows have too few clicks, or non-clicks, to tell."
+        )
+    answer, evidence = judge(found["gain"], found.get("ranking_gain"), _rows(results), results.ranked_within)
+    answer, evidence = answer.replace("it is worse", "it hurt"), f"Against a model of the target alone, {evidence}"
+    if found["split"] == "test" and results.choice and not label:
+        evidence += f" Validation rows, which choose the export, gave {results.choice['value']:+.4f}."
+    if (
+        answer in (("Yes.", "Partly.") if results.exported == "control" else ("No, it hurt.",))
+        and results.choice
+        and not label
+    ):
+        return Verdict("Not clearly.", f"{evidence} That disagrees with the choice of export.")
+    return Verdict(answer, evidence)
 
 
 def exported(results: RunResults) -> str:
     """Which model was chosen, and by which routes the source reaches it."""
     if results.exported == "control":
-        return "the target-only control, as transfer was not ahead on validation rows. It uses nothing of the source."
+        return "the target-only control, as transfer was behind on validation rows. It uses nothing of the source."
     routes, used = results.routes, []
     if routes["rows"] == "selected" and (routes["share_taken"] or routes["carried"]):
         used.append(f"rows (mean weight {results.trust['mean']:.2f})" if results.trust else "rows")
-    elif routes["rows"] in ("pooled", "pretrained"):
+    elif routes["rows"] not in ("selected", "none"):
         used.append("rows")
     if routes["statistics"]:
-        used.append("id statistics")
+        used.append("target encodings")
     method = results.models["model"]["method"]
     if used:
         return f"the {method} model, which uses the source's {' and '.join(used)}."
     return f"the {method} model" + (", which uses nothing of the source." if routes["rows"] == "none" else ".")
 
 
-def is_low(entry: Mapping[str, Any], entries: Sequence[Mapping[str, Any]]) -> bool:
-    return bool(entry["weight"] < _LOW_WEIGHT * entries[-1]["weight"])
-
-
 def distrusted(results: RunResults) -> list[str]:
-    """Values whose rows get far less weight than others of their column, the lowest first."""
-    least = max(_NOTABLE_SHARE, _NOTABLE_ROWS / max(results.data["splits"]["source"]["rows"], 1))
-    low = [
-        (entry["weight"], f"{name} = {entry['value'][:40] or '(empty)'} (weight {entry['weight']:.2f})")
-        for name, entries in (results.trust or {}).get("columns", {}).items()
-        for entry in entries
-        if entry["share"] >= least and is_low(entry, entries)
-    ]
-    return [text for _, text in sorted(low)[:5]]
-
-
-def metric_table(rows: Mapping[str, Mapping[str, Any]]) -> Table:
-    names = {"auc": "AUC", "gauc": "GAUC", "log_loss": "log loss", "predicted_over_observed": "predicted/observed"}
-    body = [[label, f"{found['rows']:,}", *(figure(found[key]) for key in names)] for label, found in rows.items()]
-    return [["", "rows", *names.values()], *body]
-
-
-def model_table(results: RunResults) -> Table:
-    splits = {"valid": "validation", "test": "test"}
-    models = results.models.values()
-    return metric_table({f"{m['method']}, {splits[s]}": m[s] for s in splits for m in models if s in m})
-
-
-def cohort_table(results: RunResults) -> Table:
-    body = [
-        [
-            cohort["history"],
-            f"{cohort['rows']:,}",
-            figure(cohort["model"]),
-            figure(cohort["control"]),
-            figure(cohort["model"] and cohort["model"] - cohort["control"], "+.4f"),
-        ]
-        for cohort in results.cohorts
-    ]
-    return [["target history", "rows", "with the source", "without", "gain"], *body]
+    """The parts of the source that the evidence is against beyond chance, the largest first."""
+    found = []
+    for segment in (results.trust or {}).get("distrusted", []):
+        parts = (f"{name} = {value[:40] or '(empty)'}" for name, value in segment["values"].items())
+        found.append(f"{' and '.join(parts) or 'all of them'} (weight {segment['weight']:.2f})")
+    return found[:_MOST_SEGMENTS] + ([f"and {len(found) - _MOST_SEGMENTS} more"] if len(found) > _MOST_SEGMENTS else [])
 
 
 def closing_summary(results: RunResults, report: str) -> str:
-    lines = [aligned(model_table(results)), "", "Did the source help? " + " ".join(verdict(results))]
+    lines = []
+    if results.baseline:
+        lines.append(f"Is it better than the baseline? {baseline_verdict(results)}")
+    lines.append(f"Did the source help? {verdict(results)}")
+    for name, label in list(results.labels.items())[1:]:
+        own = tables.figure(label["test_auc"] or label["valid_auc"])
+        lines.append(
+            f"For {name}, with an AUC of {own}: {verdict(results, name).answer} Gain {interval(label['verdict']['gain'])}."
+        )
+    if len(results.sources) > 1:
+        each = (f"{name} ({rows} rows, weight {weight})" for name, rows, weight in tables.sources(results)[1:])
+        lines.append(f"Sources: {', '.join(each)}")
     if low := distrusted(results):
-        lines.append(_printable(f"Least trusted source rows: {', '.join(low)}"))
+        lines.append(f"Least trusted source rows: {', '.join(low)}")
     lines.append(f"Exported {exported(results)}")
     if results.refit:
         lines.append("It was then refitted on the held-out rows; the figures above are from before that.")
-    return "\n".join([*lines, publication(results.export, results.publication), f"Report: {report}"])
+    ending = publication(results.export, results.publication), f"Report: {report}"
+    return "\n".join([aligned(tables.models(results)), "", *map(tables.printable, lines), *ending])
 
 
 def publication(export: str, offered: Publication | None) -> str:
@@ -162,22 +144,17 @@ def publication(export: str, offered: Publication | None) -> str:
     return f"{line}\nNOT published. {offered.note} `cctl-tf export --force` publishes it all the same."
 
 
-def comparison_table(rows: Sequence[Mapping[str, Any]]) -> Table:
-    split = "test" if rows[0]["rows"] == "test" else "validation"
-    body = [
-        [
-            row["method"],
-            f"{row['auc']:.4f}" + f" ± {row['auc_sd']:.4f}" * (row["seeds"] > 1),
-            f"{row['log_loss']:.4f}",
-            f"{row['gain']:+.4f}",
-            f"{row['gain_low']:+.4f} to {row['gain_high']:+.4f}",
-        ]
-        for row in rows
-    ]
-    seeds = f"{rows[0]['seeds']} seed{'s' * (rows[0]['seeds'] > 1)}"
-    return [["method", f"{split} AUC ({seeds})", "log loss", "over target_only", "95% interval"], *body]
+def evaluation(found: Mapping[str, Any]) -> str:
+    """What `evaluate` returned."""
+    rows = (found.get("labels") or {"export": found}) | ({"baseline": found["baseline"]} if "baseline" in found else {})
+    parts = [aligned(tables.figures(rows))]
+    if baseline := found.get("baseline"):
+        answer = judge(baseline["gain"], baseline["ranking_gain"], "these rows", "group")
+        parts.append(f"Is it better than the baseline? {answer}")
+    parts += [aligned(tables.figures(slices, name, brief=True)) for name, slices in found.get("slices", {}).items()]
+    return "\n\n".join(parts)
 
 
 def comparison(rows: Sequence[Mapping[str, Any]]) -> str:
     caveat = "" if rows[0]["rows"] == "test" else "\nThese validation rows also steered the runs, and so flatter them."
-    return aligned(comparison_table(rows)) + caveat
+    return aligned(tables.comparison(rows)) + caveat

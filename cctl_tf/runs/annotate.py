@@ -1,5 +1,6 @@
 """Writing rows back out with a model's scores or a selector's weights."""
 
+import collections
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -29,14 +30,19 @@ def predict(
     model: files.PathLike, input: Any, output: files.PathLike, reading: Reading | None = None, *, say: Say | None = None
 ) -> int:
     """Writes the input's rows, in order, plus `score` and one for each further label. Returns how many there were."""
-    loaded = load(model)
+    loaded, unknown = load(model), list[dict[str, int]]()
     with frames.as_files(input=input, reading=reading) as (spec, reading):
         request, export = loaded.request(reading), loaded.export
 
         def score(rows: pa.RecordBatch) -> np.ndarray:
-            return export(raw_tensors(rows, request.columns))
+            raw = raw_tensors(rows, request.columns)
+            unknown.append(export.count_unknown(raw) if say else {})
+            return export(raw)
 
-        return _annotate(request, request.cells, spec, os.fspath(output), export.score_names, score, say or silent)
+        count = _annotate(request, request.cells, spec, os.fspath(output), export.score_names, score, say or silent)
+    for name, rows in sum(map(collections.Counter, unknown), collections.Counter[str]()).items():
+        (say or silent)(Note(f"{rows:,} of {count:,} rows have an unknown or empty {name}."))
+    return count
 
 
 def weights(

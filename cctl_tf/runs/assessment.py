@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from cctl_tf.evaluation import intervals, metrics
+from cctl_tf.dataset.outcomes import slice_name
+from cctl_tf.evaluation import comparisons, intervals, metrics
 from cctl_tf.report.results import RunResults
 from cctl_tf.runs import trust
 from cctl_tf.runs.folder import CONTROL, MODEL
 from cctl_tf.runs.held_out import HeldOut, Scored
 from cctl_tf.spec import TARGET
 
-# Transfer must be ahead by this many standard errors, because the validation rows also steered it.
-MARGIN = 0.25
 _LITTLE_HISTORY = 10
 _LEAST_COHORT_CLICKS = 5
 
@@ -24,8 +23,8 @@ def gain(held_out: HeldOut, split: str, model: Scored, control: Scored, label: i
 
 
 def is_kept(deciding: intervals.Difference | None) -> bool:
-    """Whether a gain on validation rows is enough to export the model rather than its control."""
-    return bool(deciding and deciding.value > MARGIN * deciding.error)
+    """Whether to export a model rather than its control, by its gain on validation rows."""
+    return bool(deciding and deciding.value > 0)
 
 
 def assess(held_out: HeldOut, model: Scored, control: Scored | None) -> RunResults:
@@ -36,7 +35,18 @@ def assess(held_out: HeldOut, model: Scored, control: Scored | None) -> RunResul
     labels = {name: _label(held_out, scored, exported, label) for label, name in enumerate(held_out.labels)}
     architecture = model.checkpoints.layout(manifest, model.settings).layout.architecture
     trusted = trust.measure(held_out.data, model)
-    rows = model.settings.transfer.rows
+    rows, score = model.settings.transfer.rows, scored[exported].scores[split][:, 0]
+    gains = {"gain": (model.scores[split][:, 0], control.scores[split][:, 0])} if control else {}
+    baseline = None
+    if manifest.task.baseline:
+        gains["baseline_gain"] = score, held_out.column(split, "baseline").to_numpy()
+        baseline = comparisons.against_baseline(held_out.outcomes(split), *gains["baseline_gain"])
+    important = scored[exported].importance
+    lent = (
+        {name: value - control.importance[name] for name, value in important.items()}
+        if control and exported == MODEL
+        else {}
+    )
     return RunResults(
         train_rows=progress.rows,
         train_rows_per_second=progress.timed_rows / max(progress.timed_seconds, 1e-9),
@@ -52,8 +62,17 @@ def assess(held_out: HeldOut, model: Scored, control: Scored | None) -> RunResul
             "statistics": architecture.source_encodings and any(one.shared for one in architecture.encodings),
         },
         trust=trusted,
+        baseline=baseline,
+        slices={
+            name: comparisons.by_slice(held_out.outcomes(split), own, score, gains)
+            for name, own in _slices(held_out).items()
+        },
+        importance=important,
+        importance_from_source=lent,
+        crosses=[one.columns for one in architecture.encodings if one.is_cross and exported == MODEL],
+        ranked_within=manifest.task.group or "user",
         cohorts=_cohorts(held_out, model, control),
-        reliability=_reliability(held_out.outcomes(split), scored[exported].scores[split][:, 0]),
+        reliability=_reliability(held_out.outcomes(split), score),
         history=progress.history,
         data=manifest.summary,
     )
@@ -62,12 +81,16 @@ def assess(held_out: HeldOut, model: Scored, control: Scored | None) -> RunResul
 def _label(held_out: HeldOut, scored: dict[str, Scored], exported: str, label: int) -> dict[str, Any]:
     """One label's figures and verdict."""
     split, models = held_out.verdict_split, {name: _describe(held_out, one, label) for name, one in scored.items()}
-    found = gain(held_out, split, scored[MODEL], scored[CONTROL], label) if CONTROL in scored else None
+    found = ranking = None
+    if CONTROL in scored:
+        found = gain(held_out, split, scored[MODEL], scored[CONTROL], label)
+        ours, theirs = (scored[name].scores[split][:, label] for name in (MODEL, CONTROL))
+        ranking = intervals.ranking_difference(held_out.outcomes(split, label), ours, theirs)
     return {
         "valid_auc": models[exported]["valid"]["auc"],
         "test_auc": models[exported].get("test", {}).get("auc"),
         "models": models,
-        "verdict": {"split": split, "gain": dataclasses.asdict(found) if found else None},
+        "verdict": {"split": split, "gain": comparisons.as_dict(found), "ranking_gain": comparisons.as_dict(ranking)},
     }
 
 
@@ -82,13 +105,31 @@ def _describe(held_out: HeldOut, scored: Scored, label: int) -> dict[str, Any]:
     }
 
 
+def _training_rows(held_out: HeldOut, token: str) -> np.ndarray | None:
+    """For each of the verdict's rows, the target training rows of its user or its item; None if that is not known."""
+    data, feature = held_out.data, held_out.data.manifest.columns[TARGET].ids.get(token)
+    if not feature or data.manifest.vocabularies[feature.vocabulary].hashed:
+        return None
+    counts = np.append(0, data.vocabulary(feature.vocabulary, [TARGET])[TARGET].to_numpy())
+    return counts[held_out.rows[held_out.verdict_split][f"{token} id"]]
+
+
+def _slices(held_out: HeldOut) -> dict[str, dict[str, np.ndarray]]:
+    """Which of the verdict's rows are in each slice: of new and known items and users, and of each declared column."""
+    found = {}
+    for token in ("item", "user"):
+        if (seen := _training_rows(held_out, token)) is not None:
+            found[f"new and known {token}s"] = {"new": seen == 0, "known": seen > 0}
+    for name in held_out.data.manifest.task.slices:
+        found[name] = comparisons.by_value(held_out.column(held_out.verdict_split, slice_name(name)))
+    return found
+
+
 def _cohorts(held_out: HeldOut, model: Scored, control: Scored | None) -> list[dict[str, Any]]:
     """AUC by how many target training rows the user has, unless a cohort has too few clicks or non-clicks."""
-    data, split, found = held_out.data, held_out.verdict_split, []
-    user = data.manifest.columns[TARGET].ids.get("user")
-    if not user or data.manifest.vocabularies[user.vocabulary].hashed:
+    split, found = held_out.verdict_split, []
+    if (seen := _training_rows(held_out, "user")) is None:
         return []
-    seen = np.append(0, data.vocabulary(user.vocabulary, [TARGET])[TARGET].to_numpy())[held_out.rows[split]["user id"]]
     cohorts = {
         "none": seen == 0,
         f"little (1 to {_LITTLE_HISTORY} rows)": (seen > 0) & (seen <= _LITTLE_HISTORY),

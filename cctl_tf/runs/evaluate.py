@@ -10,14 +10,14 @@ from cctl_tf import files
 from cctl_tf.dataset import outcomes, records, requests, sampling, sketch, sources
 from cctl_tf.dataset.requests import Request
 from cctl_tf.errors import Note, Say, UserError, silent
-from cctl_tf.evaluation import metrics
+from cctl_tf.evaluation import comparisons, metrics
 from cctl_tf.features import tensors
 from cctl_tf.features.columns import raw_tensors
 from cctl_tf.io import frames, sql
 from cctl_tf.io.parallel import map_ahead
 from cctl_tf.runs.loading import Model, load
 from cctl_tf.settings import Reading
-from cctl_tf.spec import Task
+from cctl_tf.spec import Task, parse_names
 
 
 def evaluate(
@@ -26,41 +26,57 @@ def evaluate(
     reading: Reading | None = None,
     *,
     negative_rate: float | None = None,
+    baseline: str = "",
+    group: str | None = None,
+    slices: str = "",
     say: Say | None = None,
 ) -> dict[str, Any]:
-    """AUC, GAUC, log loss and predicted ÷ observed of an export.
+    """AUC, GAUC, NDCG, log loss and predicted ÷ observed of an export.
 
     Args:
         negative_rate: The share of their non-clicks that the rows kept. By default 1 or that of the training rows,
             as their click rate shows.
+        baseline, group, slices: As in `Logs`. The group is the run's by default, if the rows have that column.
 
     Returns:
-        The first label's figures, and under "labels" those of each if there are several. If some of the rows were
+        The first label's figures, and under "labels" those of each if there are several; "baseline" and "slices" if
+        they were asked for. If some of the rows were
         trained on, which flatters the figures, also their share as "trained_on".
     """
     loaded, say = load(model), say or silent
     with frames.as_files(input=input, reading=reading) as (spec, reading):
-        request = loaded.request(reading, test_negative_rate=negative_rate)
-        task = Task((), tuple(loaded.labels), weight=request.logs.weight)
-        rows = _score(loaded, request, task, spec, say)
+        flags = {"baseline": baseline, "slices": slices} | ({} if group is None else {"group": group})
+        request = loaded.request(reading, test_negative_rate=negative_rate, **flags)
+        logs = request.logs
+        task = Task((), tuple(loaded.labels), "", logs.weight, logs.group, baseline, tuple(parse_names(slices)))
+        rows = _score(loaded, request, task, [task.labels[0], group or "", baseline, *task.slices], spec, say)
         rate = _negative_rate(loaded, rows, negative_rate, spec, say)
     each = {
         name: metrics.measure(metrics.Outcomes.of(rows, n, rate), rows["score"][:, n])
         for n, name in enumerate(task.labels)
     }
     found: dict[str, Any] = each[task.labels[0]] | ({"labels": each} if len(each) > 1 else {})
+    first, score = metrics.Outcomes.of(rows, 0, rate), rows["score"][:, 0]
+    gains = {"baseline_gain": (score, rows["baseline"])} if baseline else {}
+    if baseline:
+        found["baseline"] = comparisons.against_baseline(first, score, rows["baseline"])
+    for name in task.slices:
+        values = comparisons.by_value(pa.array(rows[outcomes.slice_name(name)]))
+        found.setdefault("slices", {})[name] = comparisons.by_slice(first, values, score, gains)
     if seen := loaded.export.description.sketch.share_seen(rows["fingerprint"]):
         say(Note(f"The model was trained on about {seen:.0%} of these rows, so the figures flatter it."))
         found["trained_on"] = seen
     return found
 
 
-def _score(loaded: Model, request: Request, task: Task, spec: str, say: Say) -> records.Batch:
+def _score(loaded: Model, request: Request, task: Task, needed: list[str], spec: str, say: Say) -> records.Batch:
     logs, user = request.logs, request.columns.id_names.get("user")
 
     def score(rows: pa.RecordBatch) -> records.Batch:
         raw = raw_tensors(rows, request.columns)
-        return {
+        others = {name: rows[name].to_numpy(False) for name in ("baseline", *map(outcomes.slice_name, task.slices))}
+        return others | {
+            "group": outcomes.codes(rows["group"]),
             "label": outcomes.labels(rows, len(task.labels)),
             "weight": rows["weight"].to_numpy(),
             "user": tensors.fingerprint(raw[user]).numpy() % 2**31 if user else np.full(len(rows), records.NO_USER),
@@ -72,9 +88,7 @@ def _score(loaded: Model, request: Request, task: Task, spec: str, say: Say) -> 
     with sql.Database() as db:
         opened = request.open(db, spec, say)
         for table in opened:
-            cells = request.cells(table) | outcomes.parse(
-                table, task, logs, outcomes.is_weighted(opened, logs), task.labels[:1]
-            )
+            cells = request.cells(table) | outcomes.parse(table, task, logs, outcomes.is_weighted(opened, logs), needed)
             if logs.time and table.find(logs.time):
                 with contextlib.suppress(UserError):  # The times serve only to know training rows again.
                     cells["time"] = f"coalesce({table.time(logs.time, logs.reading.time_format).value}, 0)::DOUBLE"
@@ -83,7 +97,8 @@ def _score(loaded: Model, request: Request, task: Task, spec: str, say: Say) -> 
             )
     if not any(part["weight"].any() for part in parts):
         raise UserError(f"{spec}: there are no target rows{' with a weight above 0' if parts else ''}")
-    return records.concatenate(parts)
+    rows = records.concatenate(parts)
+    return {name: column for name, column in rows.items() if name != "group" or (column != records.NO_USER).any()}
 
 
 def _negative_rate(loaded: Model, rows: records.Batch, stated: float | None, spec: str, say: Say) -> float:

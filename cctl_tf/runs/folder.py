@@ -23,7 +23,7 @@ _MAY_CHANGE = ("Schedule.checkpoint_seconds",)
 
 
 _OWN = re.compile(
-    r"(run|metrics)\.json|report\.html|config\.gin|comparison\.csv|test-scores\.parquet"
+    r"(run|metrics)\.json|report\.html|(config|best)\.gin|trials\.jsonl|comparison\.csv|test-scores\.parquet"
     r"|data(-\d+)?|refit-data|checkpoints|export|tensorboard"
 )
 
@@ -70,7 +70,7 @@ class Run:
             why = "it has no run.json" if files.gfile.exists(self.folder) else "it does not exist"
             raise UserError(f"{self.folder} is not a run folder: {why}")
         if self.record()["identity"]["command"] != "train":
-            raise UserError(f"{self.folder} holds a comparison, which exports no model; run train")
+            raise UserError(f"{self.folder} holds a comparison or a search, which exports no model; run train")
         if not self.finished:
             raise UserError(f"{self.folder} is unfinished; run its train command again to resume it")
         return dict(files.read_json(self.path("metrics.json")))
@@ -135,9 +135,9 @@ class Run:
             raise UserError(f"{self.folder} holds a run on other data: {changed}. Choose another --output_dir")
         return self.data()
 
-    def write_config(self, settings: Settings) -> None:
+    def write_config(self, settings: Settings, name: str = "config.gin") -> None:
         """Every value in force, so that `train --gin_file=config.gin` repeats the run."""
         values = bindings(self.data().manifest.origin.flags) | bindings(settings)
         lines = [line for value in values.values() if isinstance(value, Reference) for line in value.gin_lines()]
-        lines += [f"{name} = {value!r}" for name, value in values.items()]
-        files.write_text(self.path("config.gin"), "\n".join(lines) + "\n")
+        lines += [f"{key} = {value!r}" for key, value in values.items()]
+        files.write_text(self.path(name), "\n".join(lines) + "\n")

@@ -3,9 +3,12 @@
 import dataclasses
 
 import numpy as np
+import pyarrow as pa
 
-from cctl_tf.dataset import records
+from cctl_tf import files
+from cctl_tf.dataset import outcomes, records
 from cctl_tf.dataset.prepared import Prepared
+from cctl_tf.evaluation import importance
 from cctl_tf.evaluation.calibration import Calibration, calibrate
 from cctl_tf.evaluation.metrics import Outcomes
 from cctl_tf.serving.trained import Trained
@@ -38,8 +41,13 @@ class HeldOut:
                 rows["user"][:] = records.NO_USER
             self._order[split] = np.argsort(rows["row"])
             self.rows[split] = records.take(rows, self._order[split])
+            if manifest.task.group:
+                self.rows[split]["group"] = outcomes.codes(self.column(split, "group"))
         test = manifest.splits.get("test")
         self.verdict_split = "test" if test and 0 < test.rate < 1 else "valid"
+
+    def column(self, split: str, staged: str) -> pa.ChunkedArray:
+        return files.read_parquet(self.data.held_out_path(split), [staged])[0]
 
     def outcomes(self, split: str, label: int = 0) -> Outcomes:
         """Weighted to undo any down-sampling."""
@@ -68,11 +76,17 @@ class Scored:
     progress: Progress
     calibrations: list[Calibration]
     scores: dict[str, np.ndarray]
+    importance: dict[str, float]
 
     @classmethod
-    def of(cls, held_out: HeldOut, settings: Settings, checkpoints: Checkpoints) -> "Scored":
+    def of(cls, held_out: HeldOut, settings: Settings, checkpoints: Checkpoints, explain: bool = False) -> "Scored":
+        """With `explain`, each column's importance is measured too."""
         model = Trained(held_out.data, settings, checkpoints)
         logits = {split: held_out.logits(model, split) for split in held_out.rows}
         calibrations = held_out.calibrations(logits["valid"])
         scores = {split: calibrated(calibrations, own) for split, own in logits.items()}
-        return cls(settings, checkpoints, checkpoints.finished(), calibrations, scores)
+        columns, important = held_out.data.manifest.columns[TARGET], {}
+        if explain:
+            sample = held_out.data.sample(held_out.verdict_split, importance.sample_size(columns))
+            important = importance.permutation_importance(model, columns, sample)
+        return cls(settings, checkpoints, checkpoints.finished(), calibrations, scores, important)

@@ -2,9 +2,12 @@
 
 import contextlib
 import dataclasses
+import datetime
 import gc
 import os
 from typing import Any
+
+import numpy as np
 
 from cctl_tf import files
 from cctl_tf.dataset.prepare import prepare, prepare_refit
@@ -14,7 +17,7 @@ from cctl_tf.io import frames
 from cctl_tf.layers.backbones import BACKBONES
 from cctl_tf.report import page, words
 from cctl_tf.report.results import RunResults
-from cctl_tf.runs import assessment, chain, publish
+from cctl_tf.runs import assessment, chain, publish, scored_rows
 from cctl_tf.runs.folder import CONTROL, MODEL, Run, models
 from cctl_tf.runs.held_out import HeldOut, Scored
 from cctl_tf.settings import Logs, Settings, bindings
@@ -83,10 +86,12 @@ def train(
         if not devices.is_chief:
             return {}
 
-        results = _assess(run, refit)
+        results, test_scores = _assess(run, refit)
         results.resumed_from_step = resumed
         gc.collect()
         publish.export_run(run, results, export_dir)
+        if test_scores is not None:
+            scored_rows.write(run, test_scores, results.export if refit else None)
         finish(run, results, chosen)
         tell(words.closing_summary(results, run.path("report.html")))
         return run.metrics()
@@ -131,6 +136,10 @@ def take_data(run: Run, logs: Logs | files.PathLike, settings: Settings, earlier
 
 
 def finish(run: Run, results: RunResults, settings: Settings) -> None:
+    results.name = os.path.basename(
+        run.folder.rstrip("/") if files.is_remote(run.folder) else os.path.abspath(run.folder)
+    )
+    results.date = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC")
     files.write_text(run.path("report.html"), page.render(results, bindings(settings)))
     run.write_results(results)
 
@@ -162,10 +171,14 @@ def _refit(run: Run, devices: Devices, show_progress: bool) -> None:
         gc.collect()
 
 
-def _assess(run: Run, refit: bool) -> RunResults:
+def _assess(run: Run, refit: bool) -> tuple[RunResults, np.ndarray | None]:
+    """The results, and the chosen model's scores of any test rows."""
     held_out = HeldOut(run.data())
-    scored = {name: Scored.of(held_out, own, run.checkpoints(name)) for name, own in models(run.settings()).items()}
+    scored = {
+        name: Scored.of(held_out, own, run.checkpoints(name), explain=True)
+        for name, own in models(run.settings()).items()
+    }
     results = assessment.assess(held_out, scored[MODEL], scored.get(CONTROL))
     if refit:  # No row is held out from it, so it keeps the calibration that unseen rows gave.
         results.refit = {"rows": run.checkpoints(results.exported, refit=True).finished().rows}
-    return results
+    return results, scored[results.exported].scores.get("test")

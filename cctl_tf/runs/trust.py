@@ -7,11 +7,13 @@ import tensorflow as tf
 
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.prepared import Prepared
+from cctl_tf.features import Feature
 from cctl_tf.runs.held_out import Scored
 from cctl_tf.serving.trained import Trained
 from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, parse_names
 from cctl_tf.transfer.base import method_class
+from cctl_tf.transfer.segments import SOURCE_NUMBER, Segment
 from cctl_tf.transfer.weighing import selector_columns
 
 _SAMPLE_ROWS = 50_000
@@ -29,11 +31,9 @@ def measure(data: Prepared, model: Scored) -> dict[str, Any] | None:
         return None
     rows, columns = data.sample(SOURCE, _SAMPLE_ROWS), {}
     weights = Trained(data, model.settings, model.checkpoints, SOURCE)(rows).astype(float)
+    names = {feature.name: _names(data, feature) for feature in selector_columns(manifest)}
     for feature in selector_columns(manifest):
-        values = ["", *data.vocabulary(feature.vocabulary, ["id"])["id"].to_pylist()]
-        indexes = np.arange(len(values))
-        if manifest.vocabularies[feature.vocabulary].hashed:
-            indexes = data.encoder(SOURCE, [feature]).encode(feature, tf.constant(values)).numpy()[:, 0]
+        indexes, values = np.array(list(names[feature.name])), names[feature.name].values()
         cells = manifest.columns[SOURCE].read(rows, feature.name)[:, 0]
         counts, sums = (np.bincount(cells, own, indexes.max() + 1) for own in (None, weights))
         found = [
@@ -48,6 +48,9 @@ def measure(data: Prepared, model: Scored) -> dict[str, Any] | None:
         "mean": float(weights.mean()),
         "histogram": (np.histogram(weights, _BINS, (0, 1))[0] / len(weights)).tolist(),
         "sources": {name: float(found.mean()) for name, found in own.items() if len(found)},
+        "distrusted": [
+            _describe(data, segment, names) for segment in model.checkpoints.distrusted() if segment.certain
+        ],
         "columns": columns,
         "over_time": [
             {"time": float(rows["time"][span].mean()), "weight": float(weights[span].mean())}
@@ -55,6 +58,27 @@ def measure(data: Prepared, model: Scored) -> dict[str, Any] | None:
             if len(span)
         ],
     }
+
+
+def _names(data: Prepared, feature: Feature) -> dict[int, str]:
+    """The values of a source column, by their indexes."""
+    values = ["", *data.vocabulary(feature.vocabulary, ["id"])["id"].to_pylist()]
+    if not data.manifest.vocabularies[feature.vocabulary].hashed:
+        return dict(enumerate(values))
+    indexes = feature.category(data.encoder(SOURCE, [feature]).encode(feature, tf.constant(values)))
+    return dict(zip(indexes.numpy().tolist(), values, strict=True))
+
+
+def _describe(data: Prepared, segment: Segment, names: dict[str, dict[int, str]]) -> dict[str, Any]:
+    values = {}
+    for name, category in zip(segment.columns, segment.categories, strict=True):
+        if name == SOURCE_NUMBER:
+            values["source"] = data.manifest.sources[category].name
+        elif (feature := data.manifest.columns[SOURCE][name]).vocabulary:
+            values[name] = (names.get(name) or _names(data, feature)).get(category, "?")
+        else:
+            values[name] = feature.describe(category)
+    return {"values": values, "weight": segment.weight}
 
 
 def by_source(manifest: Manifest, settings: Settings, trust: dict[str, Any] | None) -> dict[str, dict[str, Any]]:

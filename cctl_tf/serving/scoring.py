@@ -84,3 +84,9 @@ class Export:
     def __call__(self, raw: Mapping[str, tf.Tensor]) -> np.ndarray:
         found = self._loaded.signatures[DEFAULT](**{argument_name(one.name): raw[one.name] for one in self.inputs})
         return np.stack([found[name].numpy() for name in self.score_names], axis=1)
+
+    def count_unknown(self, raw: Mapping[str, tf.Tensor]) -> dict[str, int]:
+        """By the names of the user and the item id, the rows whose id it does not know. Format 1 cannot tell."""
+        if not (count := getattr(self._loaded, "count_unknown", None)):
+            return {}
+        return {name: int(rows) for name, rows in count({name: raw[name] for name in count.input_signature[0]}).items()}

@@ -90,6 +90,12 @@ def save(model: Trained, calibrations: Sequence[Calibration], histories: bool, f
     signatures |= {alias: signatures[original] for alias, original in aliases.items()}
     root = tf.Module()
     root.encoder, root.weights = encoder, model.variables
+    if ids := [one for one in columns.ids.values() if not manifest.vocabularies[one.vocabulary].hashed]:
+
+        def count_unknown(given: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+            return {one.name: tf.math.count_nonzero(encoder.encode(one, given[one.name]) == 0) for one in ids}
+
+        root.count_unknown = tf.function(count_unknown, [{one.name: one.spec() for one in ids}], autograph=False)
     tf.saved_model.save(root, folder, signatures)
 
     path = os.path.join(folder, "saved_model.pb")

@@ -1,6 +1,7 @@
 """Training one model, from its start or from where its checkpoints left off."""
 
 import contextlib
+from collections.abc import Sequence
 
 from cctl_tf.training import actions, start, warm_start
 from cctl_tf.training.checkpoints import Progress
@@ -14,8 +15,8 @@ from cctl_tf.training.trainer import Trainer
 _LONG_STEPS = 1000
 
 
-def fit(job: Job, devices: Devices, show_progress: bool = False) -> Progress:
-    """Trains to the end.
+def fit(job: Job, devices: Devices, show_progress: bool = False, further: Sequence[Action] = ()) -> Progress:
+    """Trains to the end. The `further` actions run after each round's own.
 
     Raises:
         Preempted: On SIGTERM.
@@ -34,7 +35,7 @@ def fit(job: Job, devices: Devices, show_progress: bool = False) -> Progress:
         if devices.is_chief:
             steps = plan.rounds * plan.steps
             todo.append(stack.enter_context(actions.logging_to(job.tensorboard, settings.method, steps, show_progress)))
-        Controller(trainer, plan, [*todo, save]).run(progress)
+        Controller(trainer, plan, [*todo, save, *further]).run(progress)
     return progress
 
 

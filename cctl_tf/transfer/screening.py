@@ -88,14 +88,14 @@ def _partitions(manifest: Manifest, sample: Sample) -> list[_Partition]:
 
 
 def _search(sample: Sample, partitions: list[_Partition], chance: float, known: list[Segment]) -> list[Segment]:
-    """Takes out the worst cells of one partition after another, those by kinds of traffic first."""
+    """Takes out the worst cells of one partition after another, by source and kind of traffic first."""
     found = list(known)
     for _ in range(_ROUNDS):
         weight, suspects = sample.remaining(found), []
         for names, is_attribute in partitions:
             if (slopes := sample.slopes(names, weight, clustered=False)).chance() < chance:
                 explained = (slopes.chi_squared() - _COST_OF_A_CELL * len(slopes.cells)) / len(names)
-                suspects.append((is_attribute, -explained, names))
+                suspects.append((is_attribute, -math.inf if names == (SOURCE_NUMBER,) else -explained, names))
         checked = (_distrust(sample, (names, kind), weight, chance) for kind, _, names in sorted(suspects)[:_RECHECKED])
         if not (worst := next(filter(None, checked), None)):
             break
