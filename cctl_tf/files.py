@@ -66,7 +66,8 @@ def replacing(path: str) -> Iterator[str]:
             if os.path.isdir(partial):
                 copy_folder(partial, uploaded)
                 _move_files(partial, uploaded, path)
-                remove(uploaded)
+                with contextlib.suppress(tf.errors.NotFoundError):  # In a store, a folder goes with its last file.
+                    remove(uploaded)
             else:
                 gfile.copy(partial, uploaded)
                 gfile.rename(uploaded, path, overwrite=True)
@@ -174,3 +175,9 @@ def copy_folder(source: str, destination: str, link: bool = False) -> None:
             os.link(*paths)
         else:
             gfile.copy(*paths, overwrite=True)
+
+
+def first_bytes(path: str) -> bytes:
+    """Enough of a file's start to tell its format."""
+    with gfile.GFile(path, "rb") as file:
+        return bytes(file.read(8))

@@ -31,6 +31,10 @@ def _option(default: Any, text: str, **limits: Any) -> Any:
     return dataclasses.field(default=default, metadata={"help": text, **limits})
 
 
+def _unescaped(escape: re.Match[str]) -> str:
+    return escape[0].encode().decode("unicode_escape")
+
+
 def is_frame(value: Any) -> bool:
     """Whether it is an Arrow table, a pandas or Polars frame, or the like."""
     return hasattr(value, "__arrow_c_stream__")
@@ -78,6 +82,9 @@ class _Checked:
                 object.__setattr__(self, field.name, value := float(value))
             if not isinstance(value, expected):
                 raise UserError(f"{name} must be of type {getattr(expected, '__name__', expected)}, got {value!r}")
+            if "escapes" in limits:
+                plain = re.sub(r"\\(t|[0-7]{1,3}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4})", _unescaped, value)
+                object.__setattr__(self, field.name, plain)
             if "choices" in limits and value is not None and value not in limits["choices"]:
                 raise UserError(f"{name} cannot be {value!r}; {nearest(value, filter(None, limits['choices']))}")
             if isinstance(value, int | float):
@@ -97,8 +104,8 @@ class Reading(_Checked):
         "csv, json, parquet or tfrecord, where a file's name does not tell.",
         choices=("", "csv", "json", "parquet", "tfrecord"),
     )
-    delimiter: str = _option("", "The separator of delimited text, if it is not a comma, semicolon, tab or bar.")
-    encoding: str = _option("utf-8", "The encoding of delimited text.", choices=("utf-8", "utf-16", "latin-1"))
+    delimiter: str = _option("", "An unusual separator of delimited text, such as :: or \\037.", escapes=True)
+    encoding: str = _option("utf-8", "The encoding of text files: any that Python knows.")
     column_names: str = _option("", "The columns of logs that have no header: a,b,c.")
     time_format: str = _option("", "A strptime format for times that are ambiguous or unusual, such as %d/%m/%Y.")
     decimal_mark: str = _option(
@@ -108,6 +115,18 @@ class Reading(_Checked):
     user_table_columns: str = _option("", "The columns of a user table that has no header.")
     item_table: Any = _rows("Files to join on the first item column.")
     item_table_columns: str = _option("", "The columns of an item table that has no header.")
+    quoting: str = _option(
+        "",
+        "How quotes inside cells are written: double, backslash or none. By default, whichever reads most rows.",
+        choices=("", "double", "backslash", "none"),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            "a".encode(self.encoding)
+        except LookupError as error:
+            raise UserError(f"--encoding={self.encoding} is no encoding that Python knows") from error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,7 +148,7 @@ class Logs(_Checked):
     time: str = _option("", "The column of times. It orders the split and gives each user a history.")
     weight: str = _option("", "A column of row weights.")
     training_only: str = _option("", "Columns such as position: learnt from, but not asked for at serving.")
-    list_separator: str = _option("|", "What separates the parts of tags, sequences and vectors.")
+    list_separator: str = _option("", "What separates the parts of lists. By default, a bar.", escapes=True)
     source_names: str = _option("", "Columns that the source names differently: user_id=uid,click=clk.")
     domain_column: str = _option("", "In one log of both domains, the column that tells them apart.")
     target_values: str = _option("", "The values of the domain column that make a row the target's: a,b.")
@@ -146,9 +165,13 @@ class Logs(_Checked):
     baseline: str = _option("", "A column with the score of the model in production, to compare with.")
     slices: str = _option("", "Columns to break the figures down by. They need not be features.")
 
+    @property
+    def separator(self) -> str:
+        return self.list_separator or "|"
+
     def task(self) -> Task:
         """What the fields declare, once they are seen to fit together."""
-        for name in ("target", "label", "list_separator"):
+        for name in ("target", "label"):
             if isinstance(value := getattr(self, name), str) and not value:
                 raise UserError(f"--{name} is required")
         if bool(self.domain_column) != bool(self.target_values) or (self.source_values and not self.domain_column):

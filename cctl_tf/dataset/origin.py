@@ -32,7 +32,7 @@ class Origin:
 
     @classmethod
     def of(cls, logs: Logs, preparation: Preparation, earlier: "Origin | None") -> "Origin":
-        identity = bindings(logs) | bindings(preparation)
+        identity = bindings(logs) | bindings(preparation) | {"Logs.list_separator": logs.separator}
         learnt, by_file = set(earlier.trained_on() if earlier else ()), dict[str, dict[str, str]]()
         for name in filter(identity.get, _PATHS):
             totals, by_file[name] = [], {}

@@ -53,7 +53,7 @@ def parse(table: Table, task: Task, logs: Logs, weighted: bool, needed: Iterable
         found["baseline"] = cells.number(cell, logs.reading.decimal_mark)
     for name in task.slices:
         if cell := table.find(name):
-            found[slice_name(name)] = f"coalesce({cells.tidy(lists.as_delimited(cell, logs.list_separator))}, '')"
+            found[slice_name(name)] = f"coalesce({cells.tidy(lists.as_delimited(cell, logs.separator))}, '')"
     return found
 
 

@@ -65,7 +65,7 @@ def _prepare(
         columns,
         [Source(name) for name in staged.sources.names],
         staged.sources.column,
-        logs.list_separator,
+        logs.separator,
         tidy or bool(earlier and earlier.manifest.tidy_ids),
         split.source_cut,
     )
@@ -84,7 +84,7 @@ def _fit(
         features = []
         for feature in columns:
             all_rows = {other: split.rows[other] for other in DOMAINS if staged.columns[other].get(feature.name)}
-            features.append(feature.fit(Fitting(db, split.rows[domain], all_rows, logs.list_separator, preparation)))
+            features.append(feature.fit(Fitting(db, split.rows[domain], all_rows, logs.separator, preparation)))
         fitted[domain] = Columns(features, columns.id_names)
     if logs.time and preparation.history_length and not logs.stream:
         derived = history.derive({domain: fitted[domain].ids for domain in DOMAINS}, preparation.history_length)

@@ -36,7 +36,7 @@ def in_domain(table: Table, role: str, logs: Logs) -> str:
     optional = role not in DOMAINS or (role == SOURCE and logs.source_specs != [logs.target])
     if not logs.domain_column or (optional and not table.find(logs.domain_column)):
         return "true"
-    values = f"list_transform({lists.parts(table.need(logs.domain_column), logs.list_separator)}, lambda one: "
+    values = f"list_transform({lists.parts(table.need(logs.domain_column), logs.separator)}, lambda one: "
     values += f"lower({cells.tidy('one')}))"
 
     def among(listed: str) -> str:
@@ -73,7 +73,7 @@ class Sources:
             with sql.blaming(table.file.path):
                 values |= {value.lower(): value for (value,) in sorted(table.db.run(f"{query} LIMIT 999"))}
         names = sorted(values.values())
-        is_list = any(logs.list_separator in name for name in names)
+        is_list = any(logs.separator in name for name in names)
         if logs.source_column and len(names) > MAX_SOURCES:
             raise UserError(
                 f"{tables[0].file.path}, column {column!r}: it has over {MAX_SOURCES} values, the limit of sources"
@@ -81,7 +81,7 @@ class Sources:
         return cls(names, column) if logs.source_column or (1 < len(names) <= MAX_SOURCES and not is_list) else given
 
     def _value(self, table: Table, logs: Logs) -> str:
-        text = cells.tidy(lists.as_delimited(table.need(self.column), logs.list_separator))
+        text = cells.tidy(lists.as_delimited(table.need(self.column), logs.separator))
         return f"coalesce(nullif({text}, ''), '(empty)')"
 
     def number(self, table: Table, logs: Logs, given: int) -> str:
@@ -93,7 +93,7 @@ class Sources:
 
     def prefix(self, number: int, logs: Logs) -> str:
         """What goes before a source's own ids."""
-        return self.names[number].replace(logs.list_separator, " ") + "/" if len(self.names) > 1 else ""
+        return self.names[number].replace(logs.separator, " ") + "/" if len(self.names) > 1 else ""
 
     def cells(self, table: Table, feature: Feature, logs: Logs, number: str) -> Parsed | str:
         """A source's cells of a column. Of several sources each has its own ids, and may lack the column."""
@@ -105,7 +105,7 @@ class Sources:
         if feature.shared or fold_name(feature.name) == fold_name(self.column):
             return parsed
         prefix = f"[{', '.join(sql.text(self.prefix(n, logs)) for n in range(len(self.names)))}][{number} + 1]"
-        return dataclasses.replace(parsed, value=feature.qualify(f"({parsed.value})", prefix, logs.list_separator))
+        return dataclasses.replace(parsed, value=feature.qualify(f"({parsed.value})", prefix, logs.separator))
 
 
 def left_out(table: Table, keep: str, logs: Logs) -> list[str]:

@@ -6,9 +6,15 @@ from typing import Any
 from cctl_tf.io import sql
 
 MAX_CELL_BYTES = 1_000_000
-# Tidying takes surrounding spaces and the ".0" of a whole number off an id, and spells booleans one way.
-# Patterns and their replacements, for RE2 in SQL and in TensorFlow.
-TIDYING = ((r"^\s*(?:(-?\d+)\.0+|(.*?))\s*$", r"\1\2"), ("^(True|TRUE)$", "true"), ("^(False|FALSE)$", "false"))
+# Tidying takes surrounding spaces and the ".0" of a whole number off an id, spells booleans one way, and empties the
+# \N of warehouses. These are patterns and their replacements, for RE2 in SQL and in TensorFlow.
+TIDYING = (
+    (r"^\s*(?:\\N|(-?\d+)\.0+|(.*?))\s*$", r"\1\2"),
+    ("^(True|TRUE)$", "true"),
+    ("^(False|FALSE)$", "false"),
+)
+_ROUNDED = r"\s*-?(\d\.\d+[eE]\+?\d\d+|\d[eE]\+\d\d+|(\d{17,}|9\d{15})\.0)\s*"
+_INEXACT = "is a floating-point number too large to hold an id exactly; store ids as text or integers"
 
 MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'null', 'none', '\\n', '-')"
 _INTEGERS = ("tinyint", "smallint", "integer", "bigint", "hugeint")
@@ -58,7 +64,7 @@ def as_text(cell: Cell) -> str:
     if cell.type == "json":
         return f"({value} ->> '$')"
     if cell.type == "blob":
-        return f"decode({value})"
+        return f"coalesce(try(decode({value})), lower(hex({value})))"
     if cell.is_number and not cell.is_integer:
         whole = f"TRY_CAST({value} AS HUGEINT)"
         return (
@@ -69,7 +75,7 @@ def as_text(cell: Cell) -> str:
 
 def _is_untidy(text: str) -> str:
     """The cheap tests spare nearly all ids the regular expression."""
-    may_be = f"ascii({text}) <= 32 OR {text} LIKE '%.0%' OR {text} IN ('True', 'TRUE', 'False', 'FALSE')"
+    may_be = f"ascii({text}) <= 32 OR {text} LIKE '%.0%' OR {text} IN ('True', 'TRUE', 'False', 'FALSE', '\\N')"
     may_be += "".join(f" OR suffix({text}, chr({ord(space)}))" for space in " \t\n\r\f")
     return f"CASE WHEN {may_be} THEN {_tidied(text)} <> {text} ELSE false END"
 
@@ -90,15 +96,15 @@ def too_long(text: str) -> tuple[str, str]:
 
 def _inexact(cell: Cell) -> tuple[tuple[str, str], ...]:
     limit = {"float": 2**24, "double": 2**53}.get(cell.type)
-    reason = "is a floating-point number too large to hold an id exactly; store ids as text or integers"
-    return ((f"isfinite({cell.value}) AND abs({cell.value}) > {limit}", reason),) if limit else ()
+    return ((f"isfinite({cell.value}) AND abs({cell.value}) > {limit}", _INEXACT),) if limit else ()
 
 
 def identifier(cell: Cell) -> Parsed:
     text = as_text(cell)
     if cell.is_number:
         return Parsed(cell, f"coalesce({text}, '')", _inexact(cell))
-    faults = [too_long(text)]
+    may_be = f"contains({text}, '.') OR contains({text}, '+')"
+    faults = [too_long(text), (f"CASE WHEN {may_be} THEN regexp_full_match({text}, '{_ROUNDED}') END", _INEXACT)]
     if cell.element or cell.type == "json":
         is_list = f"json_type({cell.value}) = 'ARRAY'" if cell.type == "json" else "true"
         faults.append((is_list, "is a list; declare the column as tags or sequence"))
@@ -107,7 +113,7 @@ def identifier(cell: Cell) -> Parsed:
 
 def free_text(cell: Cell) -> Parsed:
     text = f"array_to_string({cell.value}, ' ')" if cell.element else as_text(cell)
-    return Parsed(cell, f"coalesce({text}, '')", (too_long(text),))
+    return Parsed(cell, f"coalesce(nullif({text}, '\\N'), '')", (too_long(text),))
 
 
 def number(cell: Cell, decimal_mark: str = "") -> Parsed:
@@ -137,7 +143,9 @@ def label(cell: Cell, threshold: float | None, optional: bool = False) -> Parsed
     if threshold is not None:
         fault = f"NOT coalesce(isfinite({value}), false) AND {given}", "is not a rating"
         return Parsed(cell, f"CASE WHEN isfinite({value}) THEN {value} >= {threshold} END", (fault,))
-    value = f"coalesce({value}, CASE {text} WHEN 'yes' THEN 1 WHEN 'no' THEN 0 END)"
+    value = (
+        f"coalesce({value}, CASE WHEN {text} IN ('yes', 'y', 't') THEN 1 WHEN {text} IN ('no', 'n', 'f') THEN 0 END)"
+    )
     reason = "is not 0, 1, true or false; for a rating, give --label_threshold"
     fault = f"coalesce({value}, -1) NOT IN (0, 1) AND {given}", reason
     return Parsed(cell, f"CASE {value} WHEN 1 THEN true WHEN 0 THEN false END", (fault,))

@@ -16,18 +16,19 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from cctl_tf.errors import UserError
+from cctl_tf.files import first_bytes
 
 _TYPES = {"bytes_list": "string", "int64_list": "int64", "float_list": "float32"}
 _TYPE_SAMPLE = 1000
 
 
 def records(files: Sequence[str] | tf.Tensor, like: str) -> tf.data.Dataset:
-    """The serialized examples of files that are compressed as the name `like` says."""
+    """The serialized examples of files that are compressed as the file `like` is."""
     return tf.data.TFRecordDataset(files, "GZIP" if is_gzipped(like) else "", buffer_size=2**18)
 
 
 def is_gzipped(file: str) -> bool:
-    return file.lower().endswith(".gz")
+    return first_bytes(file).startswith(b"\x1f\x8b\x08")
 
 
 @contextlib.contextmanager

@@ -1,26 +1,22 @@
 """Files of any format, as DuckDB queries."""
 
-import bz2
-import csv
 import dataclasses
 import glob
-import lzma
+import json
 import os
 import re
-import shutil
 import urllib.parse
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from cctl_tf import files
 from cctl_tf.errors import NoRows, UserError
-from cctl_tf.io import examples, sql
+from cctl_tf.io import delimited, examples, sql, unpacking
 from cctl_tf.settings import Reading
-from cctl_tf.spec import fold_name, parse_names
+from cctl_tf.spec import fold_name
 
-MAX_LINE_BYTES = 4_000_000
-_HEADER_WITHIN = 30  # lines
-_UNPACKERS: dict[str, Callable[[str], Any]] = {".bz2": bz2.open, ".xz": lzma.open}  # DuckDB reads .gz and .zst itself.
+_TABLE_LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "metadata/version-hint.text": "an Iceberg"}
+_UNREAD = re.compile(rb"ARROW1|FEA1|ORC[\x00-\x1f]|Obj\x01|PK\x03|\x80[\x02-\x05]")  # The last is a pickle.
 _FORMATS = {
     "tfrecord": r"\.(tfrecords?|tfr)\b",
     "parquet": r"\.(parquet|pq)\b",
@@ -36,7 +32,9 @@ class File:
 
     Attributes:
         types: The DuckDB type of each column of `query`.
-        is_text: Whether it is delimited text, whose empty rows are skipped.
+        format: "csv", "json", "parquet" or "tfrecord".
+        headerless: Whether --column_names named its columns.
+        parts: For JSON, queries of all the files that it was given with. It may lack keys that they have.
         partitions: The columns that come from its folders' names.
         example_types: For a TFRecord file, the type of each feature.
     """
@@ -44,9 +42,15 @@ class File:
     path: str
     query: str
     types: dict[str, Any]
-    is_text: bool = False
+    format: str
     partitions: tuple[str, ...] = ()
     example_types: dict[str, str] = dataclasses.field(default_factory=dict)
+    headerless: bool = False
+    parts: tuple[str, ...] = ()
+
+    @property
+    def is_text(self) -> bool:
+        return self.format == "csv"
 
 
 def expand(spec: str) -> list[str]:
@@ -61,8 +65,19 @@ def expand(spec: str) -> list[str]:
         hits = [part] if files.gfile.exists(part) else filter(_is_data, sorted(match(part)))
         if not (matches := [file for hit in hits for file in _walk(hit)]):
             raise NoRows(f"{part}: no such file")
+        for folder in sorted({os.path.dirname(file) for file in matches if file != part}):
+            _refuse_table(folder)
         found += matches
     return list({os.path.realpath(path): path for path in found}.values())
+
+
+def _refuse_table(folder: str) -> None:
+    """Such a table's folder also holds files that its log has removed."""
+    root = re.sub(r"([/\\]data)?([/\\][^/\\]*=[^/\\]*)*$", "", folder)
+    for log, kind in _TABLE_LOGS.items():
+        for place in {root, os.path.join(root, "data")}:
+            if files.gfile.exists(os.path.join(place, log)):
+                raise UserError(f"{place}: this is {kind} table (it has {log}); export its rows as Parquet")
 
 
 def _is_data(path: str) -> bool:
@@ -83,31 +98,32 @@ def format_of(path: str, reading: Reading) -> str:
 
 def open_file(db: sql.Database, path: str, reading: Reading, wanted: Collection[str], limit: int | None = None) -> File:
     """Opens a file. The names in `wanted` tell a header from a title. `limit` bounds the examples of a TFRecord."""
-    kind, local = format_of(path, reading), path
-    if kind == "refused":
-        raise UserError(f"{path}: this format is not read; save it as CSV, JSON Lines, Parquet or TFRecord")
-    if not files.gfile.stat(path).length:
-        raise NoRows(f"{path}: the file is empty")
     with sql.blaming(path):
+        if not (head := files.first_bytes(path)):
+            raise NoRows(f"{path}: the file is empty")
+        kind, local = "parquet" if head.startswith(b"PAR1") else format_of(path, reading), path
         if kind == "tfrecord":
             return _examples(db, path, limit)
+        if kind == "refused" or _UNREAD.match(head):
+            raise UserError(f"{path}: this format is not read; save it as CSV, JSON Lines, Parquet or TFRecord")
         if files.is_remote(path):
             files.gfile.copy(path, local := db.scratch(os.path.basename(path)))
-        if unpack := _UNPACKERS.get(os.path.splitext(path)[1].lower()):
-            try:
-                with unpack(local) as packed, open(local := db.scratch("unpacked"), "wb") as plain:
-                    shutil.copyfileobj(packed, plain)
-            except (EOFError, lzma.LZMAError) as error:
-                raise UserError(f"{path}: {error}") from error
         if kind == "parquet":
             query = f"FROM read_parquet({sql.path(local)}, hive_partitioning = false)"
-        elif kind == "json":
-            query = _json(db, path, local)
         else:
-            query = _delimited(db, path, local, reading, wanted)
-        if added := _partitions(path, db.types(query)):
-            query = f"SELECT *, {', '.join(f'{cell} AS {sql.name(key)}' for key, cell in added.items())} FROM ({query})"
-        return File(path, query, db.types(query), kind == "csv", tuple(added))
+            text = unpacking.plain_copy(path, local, head, reading.encoding, db.scratch("text"))
+            kind = "json" if text.start == "{" and not reading.column_names else kind
+            query = _json(db, path, text.path) if kind == "json" else delimited.query(db, path, text, reading, wanted)
+        added = _partitions(path, db.types(query))
+        file = File(path, query, {}, kind, tuple(added), headerless=kind == "csv" and bool(reading.column_names))
+        return with_columns(db, file, added)
+
+
+def with_columns(db: sql.Database, file: File, added: dict[str, str]) -> File:
+    """Adds columns, which are given as SQL."""
+    cells = "".join(f", {cell} AS {sql.name(key)}" for key, cell in added.items())
+    query = f"SELECT *{cells} FROM ({file.query})"
+    return dataclasses.replace(file, query=query, types=db.types(query))
 
 
 def _partitions(path: str, columns: Collection[str]) -> dict[str, str]:
@@ -126,7 +142,7 @@ def _examples(db: sql.Database, path: str, limit: int | None) -> File:
     several = examples.to_parquet(path, types, parquet, limit)
     cells = [f"{sql.name(name)}{'' if name in several else '[1]'} AS {sql.name(name)}" for name in types]
     query = f"SELECT {', '.join(cells)} FROM read_parquet({sql.path(parquet)})"
-    return File(path, query, db.types(query), example_types=types)
+    return File(path, query, db.types(query), "tfrecord", example_types=types)
 
 
 def _json(db: sql.Database, path: str, local: str) -> str:
@@ -137,48 +153,16 @@ def _json(db: sql.Database, path: str, local: str) -> str:
     )
     if not keys:
         raise UserError(f"{path}: the file holds no JSON objects")
+    first = db.run(f"FROM read_json_objects({sql.path(local)}) LIMIT 2")
+    if len(first) == 1 and _is_whole_table(json.loads(first[0][0])):
+        raise UserError(f"{path}: one JSON object holds the whole table; save one for each row (orient='records')")
     columns = ", ".join(f"{sql.text(key)}: 'JSON'" for (key,) in keys)
     return f"FROM read_json({sql.path(local)}, columns = {{{columns}}}, records = true, hive_partitioning = false)"
 
 
-def _delimited(db: sql.Database, path: str, local: str, reading: Reading, wanted: Collection[str]) -> str:
-    """The header is the line that names most of the wanted columns, and its dialect is the file's.
-
-    DuckDB is not left to guess: on a ragged file it would skip the leading rows or fall back to one column.
-    """
-
-    def read(names: list[str], options: str) -> str:
-        columns = ", ".join(f"{sql.text(name)}: 'VARCHAR'" for name in names)
-        return (
-            f"FROM read_csv({sql.path(local)}, auto_detect = false, columns = {{{columns}}}, hive_partitioning = false,"
-            f" encoding = {sql.text(reading.encoding)}, max_line_size = {MAX_LINE_BYTES},"
-            f" buffer_size = {2 * MAX_LINE_BYTES}, {options})"
-        )
-
-    def split(line: str) -> tuple[str, list[str]]:
-        if (delimiter := reading.delimiter.replace("\\t", "\t")) and delimiter in line:
-            return delimiter, next(csv.reader([line.replace(delimiter, "\x1f")], delimiter="\x1f"), [])
-        try:
-            delimiter = csv.Sniffer().sniff(line, delimiters=",;\t|").delimiter
-        except csv.Error:
-            delimiter = ","
-        return delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-
-    unsplit = read(["line"], "delim = '\x1e', quote = '', escape = '', header = false, strict_mode = false")
-    lines = [(line or "")[:100_000] for (line,) in db.run(f"{unsplit} LIMIT {_HEADER_WITHIN}")]
-    if not any(line.strip() for line in lines):
-        raise NoRows(f"{path}: the file is empty")
-    if reading.column_names:
-        delimiter, names, skip = split(next(filter(None, lines)))[0], parse_names(reading.column_names), 0
-    else:
-        folded, splits = set(map(fold_name, wanted)), [split(line) for line in lines]
-        ranks = [(len(folded & set(map(fold_name, cells))), len(cells) > 1) for _, cells in splits]
-        place = ranks.index(max(ranks))
-        (delimiter, names), skip = splits[place], place + 1
-    seen: set[str] = set()
-    for place, name in enumerate(names):
-        if fold_name(name) in seen and fold_name(name) in map(fold_name, wanted):
-            raise UserError(f"{path}: there are two columns named {name.strip()!r}")
-        names[place] = name.strip() if name.strip() and fold_name(name) not in seen else f"column {place + 1}"
-        seen.add(fold_name(name))
-    return read(names, f"""delim = {sql.text(delimiter)}, quote = '"', escape = '"', header = false, skip = {skip}""")
+def _is_whole_table(value: dict[str, Any]) -> bool:
+    """Whether it holds columns, or rows under keys, as pandas and Polars can write."""
+    shapes = {
+        tuple(one) if isinstance(one, dict) else len(one) if isinstance(one, list) else 0 for one in value.values()
+    }
+    return isinstance(value.get("data"), list) or (len(shapes) == 1 and all(shapes))

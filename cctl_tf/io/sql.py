@@ -37,8 +37,7 @@ def blaming(file: str) -> Iterator[None]:
     except (duckdb.Error, pa.ArrowException, OSError) as error:
         cause = re.split(r"Possible (?:fixes|Solution)|\n\s*LINE \d|The search space|Try ", str(error))[0]
         cause = re.sub(r"Original Line:.*\n|^[\w ]+ Error: ", "", cause)
-        cause = "its line ends are of mixed kinds, or a quote is out of place" if "state machine" in cause else cause
-        hint = " Save it as UTF-8, or give --encoding." if "unicode" in cause else ""
+        hint = " --quoting states how cells are quoted." if re.search("quote|state machine", cause) else ""
         raise UserError(f"{file}: {' '.join(cause.split())[:400]}{hint}") from error
 
 
@@ -77,7 +76,10 @@ class Database(contextlib.AbstractContextManager["Database"]):
         return self.connection.sql(query).to_arrow_table()
 
     def batches(self, query: str, rows: int) -> pa.RecordBatchReader:
-        return self.connection.cursor().sql(query).to_arrow_reader(rows)
+        cursor = self.connection.cursor()
+        # Caching holds small chunks back, so that the order of rows would depend on how their file was stored.
+        cursor.execute("SET enable_caching_operators = false")
+        return cursor.sql(query).to_arrow_reader(rows)
 
     def types(self, query: str) -> dict[str, Any]:
         relation = self.connection.sql(query)

@@ -63,14 +63,20 @@ class Table:
             if fold_name(actual) == fold_name(wanted):
                 return cell
             if fold_name(wanted).startswith(fold_name(actual) + ".") and cell.type in ("json", "struct", "map"):
-                pointer = "/" + wanted[len(actual.strip()) + 1 :].replace("~", "~0").replace("/", "~1").replace(
-                    ".", "/"
-                )
-                inner = f"json_extract(to_json({cell.value}), {sql.text(pointer)})"
-                with sql.blaming(self.file.path):
-                    if self.db.run(f"SELECT 1 FROM ({self.file.query}) WHERE {inner} IS NOT NULL LIMIT 1"):
-                        return Cell(wanted, inner, "json")
+                return self._inside(wanted, f"to_json({cell.value})", wanted[len(actual.strip()) + 1 :].split("."))
         return None
+
+    def _inside(self, name: str, value: str, keys: list[str]) -> Cell | None:
+        for key in keys:
+            listed = (
+                f"SELECT unnest(json_keys({value})) AS key FROM ({q})" for q in self.file.parts or [self.file.query]
+            )
+            matches = (f"FROM ({one}) WHERE lower(key) = {sql.text(key.lower())} LIMIT 1" for one in listed)
+            with sql.blaming(self.file.path):
+                if not (found := next(filter(None, map(self.db.run, matches)), None)):
+                    return None
+            value = f"json_extract({value}, {sql.text('/' + found[0][0].replace('~', '~0').replace('/', '~1'))})"
+        return Cell(name, value, "json")
 
     def need(self, name: str, hint: str = "") -> Cell:
         if cell := self.find(name):
@@ -126,6 +132,8 @@ class Table:
                     f" ORDER BY {_ROW} LIMIT 1"
                 )
             cell, _, reason = faults[place]
+            if row == 1 and self.file.headerless:
+                reason += ". If this line is a header, drop --column_names or make them the same"
             value = repr(shown[place]) if shown[place] else "an empty cell"
             raise UserError(f"{self.file.path}, row {row}, column {cell.name!r}: {value} {reason}") from None
 
@@ -147,7 +155,17 @@ def open_all(
             errors.append(error)
     if errors and not opened and not may_be_empty:
         raise errors[0]
-    return opened
+    keys = {fold_name(key): key for file in opened if file.format == "json" for key in file.types}
+
+    def filled(file: readers.File) -> readers.File:
+        """Writers of JSON leave out a key whose value is missing, which can be so in all rows of a part."""
+        own = set(map(fold_name, file.types))
+        lacking = {key: "NULL::JSON" for folded, key in keys.items() if folded not in own}
+        return readers.with_columns(db, file, lacking) if lacking and file.format == "json" else file
+
+    opened = list(map(filled, opened))
+    parts = tuple(file.query for file in opened if file.format == "json")
+    return [dataclasses.replace(file, parts=parts) if file.format == "json" else file for file in opened]
 
 
 def load_joins(db: sql.Database, reading: Reading, keys: Mapping[str, str], wanted: Collection[str]) -> list[Join]:

@@ -84,7 +84,9 @@ def _guess(column: _Column) -> str:
 
     if not column.unread(column.number, _SAMPLE):
         return _from_numbers(column)
-    iso = rf"CASE WHEN regexp_matches({text}, '^\d{{4}}') THEN epoch(TRY_CAST({text} AS TIMESTAMPTZ)) END"
+    joined = rf"regexp_replace({text}, ' (Z|[+-]\d\d:?(\d\d)?)$', '\1')"  # An offset may follow a space.
+    stamp = f"coalesce(TRY_CAST({text} AS TIMESTAMPTZ), TRY_CAST({joined} AS TIMESTAMPTZ))"
+    iso = rf"CASE WHEN regexp_matches({text}, '^\d{{4}}') THEN epoch({stamp}) END"
     day_first, month_first = spelt(_DAY_FIRST), spelt(_MONTH_FIRST)
     spellings = [_epoch(column.number), iso, spelt(_NAMED_MONTH), day_first, month_first]
     value = min(spellings, key=lambda spelling: column.unread(spelling, "LIMIT 200"))

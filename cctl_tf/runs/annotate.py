@@ -124,7 +124,7 @@ def _annotate(
     with sql.Database() as db:
         opened = request.open(db, spec, say)
         staged = [cells(table) for table in opened]
-        kept, as_json = writers.kept_columns(opened, output, added, request.logs.list_separator)
+        kept, as_json = writers.kept_columns(opened, output, added, request.logs.separator)
         own = [f"own {place}" for place in range(len(kept[0]))]  # Apart from the staged columns' names
 
         def annotated(rows: pa.RecordBatch) -> pa.RecordBatch:

@@ -74,7 +74,7 @@ def recommend(
 
         def side(tables: list[Table], features: list[Any], taken: list[str]) -> _Side:
             own = dataclasses.replace(request, columns=Columns(features, export.inputs.id_names))
-            return _Side(own, tables, *writers.kept_columns(tables, output, taken, request.logs.list_separator))
+            return _Side(own, tables, *writers.kept_columns(tables, output, taken, request.logs.separator))
 
         added = ["rank", *export.score_names]
         user_side = side(user_tables, [feature for feature in export.inputs if feature not in of_items], added)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import statistics
 from collections.abc import Mapping
 from typing import Self
 
@@ -11,10 +12,12 @@ from cctl_tf.errors import UserError
 from cctl_tf.features import tensors
 from cctl_tf.features.base import KINDS, Feature, Fitting, Lookup, Slot
 from cctl_tf.io import lists, sql
-from cctl_tf.io.cells import Parsed
+from cctl_tf.io.cells import Parsed, as_text
 from cctl_tf.io.tables import Table
 from cctl_tf.settings import Logs
 from cctl_tf.spec import Column
+
+_SAMPLE = "LIMIT 20000"
 
 
 class Tags(Feature):
@@ -23,8 +26,27 @@ class Tags(Feature):
     kind = "tags"
     slot = Slot.MEAN
 
+    def survey(self, table: Table, logs: Logs) -> Self:
+        """Refuses cells that may be lists with another separator, unless one is stated."""
+        if logs.list_separator or self.is_content or table.need(self.name).element:
+            return self
+        written = as_text(table.need(self.name))
+        plain = f"SELECT {written} AS cell {table.rows} WHERE cell <> '' AND cell = {self.parse(table, logs).value}"
+        with sql.blaming(table.file.path):
+            cells = {cell for (cell,) in table.db.run(f"{plain} {_SAMPLE}")}
+        for mark in "" if any(logs.separator in cell for cell in cells) else ",;\x02^ /":
+            parts = {part.strip() for cell in cells for part in cell.split(mark)}
+            # Spaces and slashes are common inside one tag, so there the parts must also recur.
+            if sum(mark in cell for cell in cells) > len(cells) / 4 and (mark not in " /" or len(parts) < len(cells)):
+                shown = min(cell for cell in cells if mark in cell)[:60]
+                raise UserError(
+                    f"{table.file.path}, column {self.name!r}: cells such as {shown!r}"
+                    f" may be lists; give --list_separator={mark!r}, or --list_separator='|' if each is one value"
+                )
+        return self
+
     def parse(self, table: Table, logs: Logs) -> Parsed:
-        return lists.joined(table.need(self.name), logs.list_separator)
+        return lists.joined(table.need(self.name), logs.separator)
 
     def fit(self, fitting: Fitting) -> Self:
         parts = f"max(len(string_split({self.staged}, {sql.text(fitting.separator)})))"
@@ -72,11 +94,36 @@ class Tags(Feature):
         return vocabulary_size
 
 
+@dataclasses.dataclass(frozen=True)
 class Sequence(Tags):
-    """Ids of another column, oldest first, of which the last `width` are kept. By default they are the item's."""
+    """Ids of another column, oldest first, of which the last `width` are kept. By default they are the item's.
+
+    Attributes:
+        padding: An id that only ever fills one end of lists that all have the same length. It is dropped.
+    """
 
     kind = "sequence"
     slot = Slot.ATTENTION
+
+    padding: str = ""
+
+    def fit(self, fitting: Fitting) -> Self:
+        listed = f"SELECT string_split({self.staged}, {sql.text(fitting.separator)}) FROM ({fitting.rows})"
+        found = [ids for (ids,) in fitting.db.run(f"{listed} WHERE {self.staged} <> '' LIMIT 2000")]
+        if len(set(map(len, found))) == 1 and len(found[0]) > 1:
+            for rows in (found, [ids[::-1] for ids in found]):
+                filler = statistics.mode(ids[0] for ids in rows)
+                runs = [ids[: ids.count(filler)] for ids in rows if filler in ids]
+                if len(runs) > len(rows) / 10 and max(map(len, runs)) > 1 and all(set(run) == {filler} for run in runs):
+                    return dataclasses.replace(super().fit(fitting), padding=filler)
+        return super().fit(fitting)
+
+    def split(self, values: tf.Tensor, lookup: Lookup) -> tuple[tf.Tensor, tf.Tensor]:
+        texts, row = super().split(values, lookup)
+        return (texts[texts != self.padding], row[texts != self.padding]) if self.padding else (texts, row)
+
+    def count_ids(self, db: sql.Database, rows: str, separator: str) -> str:
+        return f"FROM ({super().count_ids(db, rows, separator)}) WHERE id <> {sql.text(self.padding)}"
 
     @classmethod
     def owner(cls, column: Column, columns: Mapping[str, Column], item_id: str | None) -> Column:

@@ -30,7 +30,7 @@ class Vector(Feature):
     example_type: str = "float32"
 
     def survey(self, table: Table, logs: Logs) -> Self:
-        vector = lists.vector(table.need(self.name), logs.list_separator, None).value
+        vector = lists.vector(table.need(self.name), logs.separator, None).value
         with sql.blaming(table.file.path):
             found = table.db.run(f"SELECT len({vector}) {table.rows} WHERE len({vector}) > 0 LIMIT 1")
         if not found:
@@ -38,7 +38,7 @@ class Vector(Feature):
         return dataclasses.replace(self, width=found[0][0])
 
     def parse(self, table: Table, logs: Logs) -> Parsed:
-        return lists.vector(table.need(self.name), logs.list_separator, self.width)
+        return lists.vector(table.need(self.name), logs.separator, self.width)
 
     def encode(self, values: tf.Tensor, lookup: Lookup) -> tf.Tensor:
         finite = tf.cast(tf.where(tf.math.is_finite(values), values, 0.0), tf.float64)
