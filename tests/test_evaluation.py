@@ -32,7 +32,9 @@ def test_auc_and_gauc_match_scikit_learn(rows):
     outcomes = metrics.Outcomes(label, weight, user)
     assert metrics.auc(outcomes, score) == pytest.approx(roc_auc_score(label, score, sample_weight=weight))
     own = [roc_auc_score(label[g], score[g], sample_weight=weight[g]) for g in groups]
-    assert metrics.gauc(outcomes, score) == pytest.approx(np.average(own, weights=[weight[g].sum() for g in groups]))
+    assert metrics.measure(outcomes, score)["gauc"] == pytest.approx(
+        np.average(own, weights=[weight[g].sum() for g in groups])
+    )
 
 
 def simulated(rows, seed=0):

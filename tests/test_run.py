@@ -297,7 +297,7 @@ def test_the_report_in_a_browser(run, tmp_path, width):
         f'<iframe src="{(run / "report.html").as_uri()}" width={width} onload="const d = this.contentDocument;'
         " document.body.textContent = JSON.stringify({title: d.title, text: d.body.innerText,"
         " scripts: d.scripts.length, overflow: d.documentElement.scrollWidth - d.documentElement.clientWidth,"
-        ' images: [...d.images].map(i => i.naturalWidth)})"></iframe>'
+        ' charts: [...d.querySelectorAll(`svg`)].length})"></iframe>'
     )
     quiet = ("gpu", "quic", "background-networking", "component-update", "sync")
     command = ["chromium", "--headless", "--no-first-run", "--allow-file-access-from-files", "--dump-dom"]
@@ -307,10 +307,10 @@ def test_the_report_in_a_browser(run, tmp_path, width):
         [*command, (tmp_path / "frame.html").as_uri()], capture_output=True, text=True, timeout=90
     ).stdout
     seen = json.loads(re.search(r"<body>(.*)</body>", dom, re.S)[1].replace("&lt;", "<").replace("&gt;", ">"))
-    assert seen["title"].startswith("Did the source help?") and seen["text"].startswith("Did the source help?")
-    assert "channel = giveaway" in seen["text"] and "Who gained" in seen["text"]
+    assert seen["title"] == f"{run.name}: cctl-tf report" and "Did the source help?" in seen["text"][:400]
+    assert "channel = giveaway" in seen["text"] and "new items" in seen["text"].lower() and "Who gained" in seen["text"]
     assert seen["scripts"] == seen["overflow"] == 0 and "&lt;script&gt;" in page
-    assert len(seen["images"]) == 7 and all(seen["images"])
+    assert seen["charts"] >= 4
 
 
 @pytest.mark.skipif(not shutil.which("tensorflow_model_server"), reason="tensorflow_model_server is not on PATH")

@@ -14,6 +14,7 @@ from cctl_tf.cli import config, main
 from cctl_tf.features import columns
 from cctl_tf.settings import METHODS, bindings, from_dict
 from cctl_tf.spec import parse_columns
+from cctl_tf.training import memory
 
 
 @given(
@@ -119,3 +120,10 @@ def test_flags_can_come_from_a_file(tmp_path):
     (tmp_path / "flags").write_text("# The logs\n--source=a.csv\n--source=b.csv\n--label=y\n")
     flags = main.parse(["cctl-tf", "train", f"--flagfile={tmp_path / 'flags'}", "--output_dir", "run"])
     assert (flags.source, flags.label, flags.output_dir) == (["a.csv", "b.csv"], "y", "run")
+
+
+def test_the_memory_check_heeds_a_containers_limit(tmp_path, monkeypatch):
+    for name, text in {"unlimited": "max\n", "limited": "1000000\n"}.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(memory, "_CONTAINER_LIMITS", [tmp_path / name for name in ("absent", "unlimited", "limited")])
+    assert memory.available() == 1_000_000

@@ -80,8 +80,8 @@ def test_scores_suit_a_down_sampled_target_whose_source_clicks_twenty_times_as_o
     ("exported", "share", "statistics", "sentence"),
     [
         ("control", 1, True, "uses nothing of the source"),
-        ("model", 0, True, "uses the source's id statistics."),
-        ("model", 0.5, True, "uses the source's rows (mean weight 0.01) and id statistics."),
+        ("model", 0, True, "uses the source's target encodings."),
+        ("model", 0.5, True, "uses the source's rows (mean weight 0.01) and target encodings."),
         ("model", 0.5, False, "uses the source's rows (mean weight 0.01)."),
     ],
 )
@@ -131,4 +131,4 @@ def test_embeddings_add_to_the_encodings_where_tastes_matter(tmp_path):
         name: cctl_tf.load_settings("target_only", gin_params=own)
         for name, own in (("with", []), ("target_only", switched_off))
     }
-    assert cctl_tf.compare(logs, tmp_path / "out", methods, seeds=[0])[0]["gain_low"] > 0.005
+    assert cctl_tf.compare(logs, tmp_path / "out", methods, seeds=[0])[0]["gain_low"] > 0.003

@@ -24,4 +24,6 @@ def run(flags: argparse.Namespace) -> None:
 
     say("Simulated logs of a shop, whose items have titles, and of two sources. The source `giveaway` misleads.\n")
     with tempfile.TemporaryDirectory(prefix="cctl-tf-") as folder:
-        cctl_tf.train(Simulation().write_two_sources(folder), flags.output_dir, settings, say=say)
+        cctl_tf.train(
+            Simulation(150_000, 30_000, users=8000).write_two_sources(folder), flags.output_dir, settings, say=say
+        )

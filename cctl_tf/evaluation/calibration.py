@@ -27,18 +27,23 @@ class Calibration:
 
 
 def calibrate(
-    outcomes: Outcomes, logits: np.ndarray, negative_rate: float = 1.0, slope: float | None = None
+    outcomes: Outcomes,
+    logits: np.ndarray,
+    negative_rate: float = 1.0,
+    slope: float | None = None,
+    level_prior: float = 1e-3,
 ) -> Calibration:
     """Platt scaling by Newton's method, on rows whose non-clicks were kept at `negative_rate`.
 
-    A `slope` that is given stays, and only the intercept is fitted.
+    A `slope` that is given stays, and only the intercept is fitted. `level_prior` is about how many clicks' worth of
+    trust the logits' own level gets.
     """
     if not outcomes.weight.any():
         return Calibration()
     weight = outcomes.weight / outcomes.weight.mean(dtype=float)
     centre = float(np.average(logits, weights=weight))
     design = np.stack([logits - centre, np.ones(len(logits))], axis=1)
-    prior, start = np.array([1e12 if slope else _SLOPE_PRIOR, 1e-3]), np.array([slope or 1.0, centre])
+    prior, start = np.array([1e12 if slope else _SLOPE_PRIOR, level_prior]), np.array([slope or 1.0, centre])
     fitted = start.copy()
     for _ in range(50):
         score = sigmoid(design @ fitted)
@@ -48,5 +53,5 @@ def calibrate(
         if np.abs(step).max() < 1e-8:
             break
     if not slope and not _SLOPES[0] <= fitted[0] <= _SLOPES[1]:
-        return calibrate(outcomes, logits, negative_rate, float(np.clip(fitted[0], *_SLOPES)))
+        return calibrate(outcomes, logits, negative_rate, float(np.clip(fitted[0], *_SLOPES)), level_prior)
     return Calibration(float(fitted[0]), float(fitted[1] - fitted[0] * centre + math.log(negative_rate)))

@@ -121,7 +121,8 @@ def closing_summary(results: RunResults, report: str) -> str:
     for name, label in list(results.labels.items())[1:]:
         own = tables.figure(label["test_auc"] or label["valid_auc"])
         lines.append(
-            f"For {name}, with an AUC of {own}: {verdict(results, name).answer} Gain {interval(label['verdict']['gain'])}."
+            f"For {name}, with an AUC of {own}: {verdict(results, name).answer} "
+            f"Gain {interval(label['verdict']['gain'])}."
         )
     if len(results.sources) > 1:
         each = (f"{name} ({rows} rows, weight {weight})" for name, rows, weight in tables.sources(results)[1:])

@@ -11,10 +11,13 @@ from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.evaluation import importance
 from cctl_tf.evaluation.calibration import Calibration, calibrate
 from cctl_tf.evaluation.metrics import Outcomes
+from cctl_tf.io import times
 from cctl_tf.serving.trained import Trained
 from cctl_tf.settings import Settings
 from cctl_tf.spec import HELD_OUT, TARGET
 from cctl_tf.training.checkpoints import Checkpoints, Progress
+
+_BRIEF_LEVEL_PRIOR = 400.0
 
 
 class HeldOut:
@@ -58,8 +61,14 @@ class HeldOut:
         return np.concatenate(list(map(model, self.data.records(split))))[self._order[split]]
 
     def calibrations(self, valid_logits: np.ndarray) -> list[Calibration]:
-        first = calibrate(Outcomes.of(self.rows["valid"]), valid_logits[:, 0], self.negative_rate)
-        return [first, *(calibrate(self.outcomes("valid", n), valid_logits[:, n]) for n in range(1, len(self.labels)))]
+        manifest, valid = self.data.manifest, self.rows["valid"]
+        # The last hours of one day's logs have a click rate of their own, which the next day will not keep.
+        is_warm = manifest.origin.identity["--warm_start"] and manifest.timed
+        is_brief = is_warm and np.ptp(self.data.steering_rows()["time"]) < times.DAY
+        prior = {"level_prior": _BRIEF_LEVEL_PRIOR} if is_brief else {}
+        first = calibrate(Outcomes.of(valid), valid_logits[:, 0], self.negative_rate, **prior)
+        others = range(1, len(self.labels))
+        return [first, *(calibrate(self.outcomes("valid", n), valid_logits[:, n], **prior) for n in others)]
 
 
 def calibrated(calibrations: list[Calibration], logits: np.ndarray) -> np.ndarray:

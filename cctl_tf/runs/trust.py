@@ -36,7 +36,7 @@ def measure(data: Prepared, model: Scored) -> dict[str, Any] | None:
         indexes, values = np.array(list(names[feature.name])), names[feature.name].values()
         cells = manifest.columns[SOURCE].read(rows, feature.name)[:, 0]
         counts, sums = (np.bincount(cells, own, indexes.max() + 1) for own in (None, weights))
-        found = [
+        found: list[dict[str, Any]] = [
             {"value": value, "share": float(counts[index] / len(cells)), "weight": float(sums[index] / counts[index])}
             for value, index in zip(values, indexes, strict=True)
             if counts[index]

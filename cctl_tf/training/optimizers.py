@@ -76,7 +76,8 @@ class RowGradients(NamedTuple):
         size: int,
     ) -> "RowGradients":
         """Flattens groups of lookups, each [batch, cells]. `weights` has each group's weight of each row, [batch]."""
-        parts = [cls(tf.zeros([0], tf.int32), tf.zeros([0, size]), tf.zeros([0]), tf.zeros([0]))]
+        # Row 0 is never updated. It is always listed, because TensorFlow crashes when replicas gather empty tensors.
+        parts = [cls(tf.zeros([1], tf.int32), tf.zeros([1, size]), tf.zeros([1]), tf.zeros([1]))]
         for group, at in rows.items():
             vectors, biases = gradients[group]
             flat = tf.reshape(at, [-1])

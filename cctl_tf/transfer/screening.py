@@ -43,7 +43,7 @@ def screen(
         return list(earlier)
     sample = Sample.of(manifest, rows[1:], reference)
     partitions, kept = _partitions(manifest, sample), [one for one in earlier if not _is_cleared(sample, one)]
-    chance = significance / max(2 * len(partitions), 1)
+    chance = significance / max(3 * len(partitions), 1)
 
     def sharpen(weight: np.ndarray) -> list[Sample]:
         level = effects.log_odds(float(np.average(sample.label, weights=weight + 1e-9)))
@@ -53,7 +53,10 @@ def screen(
 
     # The first search goes by the target. What it finds is kept out of the second's reference, which is the keener.
     by_target, keener = sharpen(sample.remaining(kept))
-    if (found := _search(by_target, partitions, chance, kept)) != kept:
+    if (found := _search(by_target, partitions, chance, kept)) == kept:
+        # Where clicks are rare, the source's own effects fit inverted rows too: both camps have their keenest users.
+        found = _search(sample, [one for one in partitions if not one[1]], chance, kept)
+    if found != kept:
         _, keener = sharpen(sample.remaining(found))
     else:  # Two camps of equal size cancel out in the source's own effects, so one of them is taken alone.
         camps = (sample.camp(names[0]) for names, is_attribute in partitions if len(names) == 1 and not is_attribute)
