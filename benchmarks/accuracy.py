@@ -30,6 +30,9 @@ ABLATIONS = {
     "no guard": ["Transfer.guard=False"],
     "no source statistics": ["Transfer.statistics=False"],
     "no statistics at all": ["Network.statistics=False"],
+    "no crosses": ["Network.crosses=0"],
+    "no matches": ["Network.match_size=0"],
+    "not adaptive": ["Transfer.adaptive=False"],
     "no source rows": ["Transfer.rows='none'"],
 }
 

@@ -64,6 +64,21 @@ def cctl(*arguments: object) -> Timed:
     return Timed(time.perf_counter() - start, usage.ru_maxrss / 1e6)
 
 
+def latency(export: Path, request: dict[str, np.ndarray]) -> float:
+    """The median milliseconds of the `candidates` signature, in a graph-mode session."""
+    import tensorflow.compat.v1 as tf
+
+    with tf.Session(graph=tf.Graph()) as session:
+        signature = tf.saved_model.load(session, ["serve"], str(export)).signature_def["candidates"]
+        names, times = list(signature.inputs), []
+        score = session.make_callable(signature.outputs["score"].name, [signature.inputs[name].name for name in names])
+        for _ in range(1000):
+            start = time.perf_counter()
+            score(*(request[name] for name in names))
+            times.append(time.perf_counter() - start)
+    return 1000 * float(np.median(times))
+
+
 def metrics(run: Path) -> dict:
     return json.loads((run / "metrics.json").read_text())
 

@@ -45,10 +45,10 @@ def test_other_commands_parse(page):
 
 
 def test_python_examples_run(tmp_path, monkeypatch):
-    first, backbone, last = blocks("docs/python.md", "python")
+    first, frames, backbone, last = blocks("docs/python.md", "python")
     (tmp_path / "gated.py").write_text(backbone)
     monkeypatch.syspath_prepend(tmp_path)
-    exec(first + last, {})
+    exec(first + frames + last, {})
     assert (tmp_path / "runs/scores.parquet").exists() and (tmp_path / "runs/gated/export/1").exists()
 
 

@@ -17,7 +17,7 @@ from cctl_tf.settings import Settings
 from cctl_tf.spec import HELD_OUT, TARGET
 from cctl_tf.training.checkpoints import Checkpoints, Progress
 
-_BRIEF_LEVEL_PRIOR = 400.0
+_BRIEF_DOUBT = 19.0  # How many times more the model's own level counts than that of a few hours' validation rows
 
 
 class HeldOut:
@@ -65,7 +65,7 @@ class HeldOut:
         # The last hours of one day's logs have a click rate of their own, which the next day will not keep.
         is_warm = manifest.origin.identity["--warm_start"] and manifest.timed
         is_brief = is_warm and np.ptp(self.data.steering_rows()["time"]) < times.DAY
-        prior = {"level_prior": _BRIEF_LEVEL_PRIOR} if is_brief else {}
+        prior = {"level_prior": _BRIEF_DOUBT * max(manifest.splits["valid"].clicks, 1)} if is_brief else {}
         first = calibrate(Outcomes.of(valid), valid_logits[:, 0], self.negative_rate, **prior)
         others = range(1, len(self.labels))
         return [first, *(calibrate(self.outcomes("valid", n), valid_logits[:, n], **prior) for n in others)]
