@@ -1,5 +1,6 @@
 """Starting TensorFlow, with threads that suit the machine and without its noise."""
 
+import gc
 import logging
 import os
 import sys
@@ -8,6 +9,7 @@ from cctl_tf.errors import Note
 
 HELD_BACK = 3  # The exit status when a model was trained but not published.
 _FEW_CORES = (2, 4)
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Tracing makes very many, and few of them are garbage.
 
 
 def share_out_cores() -> None:
@@ -18,9 +20,21 @@ def share_out_cores() -> None:
 
 
 def start_tensorflow() -> None:
-    """Its first lines are written straight to the error stream before any setting is read, so that is closed off."""
-    if "tensorflow" in sys.modules or "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+    """Imports it, and keeps its million objects out of the garbage collector's way."""
+    if "tensorflow" in sys.modules:
         return
+    gc.disable()
+    if "TF_CPP_MIN_LOG_LEVEL" not in os.environ:
+        _import_quietly()
+    import tensorflow  # noqa: F401
+
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.enable()
+
+
+def _import_quietly() -> None:
+    """Its first lines are written straight to the error stream before any setting is read, so that is closed off."""
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     errors = os.dup(2)
     try:

@@ -31,7 +31,7 @@ class Tags(Feature):
         if logs.list_separator or self.is_content or table.need(self.name).element:
             return self
         written = as_text(table.need(self.name))
-        plain = f"SELECT {written} AS cell {table.rows} WHERE cell <> '' AND cell = {self.parse(table, logs).value}"
+        plain = f"SELECT {written} {table.rows} WHERE {written} = nullif({self.parse(table, logs).value}, '')"
         with sql.blaming(table.file.path):
             cells = {cell for (cell,) in table.db.run(f"{plain} {_SAMPLE}")}
         for mark in "" if any(logs.separator in cell for cell in cells) else ",;\x02^ /":
