@@ -36,7 +36,7 @@ def blaming(file: str) -> Iterator[None]:
         yield
     except (duckdb.Error, pa.ArrowException, OSError) as error:
         cause = re.split(r"Possible (?:fixes|Solution)|\n\s*LINE \d|The search space|Try ", str(error))[0]
-        cause = re.sub(r"Original Line:.*\n|^[\w ]+ Error: ", "", cause)
+        cause = re.sub(r'Original Line:.*\n|^[\w ]+ Error: | in file "[^"]*"', "", cause)
         hint = " --quoting states how cells are quoted." if re.search("quote|state machine", cause) else ""
         raise UserError(f"{file}: {' '.join(cause.split())[:400]}{hint}") from error
 
