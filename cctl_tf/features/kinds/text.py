@@ -51,7 +51,7 @@ class Text(Tags):
 
     def fit(self, fitting: Fitting) -> Self:
         counts = (np.bincount(self._words(fitting.db, rows)[1]).max(initial=1) for rows in fitting.all_rows.values())
-        return dataclasses.replace(self, width=int(min(max(counts) + 8, 2 * fitting.preparation.list_length)))
+        return dataclasses.replace(self, width=min(max(map(int, counts)) + 8, 2 * fitting.preparation.list_length))
 
     def count_ids(self, db: sql.Database, rows: str, separator: str) -> str:
         """The commonest words, by their occurrences in distinct texts."""
