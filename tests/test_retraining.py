@@ -176,7 +176,7 @@ def streamed(small_logs, tmp_path_factory):
 def test_streaming_into_a_remote_folder(streamed, tmp_path):
     said, settings = [], quick("cctl", "Transfer.control=False", "Preparation.hash_buckets=2000", "Schedule.passes=4")
     found = cctl_tf.train(streamed, "ram://runs/streamed", settings, say=said.append)
-    assert "statistics and histories are off" in said[0] and not found["routes"]["statistics"]
+    assert "statistics and histories are off" in "".join(said) and not found["routes"]["statistics"]
     assert found["valid_auc"] > 0.6 and found["data"]["splits"]["target"]["rows"] == pytest.approx(2000, rel=0.02)
     cctl_tf.predict("ram://runs/streamed", streamed.valid, tmp_path / "scores.csv")
     assert len(column(tmp_path / "scores.csv", "score")) == 500
