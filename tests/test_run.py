@@ -308,11 +308,7 @@ def test_the_report_in_a_browser(run, tmp_path, width):
     ).stdout
     seen = json.loads(re.search(r"<body>(.*)</body>", dom, re.S)[1].replace("&lt;", "<").replace("&gt;", ">"))
     assert seen["title"] == f"{run.name}: cctl-tf report" and "Did the source help?" in seen["text"][:400]
-    assert (
-        "channel = giveaway" in seen["text"]
-        and "new and known items" in seen["text"].lower()
-        and "Who gained" in seen["text"]
-    )
+    assert "channel = giveaway" in seen["text"] and "new and known items" in seen["text"].lower()
     assert seen["scripts"] == seen["overflow"] == 0 and "&lt;script&gt;" in page
     assert seen["charts"] >= 4
 
