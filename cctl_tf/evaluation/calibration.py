@@ -7,7 +7,7 @@ import numpy as np
 
 from cctl_tf.evaluation.metrics import Outcomes
 
-_SLOPE_PRIOR = 20.0  # Holds the slope near 1 until a few hundred clicks say otherwise.
+_SLOPE_PRIOR = 100.0  # A trained model's slope is within about 0.1 of 1, until many clicks say otherwise.
 _SLOPES = (0.25, 4.0)
 
 
