@@ -24,6 +24,7 @@ filegroup(
     ) + [
         "README.md",
         "pyproject.toml",
+        "tests/test_reading.py",  # test_warehouses.py shares its rows.
     ],
 )
 
