@@ -82,12 +82,20 @@ def split(db: sql.Database, staged: Staged, logs: Logs, carried: dict[str, str] 
         events = f"SELECT {event} FROM ({candidates})"
         leaks += [f"{event} IN ({events})"] if db.run(f"{events} LIMIT 1") else []
     withheld, rows[SOURCE] = (f"FROM ({source}) WHERE {side} ({' OR '.join(leaks)})" for side in ("", "NOT"))
+    if len(leaks) > 1:
+        rows[SOURCE] = _kept_in_order(source, f"NOT ({' OR '.join(leaks)})")
     if count := db.count(withheld):
         why = "are not earlier than the held-out rows" if logs.time else "repeat a held-out row of the target"
         if not carried and not db.run(f"SELECT 1 FROM ({rows[SOURCE]}) LIMIT 1"):
             raise UserError(f"{spec_of(logs, SOURCE)}: no source row is left, because all {count:,} {why}")
         staged.notes.append(f"{count:,} source rows {why}, and were kept out of training.")
     return Splits(rows, withheld, cut)
+
+
+def _kept_in_order(query: str, condition: str) -> str:
+    """A condition with a subquery is a join, after which threads would give the rows in another order each time."""
+    numbered = f"SELECT *, row_number() OVER () AS line FROM ({query})"
+    return f"SELECT * EXCLUDE (line) FROM ({numbered}) WHERE {condition} ORDER BY line"
 
 
 def _check(db: sql.Database, staged: Staged, logs: Logs, both_classes: bool) -> None:
@@ -130,7 +138,7 @@ def _without_repeats(db: sql.Database, target: str, held_out: str, event: str, l
     if count == db.count(target):
         raise UserError(f"{logs.target}: no training row is left, because all {count:,} repeat a row of {given}")
     notes.append(f"{count:,} target rows repeat a row of {given}, and were kept out of training.")
-    return f"FROM ({target}) WHERE NOT {repeats}"
+    return _kept_in_order(target, f"NOT {repeats}")
 
 
 def _cut(db: sql.Database, target: str, logs: Logs) -> dict[str, str]:
