@@ -147,8 +147,11 @@ class Feature(abc.ABC):
         return tensors.as_numbers(values, 1)[:, 0]
 
     def category(self, cells: tf.Tensor) -> tf.Tensor:
-        """From encoded cells to the one index, [batch], that target encodings count a row under. 0 is none."""
-        return tf.zeros(tf.shape(cells)[:1], tf.int32)
+        """From encoded cells to the one index, [batch], that target encodings count a row under. 0 is none.
+
+        That of a `Slot.ID` is always its cell.
+        """
+        return cells[:, 0] if self.is_id else tf.zeros(tf.shape(cells)[:1], tf.int32)
 
     def categories(self, vocabulary_size: int) -> int:
         """The indexes that `category` may return; 0 if it has none."""

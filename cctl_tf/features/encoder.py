@@ -39,7 +39,7 @@ class Encoder(tf.Module):
         super().__init__()
         self._columns, self._separator, self._tidy_ids = columns, separator, tidy_ids
         self._buckets = {key: vocabulary.size for key, vocabulary in vocabularies.items() if vocabulary.hashed}
-        self._indexes = {key: tensors.index_table(texts) for key, texts in ids.items()}
+        self._indexes = tensors.Indexes(ids)
         self._histories = {name: tf.Variable(table, trainable=False) for name, table in histories.items()}
 
     def __call__(self, raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
@@ -48,10 +48,12 @@ class Encoder(tf.Module):
         A column of one row stands for every row. A feature that is not served may be left out, and a derived
         history may be given, to stand in for the stored one wherever it is not empty.
         """
-        sizes = tf.stack([tf.shape(column)[0] for column in raw.values()])
+        sizes = tf.concat([tf.shape(column) for column in raw.values()], axis=0)
+        sizes = tf.gather(sizes, np.cumsum([0, *(column.shape.rank for column in raw.values())])[:-1])
         rows = tf.reduce_max(sizes) * tf.minimum(tf.reduce_min(sizes), 1)
         encoded: dict[str, tf.Tensor] = {}
         parts = {"ids": [tf.zeros([rows, 0], tf.int32)], "numbers": [tf.zeros([rows, 0])]}
+        shapes = {width: tf.stack([rows, width]) for width in sorted({feature.width for feature in self._columns})}
         for feature in self._columns:
             if feature.derived:
                 found = self._history(feature, raw, encoded[self._columns.id_names["user"]])
@@ -60,7 +62,7 @@ class Encoder(tf.Module):
             else:
                 found = tf.fill([1, feature.width], tensors.PADDING)
             encoded[feature.name] = found
-            parts["numbers" if feature.is_dense else "ids"].append(tf.broadcast_to(found, [rows, feature.width]))
+            parts["numbers" if feature.is_dense else "ids"].append(tf.broadcast_to(found, shapes[feature.width]))
         return {name: tf.concat(columns, axis=1) for name, columns in parts.items()}
 
     def encode(self, feature: Feature, values: tf.Tensor) -> tf.Tensor:
@@ -91,7 +93,7 @@ class Encoder(tf.Module):
         hashes = tensors.fingerprint(texts)
         if vocabulary in self._buckets:
             return tf.where(texts == "", 0, 1 + tf.cast(hashes % (self._buckets[vocabulary] - 1), tf.int32))
-        return self._indexes[vocabulary].lookup(hashes)
+        return self._indexes(vocabulary, hashes)
 
     def _history(self, feature: Feature, raw: Mapping[str, tf.Tensor], user: tf.Tensor) -> tf.Tensor:
         stored = tf.fill([1, feature.width], tensors.PADDING)

@@ -1,5 +1,7 @@
 """Conversions between Arrow arrays, tf.Example features and the tensors of a request."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
@@ -22,14 +24,24 @@ def fingerprint(texts: tf.Tensor) -> tf.Tensor:
     return tf.strings.to_hash_bucket_fast(texts, 2**63 - 1)
 
 
-def index_table(texts: pa.Array | pa.ChunkedArray) -> tf.lookup.experimental.DenseHashTable:
-    """From the `fingerprint` of each text to its place, counted from 1. Others give 0."""
-    buckets = 2 ** (int(len(texts) / 0.8) + 2).bit_length()
-    table = tf.lookup.experimental.DenseHashTable(tf.int64, tf.int32, 0, -1, -2, initial_num_buckets=buckets)
-    for start in range(0, len(texts), 2**20):
-        chunk = texts[start : start + 2**20]
-        table.insert(fingerprint(from_texts(chunk)), tf.range(len(chunk)) + start + 1)
-    return table
+class Indexes(tf.Module):
+    """From the `fingerprint` of each id of some vocabularies to its place in its own, counted from 1. Others give 0.
+
+    They share one hash table, since each further table slows down saving and loading an export.
+    """
+
+    def __init__(self, vocabularies: Mapping[str, pa.ChunkedArray]) -> None:
+        super().__init__()
+        self._salts = {key: int(fingerprint(tf.constant(key))) for key in vocabularies}
+        buckets = 2 ** (int(sum(map(len, vocabularies.values())) / 0.8) + 2).bit_length()
+        self._table = tf.lookup.experimental.DenseHashTable(tf.int64, tf.int32, 0, -1, -2, initial_num_buckets=buckets)
+        for key, texts in vocabularies.items():
+            for start in range(0, len(texts), 2**20):
+                hashes = fingerprint(from_texts(texts[start : start + 2**20]))
+                self._table.insert(hashes.numpy() ^ self._salts[key], np.arange(len(hashes), dtype=np.int32) + start + 1)
+
+    def __call__(self, vocabulary: str, hashes: tf.Tensor) -> tf.Tensor:
+        return self._table.lookup(tf.bitwise.bitwise_xor(hashes, self._salts[vocabulary]))
 
 
 def as_text(values: tf.Tensor) -> tf.Tensor:

@@ -143,14 +143,21 @@ class Encodings(keras.layers.Layer):
     def named_weights(self) -> dict[str, tf.Variable]:
         return {"encodings": self.table, **self.pairs, **self.matches.tables}
 
-    def _index(self, batch: Batch, domain: str, number: int) -> tf.Tensor:
-        """Each row's index in an encoding, [batch]. It is 0 for a value that is missing or unknown."""
-        columns, encoding = self.layout.layout.manifest.columns[domain], self.layout.encodings[number]
-        found = [columns[name].category(columns.read(batch, name)) for name in encoding.columns]
-        if not encoding.is_cross:
-            return found[0]
-        pairs = self.pairs[f"pairs/{number}"]
-        return pair_indexes(tf.convert_to_tensor(pairs), pair_keys(*found))
+    def _indexes(self, batch: Batch, domain: str, numbers: list[int]) -> tf.Tensor:
+        """Each row's index in some encodings, [batch, len(numbers)]. It is 0 for a missing or unknown value."""
+        columns, ids = self.layout.layout.manifest.columns[domain], batch["ids"]
+        places, worked_out = {}, []
+        for number in dict.fromkeys(numbers):
+            features = [columns[name] for name in self.layout.encodings[number].columns]
+            if len(features) == 1 and features[0].is_id:  # Its cell is its category.
+                places[number] = columns.cells(features[0].name).start
+                continue
+            found = [feature.category(columns.read(batch, feature.name)) for feature in features]
+            if len(found) == 2:
+                found = [pair_indexes(tf.convert_to_tensor(self.pairs[f"pairs/{number}"]), pair_keys(*found))]
+            places[number] = ids.shape[1] + len(worked_out)
+            worked_out.append(tf.expand_dims(found[0], 1))
+        return tf.gather(tf.concat([ids, *worked_out], axis=1), [places[number] for number in numbers], axis=1)
 
     def call(self, batch: Batch, domain: str) -> tf.Tensor:
         found = self._look_up(batch, domain)
@@ -164,9 +171,7 @@ class Encodings(keras.layers.Layer):
             return tf.zeros([tf.shape(batch["ids"])[0], width])
         # A lookup is one row of the table: of one block for each domain that the row may be from.
         lookups = list(dict.fromkeys(tuple(own[column][0] for own in filled) for column in filled[0]))
-        numbers = list(dict.fromkeys(blocks[0].encoding for blocks in lookups))
-        indexes = tf.stack([self._index(batch, domain, number) for number in numbers], axis=1)
-        index = tf.gather(indexes, [numbers.index(blocks[0].encoding) for blocks in lookups], axis=1)
+        index = self._indexes(batch, domain, [blocks[0].encoding for blocks in lookups])
         known = (index > 0) & (index < [len(layout.blocks[blocks[0]]) for blocks in lookups])
         starts = np.array([[layout.blocks[block].start for block in blocks] for blocks in lookups], np.int32).T
         start = tf.gather(starts, batch["source"]) if len(starts) > 1 else tf.constant(starts)

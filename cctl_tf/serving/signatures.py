@@ -57,13 +57,14 @@ def save(model: Trained, calibrations: Sequence[Calibration], histories: bool, f
     taken += [History(HISTORY, "user")] if refreshes and not columns.get(HISTORY) else []
     slopes, intercepts = np.array([[one.slope, one.intercept] for one in calibrations], np.float32).T
 
-    @tf.function(input_signature=[[feature.spec() for feature in taken]], autograph=False)
-    def score(given: list[tf.Tensor]) -> tf.Tensor:
+    def score_columns(given: list[tf.Tensor]) -> tf.Tensor:
         raw = {feature.name: column for feature, column in zip(taken, given, strict=True)}
         batch = encoder(raw)
         if refreshes:
             batch["fresh"] = encoder.fresh_clicks(raw[HISTORY], batch)
         return tf.sigmoid(slopes * model.ranker(batch) + intercepts)
+
+    score = tf.function(score_columns, autograph=False).get_concrete_function([feature.spec() for feature in taken])
 
     def from_columns(raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         scores = score([raw[feature.name] if feature.name in raw else tf.constant([""]) for feature in taken])

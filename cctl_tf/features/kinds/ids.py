@@ -20,9 +20,6 @@ class Id(Feature):
     def encode(self, values: tf.Tensor, lookup: Lookup) -> tf.Tensor:
         return tf.expand_dims(lookup.index(lookup.tidy(values)), 1)
 
-    def category(self, cells: tf.Tensor) -> tf.Tensor:
-        return cells[:, 0]
-
     def categories(self, vocabulary_size: int) -> int:
         return vocabulary_size
 
