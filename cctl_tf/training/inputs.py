@@ -85,8 +85,11 @@ class TrainingRows:
                 rows["weight"] *= tf.cast(rows["source"] != number, tf.float32)
             return {name: tf.reshape(column, [steps, batch, *column.shape[1:]]) for name, column in rows.items()}
 
+        options = tf.data.Options()
+        options.autotune.enabled = False  # Closing an iterator waits for its thread, which naps for seconds.
+        options.experimental_optimization.apply_default_optimizations = False
         with examples.blaming(blamed):
-            yield from chunks.rebatch(size).take(len(rounds)).map(stack).prefetch(1)
+            yield from chunks.rebatch(size).take(len(rounds)).map(stack).prefetch(1).with_options(options)
 
     def batches(self, plan: Plan, seed: int, first: int) -> Generator[dict[str, Batch], None, None]:
         """Each domain's rows, from round `first` on. Pre-training gives target rows no weight, and ends source rows."""
