@@ -311,6 +311,7 @@ class Schedule(_Checked):
     evaluations: int = _option(4, "Evaluations in each epoch.", least=1)
     patience: int = _option(10, "Stop after this many evaluations with no new best. 0 never stops early.")
     checkpoint_seconds: float = _option(120.0, "The time between checkpoints, besides those of a new best.")
+    window_rows: int = _option(0, "With --stream, the rows that are read and counted before training goes on.")
     xla: bool = _option(False, "Compile the step with XLA. A TPU always does.")
 
 

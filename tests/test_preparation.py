@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cctl_tf import Logs, UserError, prepare
-from cctl_tf.dataset import records
+from cctl_tf.dataset import records, shuffling
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.features.base import staged_name
 from cctl_tf.features.clicks import Clicks
@@ -139,13 +139,22 @@ def test_shuffled_passes_cover_every_row_and_can_start_anywhere(tmp_path, monkey
     stored = records.Records(str(tmp_path / "r"), split.shards, {"ids": 1, "numbers": 0, "label": 1})
 
     def read(start, seed=0):
-        chunks = stored.shuffled(seed, start, 100 - start)
+        chunks = shuffling.shuffled(shuffling.parts_of(stored), stored.widths, seed, start, 100 - start)
         return np.concatenate([chunk["ids"][:, 0] for chunk in chunks]).tolist()
 
     whole = read(0)
     assert len(split.shards) == 4 and sorted(whole[:50]) == sorted(whole[50:]) == list(range(50))
     assert whole[:50] != whole[50:] and whole != read(0, seed=1)
     assert read(37) == whole[37:] and read(63) == whole[63:]
+
+
+@given(st.lists(st.integers(1, 50), min_size=4, max_size=12), st.integers(1, 4))
+def test_workers_shares_are_equal_and_apart_and_have_few_files_in_common(shards, workers):
+    parts = shuffling.parts_of(records.Records("r", shards, {}))
+    shares = [shuffling.share(parts, worker, workers) for worker in range(workers)]
+    rows = [[(part.paths[0], row) for part in own for row in range(part.start, part.stop)] for own in shares]
+    assert [row for own in rows for row in own] == [(part.paths[0], row) for part in parts for row in range(part.rows)]
+    assert np.ptp(list(map(len, rows))) <= 1 and sum(map(len, shares)) < len(shards) + workers
 
 
 def test_a_hashed_column_keeps_its_buckets_though_the_log_starts_with_few_values(tmp_path):

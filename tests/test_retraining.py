@@ -7,11 +7,10 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
-from helpers import column, ids_only, in_order, quick, read_csv, start_trainer, write_csv, write_examples
+from helpers import ids_only, in_order, quick, read_csv, start_trainer, write_csv
 
 import cctl_tf
 from cctl_tf import UserError
-from cctl_tf.dataset import streaming
 from cctl_tf.dataset.prepare import prepare
 from cctl_tf.runs.folder import Run
 from cctl_tf.training.job import Earlier
@@ -154,49 +153,3 @@ def test_a_day_of_inverted_labels_is_not_published(days, yesterday, tmp_path):
     )
     found = cctl_tf.train(logs, tmp_path / "run", quick("target_only"), export_dir=base)
     assert found["published"] is None and "inverted" in found["note"]
-
-
-@pytest.fixture(scope="module")
-def streamed(small_logs, tmp_path_factory):
-    """Uneven shards, one of them empty, with users as integers."""
-    folder = tmp_path_factory.mktemp("shards")
-    for domain in ("source", "target"):
-        rows = [
-            row | {"user_id": int(row["user_id"][1:]), "click": int(row["click"]), "time": int(row["time"])}
-            for row in read_csv(getattr(small_logs, domain))
-        ]
-        if domain == "target":
-            rows, valid = rows[:2000], write_examples(folder / "valid.tfrecord", rows[2000:])
-        for shard, part in enumerate((rows[:100], [], rows[100:])):
-            write_examples(folder / f"{domain}-{shard}.tfrecord", part)
-    paths = {domain: f"{folder}/{domain}-*" for domain in ("source", "target")}
-    return ids_only(small_logs, **paths, valid=valid, time="time", stream=True)
-
-
-def test_streaming_into_a_remote_folder(streamed, tmp_path):
-    said, settings = [], quick("cctl", "Transfer.control=False", "Preparation.hash_buckets=2000", "Schedule.passes=4")
-    found = cctl_tf.train(streamed, "ram://runs/streamed", settings, say=said.append)
-    assert "statistics and histories are off" in "".join(said) and not found["routes"]["statistics"]
-    assert found["valid_auc"] > 0.6 and found["data"]["splits"]["target"]["rows"] == pytest.approx(2000, rel=0.02)
-    cctl_tf.predict("ram://runs/streamed", streamed.valid, tmp_path / "scores.csv")
-    assert len(column(tmp_path / "scores.csv", "score")) == 500
-
-
-def test_a_stream_refuses_times_that_spell_dates(streamed, tmp_path):
-    rows = [{"user_id": n, "item_id": n, "channel": 1, "click": n % 2, "time": 20260101 + n} for n in range(9)]
-    paths = [write_examples(tmp_path / f"{n}.tfrecord", part) for n, part in enumerate((rows[:4], rows[:4], rows[4:]))]
-    with pytest.raises(UserError, match="needs epoch times"):
-        prepare(dataclasses.replace(streamed, source=paths[0], target=paths[1], valid=paths[2]), tmp_path / "data")
-
-
-def test_a_stream_matches_the_prepared_encoding_and_can_start_anywhere(streamed, tmp_path):
-    data = prepare(streamed, tmp_path / "data")
-
-    def read(rounds):
-        chunks = streaming.shuffled(data.manifest, "source", data.encoder("source"), 0, rounds.start * rows)
-        return np.concatenate([batch["ids"] for batch in chunks.rebatch(rows).take(len(rounds))])
-
-    rows = data.manifest.splits["source"].rows  # The sample is all of this small source, up to the cut.
-    whole = read(range(3))
-    assert rows < 5000 and sorted(whole[:rows].tolist()) == sorted(in_order(data, "source")["ids"].tolist())
-    np.testing.assert_array_equal(read(range(2, 3)), whole[2 * rows :])

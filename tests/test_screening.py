@@ -71,7 +71,8 @@ def data(small_logs, tmp_path_factory):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_published_rule_ascends_log_p_times_the_reward(data, sign):
     trainer = start_trainer(data, quick("paper"))
-    method, source = trainer.method, trainer.rows.records("source").sample(64)
+    method, source = trainer.method, next(trainer.rows.rounds("source", 1, 64, 0, range(1)))
+    source = {name: column[0] for name, column in source.items()}
     method.reinforce.update(source | {"advantage": tf.fill([64], 2.0 * sign)}, 0.01)
     # ∂ log p / ∂ offset = 1 − p = 0.5. Adam's first moment is half of the loss's gradient.
     assert float(method.state()["selector_adam/selector/offset/mean"]) == pytest.approx(-0.5 * 0.5 * 2 * sign)

@@ -150,7 +150,7 @@ def test_distinct(rows, static):
 def test_no_op_in_the_step_outputs_a_table(small_logs, tmp_path):
     method = build(prepare(ids_only(small_logs, user="user_id:hashed"), tmp_path))
     batches = {domain: next(method.context.rows.rounds(domain, 2, 64, 0, range(1))) for domain in ("target", "source")}
-    graph = make_steps(method, Devices(), xla=False).get_concrete_function(batches, ONE).graph
+    graph = make_steps(Step(method), Devices()).get_concrete_function(batches, ONE).graph
     (body,) = [op._body_graph for op in graph.get_operations() if op.type == "While"]
     outputs = [output for op in body.get_operations() for output in op.outputs if output.shape.rank]
     assert method.mixed.ranker.layout.rows > 10_000 > max(size or 0 for one in outputs for size in one.shape) > 64

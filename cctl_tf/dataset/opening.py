@@ -12,7 +12,7 @@ from cctl_tf.io.tables import Table
 from cctl_tf.settings import Logs
 from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, Task
 
-_STREAM_SAMPLE_ROWS = 32768
+_STREAM_SAMPLE_ROWS = 2**17
 _STREAM_SAMPLE_FILES = 8
 
 

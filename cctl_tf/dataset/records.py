@@ -1,8 +1,4 @@
-"""TFRecords in column blocks: each tf.Example holds many rows, with each column as raw little-endian bytes.
-
-Writing deals rows to shards at random and reading permutes each shard, which together shuffle the whole data.
-The order is a function of the seed alone, so a position in it is just a count of rows.
-"""
+"""TFRecords in column blocks: each tf.Example holds many rows, with each column as raw little-endian bytes."""
 
 import contextlib
 import dataclasses
@@ -35,7 +31,7 @@ ADDED_COLUMNS = {"encodings": "<f2", "offset": "<f4"}
 TRAINING_COLUMNS = ("ids", "numbers", "label", "weight", "source", *ADDED_COLUMNS)
 NO_USER = 0x9AE16A3B2F90404F % (2**63 - 1) % 2**31  # The `user` of a blank id.
 _SHARD_ROWS = 2**17
-_MAX_SHARDS = 256  # All are open at once while writing.
+MAX_SHARDS = 256  # All are open at once while writing.
 
 
 def shard_path(prefix: str, shard: int) -> str:
@@ -66,7 +62,7 @@ def _block(batch: Batch, types: Mapping[str, str]) -> bytes:
 
 def write(prefix: str, batches: Iterable[Batch], rows: int, labels: int) -> Split:
     """Writes about `rows` rows. Every shard is an even sample of them."""
-    shards = np.zeros(min(-(-rows // _SHARD_ROWS), _MAX_SHARDS) or 1, int)
+    shards = np.zeros(min(-(-rows // _SHARD_ROWS), MAX_SHARDS) or 1, int)
     random, clicks, total, sums = np.random.default_rng(0), 0, 0.0, np.zeros((labels, 2))
     with contextlib.ExitStack() as stack:
         writers = [stack.enter_context(tf.io.TFRecordWriter(shard_path(prefix, n))) for n in range(len(shards))]
@@ -91,6 +87,20 @@ def write_added(prefix: str, shard: int, batch: Batch) -> None:
         writer.write(_block(batch, ADDED_COLUMNS))
 
 
+def read_shard(paths: Sequence[Any], rows: Any, names: Iterable[str], widths: Mapping[str, int]) -> Batch:
+    """Some columns as tensors, from a shard's file and, if there is a second path, that of its ADDED_COLUMNS."""
+    batch = {}
+    for path, types in zip(paths, (COLUMNS, ADDED_COLUMNS), strict=False):
+        blocks = tf.data.TFRecordDataset(path, buffer_size=2**20).batch(2**20).get_single_element()
+        wanted = {name: tf.io.FixedLenFeature([], tf.string, "") for name in names if name in types}
+        for name, parts in tf.io.parse_example(blocks, wanted).items():
+            cells = tf.io.decode_raw(tf.strings.reduce_join(parts), tf.as_dtype(np.dtype(types[name])))
+            if name == "source":
+                cells = tf.pad(cells, [[0, rows - tf.size(cells)]])
+            batch[name] = tf.reshape(cells, [rows, widths[name]] if name in widths else [rows])
+    return batch
+
+
 @dataclasses.dataclass(frozen=True)
 class Records:
     """The record files of one split.
@@ -106,19 +116,7 @@ class Records:
     widths: Mapping[str, int]
     added: str = ""
 
-    def _read(self, paths: Sequence[Any], rows: Any, names: Iterable[str]) -> Batch:
-        batch = {}
-        for path, types in zip(paths, (COLUMNS, ADDED_COLUMNS), strict=False):
-            blocks = tf.data.TFRecordDataset(path, buffer_size=2**20).batch(2**20).get_single_element()
-            wanted = {name: tf.io.FixedLenFeature([], tf.string, "") for name in names if name in types}
-            for name, parts in tf.io.parse_example(blocks, wanted).items():
-                cells = tf.io.decode_raw(tf.strings.reduce_join(parts), tf.as_dtype(np.dtype(types[name])))
-                if name == "source":
-                    cells = tf.pad(cells, [[0, rows - tf.size(cells)]])
-                batch[name] = tf.reshape(cells, [rows, self.widths[name]] if name in self.widths else [rows])
-        return batch
-
-    def _paths(self, shard: int) -> list[str]:
+    def paths(self, shard: int) -> list[str]:
         return [shard_path(prefix, shard) for prefix in (self.prefix, self.added) if prefix]
 
     def read(self, shard: int) -> Batch:
@@ -127,7 +125,7 @@ class Records:
         if not (rows := self.shards[shard]):
             return {n: np.zeros([0, self.widths[n]] if n in self.widths else [0], dtype) for n, dtype in types.items()}
         with examples.blaming(f"{self.prefix}-*.tfrecord"):
-            return {name: column.numpy() for name, column in self._read(self._paths(shard), rows, types).items()}
+            return {name: own.numpy() for name, own in read_shard(self.paths(shard), rows, types, self.widths).items()}
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.read, range(len(self.shards)))
@@ -138,25 +136,3 @@ class Records:
         batch = concatenate(list(itertools.islice(self, needed)))
         count = len(batch["label"])
         return batch if count <= rows else take(batch, np.random.default_rng(0).permutation(count)[:rows])
-
-    def shuffled(self, seed: int, start: int, rows: int) -> tf.data.Dataset:
-        """Chunks that hold at least the rows from `start` to `start + rows` of endless epochs, each in a new order."""
-        first_epoch, skip = divmod(start, sum(self.shards))
-        reads, epochs = [], itertools.count(first_epoch)
-        while rows > 0:
-            epoch = next(epochs)
-            for shard in np.random.default_rng([seed, epoch]).permutation(len(self.shards)).tolist():
-                size = self.shards[shard]
-                if skip < size:
-                    reads.append((self._paths(shard), size, epoch * _MAX_SHARDS + shard, skip))
-                    rows -= size - skip
-                skip = max(skip - size, 0)
-
-        def read(paths: tf.Tensor, size: tf.Tensor, counter: tf.Tensor, skip: tf.Tensor) -> Batch:
-            batch = self._read(tf.unstack(paths), size, TRAINING_COLUMNS)
-            key, counter = tf.constant([seed], tf.uint64), tf.cast([0, counter], tf.uint64)
-            order = tf.raw_ops.StatelessShuffle(value=tf.range(size), key=key, alg=1, counter=counter)[skip:]
-            return {name: tf.gather(column, order) for name, column in batch.items()}
-
-        columns = tuple(map(list, zip(*reads, strict=True)))
-        return tf.data.Dataset.from_tensor_slices(columns).map(tf.autograph.experimental.do_not_convert(read))

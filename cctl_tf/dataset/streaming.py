@@ -1,27 +1,29 @@
 """Rows straight from tf.Example, for training with no preparing pass."""
 
 import dataclasses
+import functools
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from cctl_tf import files
 from cctl_tf.dataset import opening
 from cctl_tf.dataset.manifest import Manifest
-from cctl_tf.dataset.records import Batch
+from cctl_tf.dataset.records import NO_USER, Batch, take
 from cctl_tf.errors import UserError
 from cctl_tf.features import tensors
 from cctl_tf.features.columns import Columns, from_examples
 from cctl_tf.features.encoder import Encoder
 from cctl_tf.io import examples, times
+from cctl_tf.io.parallel import map_ahead
 from cctl_tf.settings import Logs
 from cctl_tf.spec import SOURCE, TARGET, fold_name
 
-_SHUFFLE_ROWS = 50_000
-_CHUNK_ROWS = 4096
+CHUNK_ROWS = 8192
 _OPEN_FILES = 16
 _SIZE_SAMPLE = 2000
 
@@ -109,65 +111,57 @@ def _number(serialized: tf.Tensor, feature: list[str] | None) -> tf.Tensor:
     return tensors.as_numbers(tensors.parse_examples(serialized, {name: dtype})[name], 1, tf.float64)[:, 0]
 
 
-def shuffled(manifest: Manifest, domain: str, encoder: Encoder, seed: int, start: int) -> tf.data.Dataset:
-    """Chunks of endless epochs over a domain's files, from row `start` of an order that the seed fixes."""
-    streams = [Stream(**stored) for stored in manifest.streams[domain]]
-    if len(streams) == 1:
-        return _shuffled(streams[0], manifest, domain, encoder, seed, start)
-    total = sum(stream.rows for stream in streams)
-    parts = [_shuffled(one, manifest, domain, encoder, seed, 0).rebatch(64) for one in streams]
-    mixed = tf.data.Dataset.sample_from_datasets(parts, [stream.rows / total for stream in streams], seed=seed)
-    return _skip(mixed, start, 64)
+def chunks(stream: Stream, manifest: Manifest, domain: str, encoder: Encoder, first: int) -> Iterator[Batch]:
+    """A stream's rows as records, CHUNK_ROWS at a time from chunk `first` on, less source rows that are too late.
+
+    With times, files are read one after another. Without, several are read side by side, which mixes them.
+    """
+    paths, columns = stream.files, manifest.columns[domain]
+    encode = tf.function(functools.partial(_encode, stream, manifest, domain, encoder), autograph=False)
+    encode = encode.get_concrete_function(tf.TensorSpec([None], tf.string))
+    serialized = tf.data.Dataset.from_tensor_slices(paths).interleave(
+        lambda path: examples.records(path, paths[0]), cycle_length=1 if stream.time else _OPEN_FILES
+    )
+    with examples.blaming(paths[0] if len(paths) == 1 else f"{paths[0]} or a later file"):
+        raw = serialized.batch(CHUNK_ROWS).skip(first).with_options(examples.plain_options())
+        for number, encoded in enumerate(map_ahead(encode, raw), first):
+            batch = {name: column.numpy() for name, column in encoded.items()}
+            batch |= {"position": _positions(batch, columns, number), "user": np.full_like(batch["source"], NO_USER)}
+            yield take(batch, batch["time"] < manifest.source_cut) if domain == SOURCE and stream.time else batch
 
 
-def _skip(chunks: tf.data.Dataset, rows: int, size: int) -> tf.data.Dataset:
-    whole, part = divmod(rows, size)
+def _positions(batch: Batch, columns: Columns, seed: int) -> np.ndarray:
+    """Random numbers from 0 to 1, [rows]. Rows of one user and item have the same, and so share a fold."""
+    found = np.random.default_rng(seed).random(len(batch["weight"]))
+    if len(columns.ids) < 2:
+        return found
+    user, item = (columns.read(batch, name)[:, 0].astype(float) for name in columns.id_names.values())
+    return np.where(user * item > 0, (user * 0.7548776662 + item * 0.5698402910) % 1, found)
 
-    def trim(place: tf.Tensor, chunk: Any) -> Any:
-        return tf.nest.map_structure(lambda column: column[tf.cast(place == 0, tf.int32) * part :], chunk)
 
-    return chunks.skip(whole).enumerate().map(trim)
-
-
-def _shuffled(
-    stream: Stream, manifest: Manifest, domain: str, encoder: Encoder, seed: int, start: int
-) -> tf.data.Dataset:
-    paths, features, separator = stream.files, manifest.columns[domain].features, manifest.list_separator
-
-    def earlier_than_cut(serialized: tf.Tensor) -> tf.Tensor:
-        time = _number(serialized, stream.time)
-        for least, scale in times.EPOCH_SCALES:
-            time = tf.where(tf.abs(time) > least, time / scale, time)
-        return tf.boolean_mask(serialized, time < manifest.source_cut)
-
-    def encode(serialized: tf.Tensor) -> Batch:
-        label = tf.stack([_number(serialized, one) for one in stream.labels], axis=1)
-        weight = _number(serialized, stream.weight) if stream.weight else tf.ones_like(label[:, 0])
-        missing = tf.math.is_nan(label)
-        readable = (label == 0) | (label == 1) if stream.threshold is None else tf.math.is_finite(label)
-        readable |= missing & (len(stream.labels) > 1)
-        problem = f"column {manifest.task.labels[0]!r} has a missing or third value, or a weight is missing or negative"
-        with tf.control_dependencies([tf.Assert(tf.reduce_all(readable & (weight[:, None] >= 0)), [problem])]):
-            clicked = tf.cast(label >= (1 if stream.threshold is None else stream.threshold), tf.float32)
-        raw = from_examples(serialized, features, separator, stream.names)
-        for feature in features:
-            if stream.prefix and feature.vocabulary and not feature.shared:
-                marked = tf.strings.regex_replace(raw[feature.name], re.escape(separator), separator + stream.prefix)
-                raw[feature.name] = tf.where(marked == "", "", stream.prefix + marked)
-        return encoder(raw) | {
-            "label": tf.where(missing, float("nan"), clicked),
-            "weight": tf.cast(weight, tf.float32),
-            "source": tf.fill(tf.shape(weight), stream.source),
-        }
-
-    def one_epoch(number: tf.Tensor) -> tf.data.Dataset:
-        order = tf.argsort(tf.random.stateless_uniform([len(paths)], tf.stack([seed, number])))
-        serialized = tf.data.Dataset.from_tensor_slices(tf.gather(paths, order)).interleave(
-            lambda path: examples.records(path, paths[0]), cycle_length=_OPEN_FILES
-        )
-        return serialized.shuffle(_SHUFFLE_ROWS, seed=seed + 1, reshuffle_each_iteration=False)
-
-    chunks = tf.data.Dataset.counter().flat_map(one_epoch).batch(_CHUNK_ROWS)
-    if domain == SOURCE and stream.time:
-        chunks = chunks.map(earlier_than_cut).rebatch(_CHUNK_ROWS)
-    return _skip(chunks, start, _CHUNK_ROWS).map(encode, num_parallel_calls=tf.data.AUTOTUNE)
+def _encode(stream: Stream, manifest: Manifest, domain: str, encoder: Encoder, serialized: tf.Tensor) -> Batch:
+    features, separator = manifest.columns[domain].features, manifest.list_separator
+    label = tf.stack([_number(serialized, one) for one in stream.labels], axis=1)
+    weight = _number(serialized, stream.weight) if stream.weight else tf.ones_like(label[:, 0])
+    time, missing = _number(serialized, stream.time), tf.math.is_nan(label)
+    for least, scale in times.EPOCH_SCALES:
+        time = tf.where(tf.abs(time) > least, time / scale, time)
+    readable = (label == 0) | (label == 1) if stream.threshold is None else tf.math.is_finite(label)
+    checks = {
+        f"column {manifest.task.labels[0]!r} has a missing or third value": readable | (missing & (label.shape[1] > 1)),
+        "a weight is missing or negative": weight >= 0,
+        "a time is missing": tf.math.is_finite(time) | (not stream.time),
+    }
+    with tf.control_dependencies([tf.Assert(tf.reduce_all(holds), [problem]) for problem, holds in checks.items()]):
+        clicked = tf.cast(label >= (1 if stream.threshold is None else stream.threshold), tf.float32)
+    raw = from_examples(serialized, features, separator, stream.names)
+    for feature in features:
+        if stream.prefix and feature.vocabulary and not feature.shared:
+            marked = tf.strings.regex_replace(raw[feature.name], re.escape(separator), separator + stream.prefix)
+            raw[feature.name] = tf.where(marked == "", "", stream.prefix + marked)
+    return encoder(raw) | {
+        "label": tf.where(missing, float("nan"), clicked),
+        "weight": tf.cast(weight, tf.float32),
+        "source": tf.fill(tf.shape(weight), stream.source),
+        "time": time,
+    }

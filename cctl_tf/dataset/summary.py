@@ -28,7 +28,7 @@ def summarise(db: sql.Database, data: Prepared, rows: Mapping[str, str], notes: 
         count = data.training_rows(name) if name in DOMAINS else split.rows
         splits[name] = {"rows": count, "rate": split.rate, "span": " to ".join(_day(t) for t in span if t is not None)}
     if manifest.streams:
-        notes.append("Streaming: ids are hashed, statistics and histories are off, and training rows are estimated.")
+        notes.append("Streaming: ids are hashed, matches and histories are off, and training rows are estimated.")
 
     if not 0 < manifest.splits["valid"].rate < 1:
         notes.append(

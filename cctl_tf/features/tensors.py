@@ -38,7 +38,9 @@ class Indexes(tf.Module):
         for key, texts in vocabularies.items():
             for start in range(0, len(texts), 2**20):
                 hashes = fingerprint(from_texts(texts[start : start + 2**20]))
-                self._table.insert(hashes.numpy() ^ self._salts[key], np.arange(len(hashes), dtype=np.int32) + start + 1)
+                self._table.insert(
+                    hashes.numpy() ^ self._salts[key], np.arange(len(hashes), dtype=np.int32) + start + 1
+                )
 
     def __call__(self, vocabulary: str, hashes: tf.Tensor) -> tf.Tensor:
         return self._table.lookup(tf.bitwise.bitwise_xor(hashes, self._salts[vocabulary]))

@@ -27,6 +27,14 @@ def records(files: Sequence[str] | tf.Tensor, like: str) -> tf.data.Dataset:
     return tf.data.TFRecordDataset(files, "GZIP" if is_gzipped(like) else "", buffer_size=2**18)
 
 
+def plain_options() -> tf.data.Options:
+    """For a pipeline with nothing to tune. Closing an iterator would wait for the autotuner, which naps for seconds."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    return options
+
+
 def is_gzipped(file: str) -> bool:
     return first_bytes(file).startswith(b"\x1f\x8b\x08")
 

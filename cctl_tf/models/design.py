@@ -33,7 +33,7 @@ _MANY_VALUES = 60  # With fewer, a column's effect says it all, and its lift and
 def design(manifest: Manifest, settings: Settings, rows: Sequence[Rows]) -> Architecture:
     """Takes the target's rows, and those of each source if the model uses any."""
     full = Architecture.full(manifest, settings)
-    if not settings.network.statistics or manifest.streamed:
+    if not settings.network.statistics:
         return full
     target, sizes = manifest.columns[TARGET], categories.sizes(manifest, TARGET)
     source = manifest.columns[SOURCE]
@@ -57,12 +57,21 @@ def design(manifest: Manifest, settings: Settings, rows: Sequence[Rows]) -> Arch
         )
     others = dict.fromkeys(name for own in rows for name in own.columns if name not in served)
     encodings += [TargetEncoding([name], []) for name in others]
-    matches = _matches(manifest, settings, pairs)
+    matches = [] if manifest.streamed else _matches(manifest, settings, pairs)
     chosen = dataclasses.replace(
         full, encodings=encodings, matches=matches, source_encodings=settings.source_statistics
     )
     interacting = {name for pair, explained in pairs.items() if explained > _WORTH_EMBEDDING for name in pair}
-    return _keep_what_pays(chosen, manifest, settings, interacting) if settings.transfer.adaptive else chosen
+    if not settings.transfer.adaptive:
+        return chosen
+    learns_ids = any(_has_many_values(manifest, rows[0], target[name]) for name in interacting)
+    return dataclasses.replace(_keep_what_pays(chosen, manifest, settings, interacting), learns_ids=learns_ids)
+
+
+def _has_many_values(manifest: Manifest, rows: Rows, feature: Feature) -> bool:
+    if (vocabulary := manifest.vocabularies.get(feature.vocabulary)) and vocabulary.hashed:
+        return _count_values(rows, feature.name) > LOW_CARDINALITY
+    return categories.count_categories(manifest, feature) > LOW_CARDINALITY
 
 
 def _matches(manifest: Manifest, settings: Settings, interacting: Collection[tuple[str, ...]]) -> list[Match]:
@@ -170,7 +179,9 @@ def _keep_what_pays(full: Architecture, manifest: Manifest, settings: Settings, 
     extra = [
         name
         for name in full.extra
-        if not source[name].is_id or categories.count_categories(manifest, source[name]) <= LOW_CARDINALITY
+        if not source[name].is_id
+        or categories.count_categories(manifest, source[name]) <= LOW_CARDINALITY
+        or (manifest.streamed and manifest.vocabularies[source[name].vocabulary].low_cardinality)
     ]
     scale, priors = settings.optimizer.redundant_prior, {}
     for feature in (*target, *source):
@@ -188,5 +199,4 @@ def _keep_what_pays(full: Architecture, manifest: Manifest, settings: Settings, 
         priors=priors,
         aligns=bool(extra) or len(manifest.sources) > 1,
         distinct_ids=False,
-        learns_ids=any(categories.count_categories(manifest, target[name]) > LOW_CARDINALITY for name in interacting),
     )

@@ -146,7 +146,7 @@ class Encodings(keras.layers.Layer):
     def _indexes(self, batch: Batch, domain: str, numbers: list[int]) -> tf.Tensor:
         """Each row's index in some encodings, [batch, len(numbers)]. It is 0 for a missing or unknown value."""
         columns, ids = self.layout.layout.manifest.columns[domain], batch["ids"]
-        places, worked_out = {}, []
+        places, worked_out = {}, list[tf.Tensor]()
         for number in dict.fromkeys(numbers):
             features = [columns[name] for name in self.layout.encodings[number].columns]
             if len(features) == 1 and features[0].is_id:  # Its cell is its category.

@@ -89,6 +89,11 @@ class Stored:
         parts = [chunk for _, chunk in self.chunks(name, dtype)]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
+    def arrays(self, start: str, dtype: type) -> dict[str, np.ndarray]:
+        """All whose names start so."""
+        names = sorted(key.removesuffix(":rows") for key in self._keys if key.startswith(start))
+        return {name: self.array(name, tf.as_dtype(dtype)) for name in names}
+
     def _mismatch(self, name: str, found: tuple[int, ...], variable: Any) -> UserError:
         return UserError(
             f"{self._prefix}: {name!r} has the shape {list(found)}, and the model needs {list(variable.shape)}"

@@ -26,15 +26,23 @@ _REFERENCE_ROWS = 256
 
 @dataclasses.dataclass
 class Evaluate:
-    """Measures the served tower on validation rows, and notes a new best log loss. In a refit it is the latest."""
+    """Measures the served tower on validation rows, and notes a new best log loss.
+
+    In a refit the latest is the best. So it is while a stream's counts grow, as earlier weights go with other counts.
+    """
 
     trainer: Trainer
     plan: Plan
 
     def __call__(self, progress: Progress) -> None:
         since = progress.round - self.plan.pretraining
-        if progress.finished or (since > 0 and since % self.plan.rounds_per_evaluation == 0):
+        is_due = since > 0 and since % self.plan.rounds_per_evaluation == 0
+        if progress.finished or is_due or self._is_counting(progress):
             progress.history[-1]["valid_auc"] = self.measure(progress)
+
+    def _is_counting(self, progress: Progress) -> bool:
+        """Up to the first round that has all of a stream's counts."""
+        return self.plan.window(max(progress.round - 2, 0)) + 1 < self.plan.windows
 
     def measure(self, progress: Progress) -> float:
         logits = self.trainer.validation_logits()
@@ -46,7 +54,8 @@ class Evaluate:
         loss = np.average(effects.centred_losses(rows.label, rows.weight, logits[:, 0]), weights=rows.weight)
         auc, loss = self.trainer.agree([metrics.auc(rows, logits[:, 0]) or 0.5, loss]).tolist()
         progress.stale += 1
-        if progress.best_loss is None or loss < progress.best_loss or self.trainer.refit_share is not None:
+        takes_latest = self.trainer.refit_share is not None or self._is_counting(progress)
+        if takes_latest or progress.best_loss is None or loss < progress.best_loss:
             progress.best_auc, progress.best_loss, progress.best_round, progress.stale = auc, loss, progress.round, 0
             progress.best_epochs = self.plan.epoch(max(progress.round - 1, 0))
             progress.reference_logits = logits[:_REFERENCE_ROWS, 0].tolist()

@@ -6,6 +6,7 @@ are deleted only after that, so a kill or a full disk at any moment leaves a goo
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, Final
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from cctl_tf import files
 from cctl_tf.dataset.manifest import Manifest
+from cctl_tf.dataset.shuffling import Part
 from cctl_tf.errors import UserError
 from cctl_tf.models import format_1, storage
 from cctl_tf.models.architecture import Architecture
@@ -28,6 +30,7 @@ FORMAT: Final = 2
 _ARCHITECTURE = "architecture.json"
 _STATISTICS = "statistics"
 _SCREENING = "screening.json"
+_STREAM = "stream.json"
 _ENCODED = "encoded"
 _RENAMED_SINCE_1 = {"witness": "reference_logits", "best_passes": "best_epochs", "baseline": "memory"}
 
@@ -65,6 +68,19 @@ class Progress:
         """The mean share of the mixed tower in the syncs up to the best checkpoint."""
         shares = [figures.get("sync", 1.0) for figures in self.history[: self.best_round]]
         return float(np.mean(shares)) if shares else 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class StreamPosition:
+    """How far a stream has been counted.
+
+    Attributes:
+        window: The last that has been.
+        pool: Each domain's shards that training now reads.
+    """
+
+    window: int = -1
+    pool: dict[str, list[Part]] = dataclasses.field(default_factory=dict)
 
 
 class Checkpoints:
@@ -108,7 +124,32 @@ class Checkpoints:
 
     def statistics(self, layout: EncodingLayout) -> Stored:
         """The table of target encodings, the pairs of each cross, and the sums that a warm start goes on from."""
-        return Stored(self._path(_STATISTICS), format_1.statistic_names(layout))
+        window = self.stream_position().window
+        name = _STATISTICS if window < 0 else f"window-{window}"
+        return Stored(self._path(name), format_1.statistic_names(layout))
+
+    def stream_position(self) -> StreamPosition:
+        if not files.gfile.exists(self._path(_STREAM)):
+            return StreamPosition()
+        values = files.read_json(self._path(_STREAM), FORMAT)
+        pool = {
+            domain: [Part(list(map(self._path, names)), *rows) for names, *rows in parts]
+            for domain, parts in values["pool"].items()
+        }
+        return StreamPosition(values["window"], pool)
+
+    def save_window(self, position: StreamPosition, statistics: Mapping[str, np.ndarray]) -> None:
+        """A stream's statistics so far. Those before them go, and so do the records that training is done with."""
+        storage.write(self._path(latest := f"window-{position.window}"), statistics)
+        pool = {
+            domain: [part._replace(paths=list(map(os.path.basename, part.paths))) for part in parts]
+            for domain, parts in position.pool.items()
+        }
+        files.write_json(self._path(_STREAM), {"format": FORMAT, "window": position.window, "pool": pool})
+        kept = {name for parts in pool.values() for part in parts for name in part.paths}
+        for name in files.entries(self.folder):
+            if re.match(rf"(window|{_ENCODED})-\d", name) and name not in kept and name.split(".")[0] != latest:
+                files.remove(self._path(name))
 
     def distrusted(self) -> list[Segment]:
         stored = files.read_json(self._path(_SCREENING))["segments"] if self.has_architecture else []

@@ -2,8 +2,10 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 
+from cctl_tf.dataset.records import Batch
+from cctl_tf.spec import SOURCE
 from cctl_tf.training.checkpoints import Progress
 from cctl_tf.training.plan import Plan
 from cctl_tf.training.trainer import Trainer
@@ -18,12 +20,13 @@ class Controller:
     def __init__(self, trainer: Trainer, plan: Plan, actions: Sequence[Action]) -> None:
         self._trainer, self._plan, self._actions = trainer, plan, actions
 
-    def run(self, progress: Progress) -> None:
+    def run(self, progress: Progress, rounds: Generator[dict[str, Batch], None, None]) -> None:
+        """Takes each domain's batches for each round that is left."""
         trainer, plan = self._trainer, self._plan
         ticked, traced = time.monotonic(), False
-        with contextlib.closing(trainer.rows.batches(plan, trainer.settings.seed, progress.round)) as rounds:
+        with contextlib.closing(rounds):
             for batches in rounds:
-                rows = plan.steps * sum(batch["label"].shape[1] for batch in batches.values())
+                rows = plan.steps * (plan.target_batch + (plan.source_batch if SOURCE in batches else 0))
                 figures = trainer.round(progress.round, batches, plan.epoch(progress.round), progress.memory)
                 if traced or plan.rounds - progress.round == 1:
                     progress.timed_rows += rows

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from cctl_tf.training import actions, start, warm_start
 from cctl_tf.training.checkpoints import Progress
 from cctl_tf.training.controller import Action, Controller
-from cctl_tf.training.inputs import TrainingRows, left_out, trained_shards
+from cctl_tf.training.feed import Feed
+from cctl_tf.training.inputs import TrainingRows, encoded_parts, left_out, trained_shards
 from cctl_tf.training.job import Job
 from cctl_tf.training.plan import Plan
 from cctl_tf.training.strategies import Devices
 from cctl_tf.training.trainer import Trainer
-
-_LONG_STEPS = 1000
 
 
 def fit(job: Job, devices: Devices, show_progress: bool = False, further: Sequence[Action] = ()) -> Progress:
@@ -24,18 +23,20 @@ def fit(job: Job, devices: Devices, show_progress: bool = False, further: Sequen
     if (saved := job.checkpoints.progress()) and saved.finished:
         return saved
     trainer, plan = set_up(job, devices)
+    feed = Feed(job, trainer, plan, devices)
     settings, checkpoints = job.settings, job.checkpoints
     progress, evaluate = saved or Progress(), actions.Evaluate(trainer, plan)
     with contextlib.ExitStack() as stack:
         save = actions.Save(trainer, checkpoints, devices, stack.enter_context(actions.noting_sigterm()))
         if progress.best_loss is None:  # A new model, or one of format 1 whose encodings have been counted anew
+            feed.enter(plan.window(progress.round))
             evaluate.measure(progress)
             save(progress)
         todo: list[Action] = [evaluate, actions.StopEarly(settings.schedule.patience)]
         if devices.is_chief:
             steps = plan.rounds * plan.steps
             todo.append(stack.enter_context(actions.logging_to(job.tensorboard, settings.method, steps, show_progress)))
-        Controller(trainer, plan, [*todo, save, *further]).run(progress)
+        Controller(trainer, plan, [*todo, save, *further]).run(progress, feed.batches(progress.round))
     return progress
 
 
@@ -47,8 +48,9 @@ def set_up(job: Job, devices: Devices) -> tuple[Trainer, Plan]:
     architecture = layout.layout.architecture
     plan = job.plan(architecture, devices.replicas)
     shards = trained_shards(data, job.plan(architecture), architecture)
-    rows = TrainingRows(data, layout, checkpoints.encoded_prefix, shards, left_out(data.manifest, job.settings))
-    trainer = Trainer(job, rows, devices, long=plan.rounds * plan.steps >= _LONG_STEPS)
+    parts = encoded_parts(data, layout, checkpoints.encoded_prefix, shards)
+    rows = TrainingRows(data, layout, parts, left_out(data.manifest, job.settings), devices.worker, devices.workers)
+    trainer = Trainer(job, rows, devices, plan)
     if saved:
         trainer.restore(checkpoints.round(saved.round, trainer.ranker))
     elif job.earlier:

@@ -1,15 +1,16 @@
 """The batches of each round."""
 
 import dataclasses
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import tensorflow as tf
 
-from cctl_tf.dataset import streaming
+from cctl_tf.dataset import shuffling
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.prepared import Prepared
-from cctl_tf.dataset.records import Batch, Records
+from cctl_tf.dataset.records import Batch
+from cctl_tf.dataset.shuffling import Part
 from cctl_tf.errors import UserError, nearest
 from cctl_tf.io import examples
 from cctl_tf.models.architecture import Architecture
@@ -45,38 +46,46 @@ def trained_shards(data: Prepared, plan: Plan, architecture: Architecture) -> di
     }
 
 
+def encoded_parts(
+    data: Prepared, layout: EncodingLayout, prefix: str, shards: dict[str, list[int]]
+) -> dict[str, list[Part]]:
+    """Each domain's `trained_shards`, with the files at `prefix` that hold their out-of-fold encodings."""
+    return {
+        domain: shuffling.parts_of(
+            dataclasses.replace(data.records(domain), shards=rows, added=f"{prefix}-{domain}" if layout.width else "")
+        )
+        for domain, rows in shards.items()
+    }
+
+
 @dataclasses.dataclass(frozen=True)
 class TrainingRows:
     """A model's training rows, with their out-of-fold encodings and with weights whose mean is 1.
 
     Attributes:
-        encoded_prefix: That of the files with the encodings.
-        shards: From `trained_shards`.
+        parts: From `encoded_parts`.
         left_out: The numbers of the sources whose rows get no weight.
+        worker, workers: Which of how many this process is.
     """
 
     data: Prepared
     layout: EncodingLayout
-    encoded_prefix: str
-    shards: dict[str, list[int]]
+    parts: dict[str, list[Part]]
     left_out: list[int]
-
-    def records(self, domain: str) -> Records:
-        plain = dataclasses.replace(self.data.records(domain), shards=self.shards[domain])
-        if not self.layout.width:
-            return plain
-        widths = dict(plain.widths) | {"encodings": self.layout.width, "offset": self.layout.layout.labels}
-        return dataclasses.replace(plain, widths=widths, added=f"{self.encoded_prefix}-{domain}")
+    worker: int = 0
+    workers: int = 1
 
     def rounds(self, domain: str, steps: int, batch: int, seed: int, rounds: range) -> Iterator[Batch]:
-        """Shuffled rows for each of the `rounds`, as tensors of [steps, batch, ...]."""
-        manifest, size = self.data.manifest, steps * batch
-        if domain in manifest.streams:
-            chunks = streaming.shuffled(manifest, domain, self.data.encoder(domain), seed, rounds.start * size)
-            blamed = manifest.origin.logs[domain]
-        else:
-            chunks = self.records(domain).shuffled(seed, rounds.start * size, len(rounds) * size)
-            blamed = f"{self.data.path(domain)}-*.tfrecord"
+        """Shuffled rows for each of the `rounds`, as tensors of [steps, batch, ...].
+
+        Where there are shards enough, a worker reads only its share of them, and gets batches of `batch ÷ workers`.
+        """
+        manifest, parts = self.data.manifest, self.parts[domain]
+        if len(parts) >= self.workers:
+            parts, batch = shuffling.share(parts, self.worker, self.workers), batch // self.workers
+        widths = manifest.widths(domain) | {"encodings": self.layout.width, "offset": self.layout.layout.labels}
+        size = steps * batch
+        chunks = shuffling.shuffled(parts, widths, seed, rounds.start * size, len(rounds) * size)
 
         @tf.autograph.experimental.do_not_convert
         def stack(rows: Batch) -> Batch:
@@ -85,18 +94,19 @@ class TrainingRows:
                 rows["weight"] *= tf.cast(rows["source"] != number, tf.float32)
             return {name: tf.reshape(column, [steps, batch, *column.shape[1:]]) for name, column in rows.items()}
 
-        options = tf.data.Options()
-        options.autotune.enabled = False  # Closing an iterator waits for its thread, which naps for seconds.
-        options.experimental_optimization.apply_default_optimizations = False
-        with examples.blaming(blamed):
-            yield from chunks.rebatch(size).take(len(rounds)).map(stack).prefetch(1).with_options(options)
+        with examples.blaming(f"{self.data.path(domain)}-*.tfrecord"):
+            batches = chunks.rebatch(size).take(len(rounds)).map(stack).prefetch(1)
+            yield from batches.with_options(examples.plain_options())
 
-    def batches(self, plan: Plan, seed: int, first: int) -> Generator[dict[str, Batch], None, None]:
-        """Each domain's rows, from round `first` on. Pre-training gives target rows no weight, and ends source rows."""
-        source_end = (plan.pretraining or plan.rounds) if plan.source_batch else 0
-        target = self.rounds(TARGET, plan.steps, plan.target_batch, seed, range(first, plan.rounds))
-        source = self.rounds(SOURCE, plan.steps, plan.source_batch, seed + 1, range(first, source_end))
-        for number, batch in enumerate(target, first):
+    def batches(self, plan: Plan, seed: int, rounds: range, done: int = 0) -> Iterator[dict[str, Batch]]:
+        """Each domain's rows for some rounds, from the start of their order, but for the first that are `done`.
+
+        Pre-training gives target rows no weight, and ends source rows.
+        """
+        with_source = range(rounds.start, min(rounds.stop, plan.pretraining or plan.rounds) if plan.source_batch else 0)
+        target = self.rounds(TARGET, plan.steps, plan.target_batch, seed, range(done, len(rounds)))
+        source = self.rounds(SOURCE, plan.steps, plan.source_batch, seed + 1, range(done, len(with_source)))
+        for number, batch in enumerate(target, rounds.start + done):
             if number < plan.pretraining:
                 batch = batch | {"weight": tf.zeros_like(batch["weight"])}
-            yield {TARGET: batch} | ({SOURCE: next(source)} if number < source_end else {})
+            yield {TARGET: batch} | ({SOURCE: next(source)} if number in with_source else {})

@@ -1,6 +1,7 @@
 """One model to train."""
 
 import dataclasses
+import math
 
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.models.architecture import Architecture
@@ -9,6 +10,8 @@ from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, TARGET
 from cctl_tf.training.checkpoints import Checkpoints
 from cctl_tf.training.plan import Plan, make_plan
+
+_WINDOW_ROWS = 2**21
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,4 +40,11 @@ class Job:
 
     def plan(self, architecture: Architecture, replicas: int = 1) -> Plan:
         rows = self.data.training_rows(TARGET), self.data.training_rows(SOURCE)
-        return make_plan(self.settings, *rows, replicas, architecture.learns_ids)
+        plan = make_plan(self.settings, *rows, replicas, architecture.learns_ids)
+        if not self.data.manifest.streams:
+            return plan
+        # Each window goes over whole tables, which only pays if it has as many rows.
+        size = self.settings.schedule.window_rows or max(_WINDOW_ROWS, self.settings.preparation.hash_buckets)
+        return dataclasses.replace(
+            plan, windows=math.ceil((sum(rows) if self.settings.uses_source else rows[0]) / size)
+        )

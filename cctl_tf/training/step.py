@@ -35,10 +35,13 @@ class Step:
 
     Args:
         microbatches: The most parts that a large batch is cut into, for cores to work on side by side.
+        sizes: Each domain's rows in a step over all replicas, if there are several.
     """
 
-    def __init__(self, method: Method, xla: bool = False, microbatches: int = 1) -> None:
-        self._method, self._microbatches = method, microbatches
+    def __init__(
+        self, method: Method, xla: bool = False, microbatches: int = 1, sizes: Mapping[str, int] | None = None
+    ) -> None:
+        self._method, self._microbatches, self._sizes = method, microbatches, sizes or {}
         compiled: Callable[..., Any] = tf.function(jit_compile=True, autograph=False) if xla else lambda f: f
         # Replicas exchange gradients between these two.
         self._gradients, self._apply = compiled(self.gradients), compiled(self.apply)
@@ -46,7 +49,7 @@ class Step:
     def __call__(self, batches: Mapping[str, Batch], epoch: tf.Tensor) -> tuple[Figures, tf.Tensor]:
         """Runs on each replica, given its worker's columns of [batch, ...] and the number of the epoch, from 1.
 
-        Returns scalar figures, and the rows of the first learner's table that changed, [n].
+        Returns scalar figures and, if there are several learners, the rows of the first one's table that changed, [n].
         """
         replica = tf.distribute.get_replica_context()
         count = replica.num_replicas_in_sync
@@ -54,11 +57,16 @@ class Step:
             figures, gradients = self._in_microbatches(batches)
             return figures, self._apply(gradients, epoch)
 
-        def own_part(column: tf.Tensor) -> tf.Tensor:
-            parts = tf.reshape(column, [count, column.shape[0] // count, *column.shape[1:]])
-            return tf.gather(parts, replica.replica_id_in_sync_group)
+        def own_part(column: tf.Tensor, rows: int) -> tf.Tensor:
+            """A worker holds the rows of all replicas, or of its own."""
+            parts = tf.reshape(column, [column.shape[0] // rows, rows, *column.shape[1:]])
+            return tf.gather(parts, replica.replica_id_in_sync_group % parts.shape[0])
 
-        figures, gradients = self._gradients(tf.nest.map_structure(own_part, batches))
+        own = {
+            domain: {name: own_part(column, self._sizes[domain] // count) for name, column in batch.items()}
+            for domain, batch in batches.items()
+        }
+        figures, gradients = self._gradients(own)
         figures, dense = replica.all_reduce("SUM", (figures, [found.dense for found in gradients]))
         sparse = replica.all_gather([found.sparse for found in gradients], axis=0)
         gradients = [Gradients(*pair) for pair in zip(dense, sparse, strict=True)]
@@ -92,17 +100,16 @@ class Step:
         return figures, found
 
     def apply(self, gradients: list[Gradients], epoch: tf.Tensor) -> tf.Tensor:
-        """Returns the rows of the first learner's table that changed, [n]. It sees every row that the others do."""
+        """Returns the rows that a sync must visit, [n]. The first learner sees every row that the others do."""
         touched = []
         for learner, found in zip(self._method.learners, gradients, strict=True):
             learner.adam.apply(found.dense, self._method.context.settings.optimizer.dense_rate)
             touched.append(learner.sparse.apply(found.sparse, epoch))
-        return touched[0]
+        return touched[0] if len(touched) > 1 else touched[0][:0]
 
 
-def make_steps(method: Method, devices: Devices, xla: bool, microbatches: int = 1) -> Callable[..., Any]:
+def make_steps(step: Step, devices: Devices) -> Callable[..., Any]:
     """A tf.function that takes a step for each batch of [k, batch, ...]. Its figures are [k]."""
-    step = Step(method, xla, microbatches)
 
     @tf.function(autograph=False)
     def steps(batches: Mapping[str, Batch], epoch: tf.Tensor) -> tuple[Figures, tf.Tensor]:
@@ -112,7 +119,6 @@ def make_steps(method: Method, devices: Devices, xla: bool, microbatches: int = 
             found, rows = devices.run(
                 step, tf.nest.map_structure(lambda column: tf.gather(column, place), batches), epoch
             )
-            rows = rows if len(method.learners) > 1 else rows[:0]
             return place + 1, figures.write(place, tf.stack(found)), touched.write(place, rows)
 
         arrays = (

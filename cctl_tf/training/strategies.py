@@ -1,8 +1,8 @@
 """The tf.distribute strategy, and how functions run under it.
 
-The chief's input pipeline, or each worker's identical one, yields whole rounds. Replicas take their share of each
-batch, exchange gradients, and apply the same update to their own copy of the variables. All else (probes, syncs,
-evaluation) runs whole on every replica, and so needs no exchange.
+Each worker's input pipeline yields whole rounds of its rows. Replicas take their share of each batch, exchange
+gradients, and apply the same update to their own copy of the variables. Syncs and evaluation run whole on every
+replica, and so need no exchange. With parameter servers the chief reads, and sends each worker its steps.
 """
 
 import json
@@ -62,18 +62,22 @@ class Devices:
 
     Attributes:
         is_chief: Whether this process is the one that writes.
+        worker, workers: Which of how many processes that read and train in step this is.
         microbatches: The cores that a step can keep busy only by cutting its batch, because each op runs on one thread.
     """
 
     def __init__(self, name: str = "auto") -> None:
-        self.name, self.is_chief, self._coordinator, self._workers = resolve(name), True, None, 1
+        self.name, self.is_chief, self._coordinator, self._remote_workers = resolve(name), True, None, 0
+        self.worker, self.workers = 0, 1
         cluster, task = _cluster()
         if self.name == "mirrored":
             found = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
             self.strategy = tf.distribute.MirroredStrategy([device.name for device in found])
         elif self.name == "multi_worker":
             self.strategy = tf.distribute.MultiWorkerMirroredStrategy()
-            self.is_chief = (task.get("type"), task.get("index")) == ("chief" if "chief" in cluster else "worker", 0)
+            tasks = [(kind, index) for kind in ("chief", "worker") for index in range(len(cluster.get(kind, [])))]
+            self.worker, self.workers = tasks.index((task["type"], task["index"])), len(tasks)
+            self.is_chief = self.worker == 0
         elif self.name == "parameter_server":
 
             def shards(shape: tf.TensorShape, dtype: tf.DType, axis: int = 0) -> list[int]:
@@ -82,7 +86,7 @@ class Devices:
             resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver(rpc_layer="grpc")
             self.strategy = tf.distribute.ParameterServerStrategy(resolver, variable_partitioner=shards)
             self._coordinator = tf.distribute.coordinator.ClusterCoordinator(self.strategy)
-            self._workers = len(cluster["worker"])
+            self._remote_workers = len(cluster["worker"])
         elif self.name == "tpu":
             try:
                 resolver = tf.distribute.cluster_resolver.TPUClusterResolver.connect(
@@ -127,7 +131,7 @@ class Devices:
         if not self._coordinator:
             return [steps(batches, *others)]
         count = len(tf.nest.flatten(batches)[0])
-        parts = [part for part in np.array_split(np.arange(count), self._workers) if len(part)]
+        parts = [part for part in np.array_split(np.arange(count), self._remote_workers) if len(part)]
         batches_of = [tf.nest.map_structure(lambda column, p=part: column[p[0] : p[-1] + 1], batches) for part in parts]
         results = [self._coordinator.schedule(steps, (own, *others)) for own in batches_of]
         self._coordinator.join()

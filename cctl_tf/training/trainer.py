@@ -11,26 +11,25 @@ from cctl_tf.errors import UserError
 from cctl_tf.models.encodings import Encodings
 from cctl_tf.models.scoring import in_chunks
 from cctl_tf.models.storage import Stored
+from cctl_tf.spec import SOURCE, TARGET
 from cctl_tf.training.inputs import TrainingRows
 from cctl_tf.training.job import Job
 from cctl_tf.training.learner import Learner
 from cctl_tf.training.optimizers import Adam
-from cctl_tf.training.step import make_steps
+from cctl_tf.training.plan import Plan
+from cctl_tf.training.step import Step, make_steps
 from cctl_tf.training.strategies import Devices
 from cctl_tf.transfer import Figures, Method, Round
 from cctl_tf.transfer.base import METHODS
 
 _STEERING_COLUMNS = ("ids", "numbers", "label", "weight", "source")
+_LONG_STEPS = 1000  # A run that repays tracing the step once for each microbatch
 
 
 class Trainer:
-    """Owns a method, its variables and its traced functions. It is the method's `Context`.
+    """Owns a method, its variables and its traced functions. It is the method's `Context`."""
 
-    Args:
-        long: Whether the run is long enough to repay tracing the step once for each microbatch.
-    """
-
-    def __init__(self, job: Job, rows: TrainingRows, devices: Devices, long: bool = False) -> None:
+    def __init__(self, job: Job, rows: TrainingRows, devices: Devices, plan: Plan) -> None:
         self.rows, self.settings, self.refit_share, self._devices = rows, job.settings, job.refit_share, devices
         settings, self.distrusted, self.reference = (
             job.settings,
@@ -47,7 +46,10 @@ class Trainer:
             self.method: Method = METHODS.find(settings.transfer.rows or "")(self)
         job.checkpoints.statistics(rows.layout).load_first_rows(self.encodings.named_weights())
         self.ranker = self.method.learners[0].ranker
-        self._steps = make_steps(self.method, devices, xla, devices.microbatches if long and not xla else 1)
+        is_long = plan.rounds * plan.steps >= _LONG_STEPS
+        sizes = {TARGET: plan.target_batch, SOURCE: plan.source_batch}
+        step = Step(self.method, xla, devices.microbatches if is_long and not xla else 1, sizes)
+        self._steps = make_steps(step, devices)
         self._logits = devices.everywhere(self.method.served.ranker)
 
     def learner(self, source: bool) -> Learner:

@@ -66,4 +66,9 @@ class Reinforce:
             logits = self._weigher.logits(aligned, source)
             kept = tf.sigmoid(logits) if self._transfer.credit else tf.math.log_sigmoid(logits)
             loss = -weighted_mean(kept * source["advantage"], source["weight"])
-        self.adam.apply(tape.gradient(loss, list(self._weigher.named_weights().values())), rate)
+        weights = list(self._weigher.named_weights().values())
+        gradients = tape.gradient(loss, weights, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+        replica = tf.distribute.get_replica_context()
+        if replica.num_replicas_in_sync > 1:  # Workers have rows of their own.
+            gradients = replica.all_reduce("MEAN", gradients)
+        self.adam.apply(gradients, rate)

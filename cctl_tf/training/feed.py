@@ -1,0 +1,39 @@
+"""The batches of a whole run: of prepared records, or of a stream's windows in turn."""
+
+import dataclasses
+import itertools
+from collections.abc import Generator
+
+from cctl_tf.dataset.records import Batch
+from cctl_tf.training.inputs import TrainingRows
+from cctl_tf.training.job import Job
+from cctl_tf.training.plan import Plan
+from cctl_tf.training.strategies import Devices
+from cctl_tf.training.trainer import Trainer
+from cctl_tf.training.windows import Windows
+
+
+class Feed:
+    """Gives a trainer its rows and, as a stream goes on, the counts so far. Prepared data is one window."""
+
+    def __init__(self, job: Job, trainer: Trainer, plan: Plan, devices: Devices) -> None:
+        self._job, self._trainer, self._plan, self._devices = job, trainer, plan, devices
+        self._windows = Windows(job, trainer.rows.layout, plan) if job.data.manifest.streams else None
+
+    def enter(self, window: int) -> TrainingRows:
+        rows, checkpoints = self._trainer.rows, self._job.checkpoints
+        if not (windows := self._windows):
+            return rows
+        self._devices.on_chief(lambda: windows.count_through(window))
+        checkpoints.statistics(rows.layout).load_first_rows(self._trainer.encodings.named_weights())
+        pool = checkpoints.stream_position().pool
+        # The sample's rows stand in for a domain that has had none yet.
+        return dataclasses.replace(rows, parts={domain: pool[domain] or own for domain, own in rows.parts.items()})
+
+    def batches(self, first: int) -> Generator[dict[str, Batch], None, None]:
+        """Each domain's rows for each round from `first` on."""
+        for window, numbers in itertools.groupby(range(self._plan.rounds), self._plan.window):
+            rounds = list(numbers)
+            if rounds[-1] >= first:
+                own, seed = range(rounds[0], rounds[-1] + 1), self._job.settings.seed + 2 * window
+                yield from self.enter(window).batches(self._plan, seed, own, done=max(first - own.start, 0))

@@ -1,0 +1,101 @@
+"""Training on a stream, a window of rows at a time.
+
+A window's rows read the counts of all earlier windows, and out of fold those of their own. Then they are added to the
+counts, and the next rounds train on them. So every row is read once, and none sees its own label.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from cctl_tf.dataset import records, streaming
+from cctl_tf.dataset.prepared import Prepared
+from cctl_tf.dataset.records import Batch, Records
+from cctl_tf.dataset.shuffling import Part
+from cctl_tf.models.encodings import EncodingLayout
+from cctl_tf.spec import DOMAINS, SOURCE, TARGET
+from cctl_tf.training import start, warm_start
+from cctl_tf.training.checkpoints import StreamPosition
+from cctl_tf.training.inputs import encoded_parts, trained_shards
+from cctl_tf.training.job import Job
+from cctl_tf.training.plan import Plan
+
+_LEAST_POOL_ROWS = 2**18
+
+
+class _Window(Prepared):
+    """The run's data, with one window's records as its training rows."""
+
+    def __init__(self, data: Prepared, prefix: str, shards: dict[str, list[int]]) -> None:
+        splits = data.manifest.splits
+        own = {name: dataclasses.replace(splits[name], rows=sum(rows), shards=rows) for name, rows in shards.items()}
+        super().__init__(data.folder, dataclasses.replace(data.manifest, splits=splits | own, streams={}))
+        self.prefix = prefix
+
+    def records(self, split: str) -> Records:
+        stored = super().records(split)
+        return dataclasses.replace(stored, prefix=f"{self.prefix}-{split}") if split in DOMAINS else stored
+
+
+class Windows:
+    """Reads and counts a job's streams. What it has done is stored beside the checkpoints."""
+
+    def __init__(self, job: Job, layout: EncodingLayout, plan: Plan) -> None:
+        self._job, self._layout, self._plan = job, layout, plan
+        self._domains = DOMAINS if job.settings.uses_source else (TARGET,)
+        self._open: dict[str, list[Iterator[Batch]]] = {}
+
+    def count_through(self, window: int) -> None:
+        checkpoints = self._job.checkpoints
+        while (position := checkpoints.stream_position()).window < window:
+            number = position.window + 1
+            prefix = f"{checkpoints.encoded_prefix}-{number}"
+            shards = {domain: self._write(domain, number, f"{prefix}-{domain}") for domain in self._domains}
+            data, architecture = _Window(self._job.data, prefix, shards), self._layout.layout.architecture
+            trained = trained_shards(data, self._plan, architecture)
+            rows = start.weighed(start.load_rows(self._job, data), checkpoints.distrusted())
+            stored = checkpoints.statistics(self._layout)
+            pairs = stored.arrays("pairs/", np.int64)  # Crosses keep to the pairs of values that the sample has.
+            if number:
+                carried = pairs | stored.arrays("sums/", np.float32)
+            else:
+                carried = warm_start.carried_statistics(self._job.earlier, self._job.data) if self._job.earlier else {}
+            statistics = start.count(self._job, self._layout, rows, pairs, carried, trained, f"{prefix}-encoded")
+            pool = {
+                domain: self._pool(domain, position.pool.get(domain, []), new)
+                for domain, new in encoded_parts(data, self._layout, f"{prefix}-encoded", trained).items()
+            }
+            checkpoints.save_window(StreamPosition(number, pool), statistics)
+
+    def _write(self, domain: str, window: int, prefix: str) -> list[int]:
+        """Writes a window's share of each of a domain's streams as records, and returns the rows in each shard."""
+        data, windows = self._job.data, self._plan.windows
+        streams = [streaming.Stream(**stored) for stored in data.manifest.streams.get(domain, [])]
+        starts, stops = (
+            [-(-stream.rows * done // (windows * streaming.CHUNK_ROWS)) for stream in streams]
+            for done in (window, window + 1)
+        )
+        if domain not in self._open:
+            encoder = data.encoder(domain)
+            self._open[domain] = [
+                streaming.chunks(stream, data.manifest, domain, encoder, first)
+                for stream, first in zip(streams, starts, strict=True)
+            ]
+        # A stream's length is only an estimate, so the last window takes all that is left.
+        batches = itertools.chain.from_iterable(
+            itertools.islice(chunks, None if window + 1 == windows else stop - first)
+            for chunks, first, stop in zip(self._open[domain], starts, stops, strict=True)
+        )
+        labels = len(data.manifest.task.labels)
+        return records.write(prefix, batches, data.training_rows(domain) // windows, labels).shards
+
+    def _pool(self, domain: str, older: list[Part], new: list[Part]) -> list[Part]:
+        """The shards to train on: the new ones, and where those are few the latest before them."""
+        batch = self._plan.source_batch if domain == SOURCE else self._plan.target_batch
+        lacking = max(self._plan.steps * batch, _LEAST_POOL_ROWS) - sum(part.rows for part in new)
+        for part in reversed(older):
+            if lacking > 0:
+                new, lacking = [part, *new], lacking - part.rows
+        return new

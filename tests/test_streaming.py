@@ -1,0 +1,123 @@
+"""Training straight from tf.Example files."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from helpers import coin_flips, column, ids_only, in_order, quick, read_csv, write_examples
+
+import cctl_tf
+from cctl_tf import UserError
+from cctl_tf.dataset import records, streaming
+from cctl_tf.evaluation import metrics
+from cctl_tf.models.storage import Stored
+from cctl_tf.runs.folder import Run
+from cctl_tf.training import fit
+from cctl_tf.training.checkpoints import Checkpoints
+from cctl_tf.training.feed import Feed
+from cctl_tf.training.job import Job
+from cctl_tf.training.strategies import Devices
+
+SMALL = ["Transfer.control=False", "Preparation.hash_buckets=20000", "Schedule.passes=4"]
+WINDOWS = [*SMALL, "Schedule.window_rows=1500"]
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(streaming, "CHUNK_ROWS", 512)
+
+
+@pytest.fixture(scope="module")
+def logs(small_logs, tmp_path_factory):
+    """Uneven shards, one of them empty, with users as integers."""
+    folder = tmp_path_factory.mktemp("shards")
+    for domain in ("source", "target"):
+        rows = [
+            row | {"user_id": int(row["user_id"][1:]), "click": int(row["click"]), "time": int(row["time"])}
+            for row in read_csv(getattr(small_logs, domain))
+        ]
+        if domain == "target":
+            rows, valid = rows[:2000], write_examples(folder / "valid.tfrecord", rows[2000:])
+        for shard, part in enumerate((rows[:100], [], rows[100:])):
+            write_examples(folder / f"{domain}-{shard}.tfrecord", part)
+    paths = {domain: f"{folder}/{domain}-*" for domain in ("source", "target")}
+    return ids_only(small_logs, **paths, valid=valid, time="time", stream=True)
+
+
+def job(logs, folder, *bindings):
+    settings = quick("cctl", *bindings)
+    data = cctl_tf.prepare(logs, folder / "data", settings.preparation)
+    return Job(data, settings, Checkpoints(str(folder / "checkpoints")), str(folder / "tensorboard"))
+
+
+def test_a_stream_into_a_remote_folder_comes_close_to_a_prepared_run(logs, tmp_path):
+    found = cctl_tf.train(logs, "ram://runs/streamed", quick("cctl", *WINDOWS))
+    prepared = cctl_tf.train(dataclasses.replace(logs, stream=False), tmp_path / "run", quick("cctl", *SMALL))
+    assert found["routes"]["statistics"] and found["valid_auc"] > prepared["valid_auc"] - 0.015
+    assert found["data"]["splits"]["target"]["rows"] == pytest.approx(2000, rel=0.02)
+    cctl_tf.predict("ram://runs/streamed", logs.valid, tmp_path / "scores.csv")
+    assert len(column(tmp_path / "scores.csv", "score")) == 500
+
+
+def test_each_row_is_counted_once_even_if_the_job_is_resumed(logs, tmp_path):
+    whole, resumed = (job(logs, tmp_path / name, *WINDOWS, "Transfer.credit=False") for name in ("whole", "resumed"))
+
+    def interrupt(progress):
+        if resumed.checkpoints.stream_position().window == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fit.fit(resumed, Devices(), further=[interrupt])
+    ends = [fit.fit(own, Devices()) for own in (whole, resumed)]
+    np.testing.assert_allclose(*(progress.reference_logits for progress in ends), atol=1e-5)
+    stored = Stored(f"{resumed.checkpoints.folder}/window-5", {})
+    for domain, name in enumerate(("target", "source")):  # The sample is all of these small logs, up to the cut.
+        split = whole.data.manifest.splits[name]
+        assert stored.array(f"sums/0/{domain}/0")[:, :2].sum(axis=0).tolist() == [split.rows, split.clicks]
+    assert not [path for path in (tmp_path / "resumed/checkpoints").iterdir() if path.name.startswith("encoded")]
+
+
+@pytest.mark.parametrize("time", ["time", ""])
+def test_what_a_row_reads_of_the_counts_says_nothing_of_its_own_label(time, tmp_path):
+    sizes = {"source": (3000, 0), "target": (3000, 0), "valid": (300, 10)}
+    paths = {
+        name: write_examples(tmp_path / f"{name}.tfrecord", coin_flips(rows, seed, day).to_dict("records"))
+        for seed, (name, (rows, day)) in enumerate(sizes.items())
+    }
+    logs = cctl_tf.Logs(**paths, label="click", user="user", item="item", shared="user,item", time=time, stream=True)
+    own = job(logs, tmp_path, *WINDOWS)
+    trainer, plan = fit.set_up(own, devices := Devices())
+    parts = Feed(own, trainer, plan, devices).enter(plan.windows - 1).parts["target"]
+    widths = {"label": 1, "encodings": trainer.rows.layout.width}
+    rows = records.concatenate(
+        [records.read_shard(p.paths, p.rows, ["label", "encodings", "weight"], widths) for p in parts]
+    )
+    outcomes = metrics.Outcomes.of(rows | {"user": np.zeros(3000, np.int32)})
+    aucs = [metrics.auc(outcomes, values.astype(float)) for values in rows["encodings"].T]
+    assert plan.windows > 3 and rows["encodings"].any() and aucs == pytest.approx([0.5] * len(aucs), abs=0.04)
+
+
+def test_windows_may_lack_a_domain_and_outnumber_the_rounds(logs, tmp_path):
+    settings = quick("cctl", *SMALL, "Schedule.window_rows=400", "Schedule.passes=1")
+    first = cctl_tf.train(logs, tmp_path / "run", settings, refit=True)
+    assert Run(tmp_path / "run").checkpoints("model").stream_position().window > len(first["history"])
+    assert first["valid_auc"] > 0.6
+
+
+def test_a_stream_refuses_times_that_spell_dates(logs, tmp_path):
+    rows = [{"user_id": n, "item_id": n, "channel": 1, "click": n % 2, "time": 20260101 + n} for n in range(9)]
+    paths = [write_examples(tmp_path / f"{n}.tfrecord", part) for n, part in enumerate((rows[:4], rows[:4], rows[4:]))]
+    with pytest.raises(UserError, match="needs epoch times"):
+        cctl_tf.prepare(dataclasses.replace(logs, source=paths[0], target=paths[1], valid=paths[2]), tmp_path / "data")
+
+
+def test_a_stream_matches_the_prepared_encoding_and_can_start_anywhere(logs, tmp_path):
+    data = cctl_tf.prepare(logs, tmp_path / "data")
+    stream = streaming.Stream(**data.manifest.streams["source"][0])
+
+    def read(first):
+        chunks = streaming.chunks(stream, data.manifest, "source", data.encoder("source"), first)
+        return np.concatenate([batch["ids"] for batch in chunks])
+
+    np.testing.assert_array_equal(read(0), in_order(data, "source")["ids"])
+    np.testing.assert_array_equal(read(2), read(0)[1024:])
