@@ -24,7 +24,6 @@ filegroup(
     ) + [
         "README.md",
         "pyproject.toml",
-        "tests/test_reading.py",  # test_warehouses.py shares its rows.
     ],
 )
 

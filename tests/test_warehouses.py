@@ -11,10 +11,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from awkward import EXPECTED, ROWS, dates, lines, logs_of, save, staged, text
 from helpers import in_order, write_examples
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_reading import EXPECTED, ROWS, dates, lines, logs_of, save, staged, text
 
 from cctl_tf import Logs, UserError, prepare
 from cctl_tf.dataset.simulator import Simulation
@@ -177,3 +177,14 @@ def test_any_printed_list_reads_back(tmp_path_factory, tags, spell):
     path = tmp_path_factory.mktemp("lists") / "a.parquet"
     pq.write_table(pa.Table.from_pylist([ROWS[1] | {"tags": spell(tags)}]), path)
     assert staged(logs_of(path))[0][3] == "|".join(tags)
+
+
+def test_a_feature_that_examples_mostly_leave_out_is_found(tmp_path):
+    rows = [{"user": n % 50, "page": 1, "Age": 30 if n == 2500 else None, "click": n % 2} for n in range(3000)]
+    for number, part in enumerate((rows[:100], rows[100:])):
+        write_examples(tmp_path / f"log-{number}.tfrecord", part)
+    valid = write_examples(tmp_path / "valid.tfrecord", [row | {"user": 99} for row in rows[1000:]])
+    logs = Logs(target=f"{tmp_path}/log-*", valid=valid, label="click", user="user,age")
+    data = prepare(logs, tmp_path / "data")
+    assert data.vocabulary(data.manifest.columns["target"]["age"].vocabulary)["id"].to_pylist() == ["30"]
+    assert data.manifest.columns["target"]["age"].example_type == "int64"

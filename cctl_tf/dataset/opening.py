@@ -12,7 +12,7 @@ from cctl_tf.io.tables import Table
 from cctl_tf.settings import Logs
 from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, Task
 
-_STREAM_SAMPLE_ROWS = 2**17
+STREAM_SAMPLE_ROWS = 2**17
 _STREAM_SAMPLE_FILES = 8
 
 
@@ -59,8 +59,8 @@ def open_logs(db: sql.Database, logs: Logs, learnt: Collection[str], warm: bool)
             raise UserError(f"{spec}: the earlier run has already learnt these same files; a warm start needs new ones")
         limit = None
         if logs.stream and role in DOMAINS and paths:
-            paths = _stream_sample(paths, logs)
-            limit = _STREAM_SAMPLE_ROWS // len(paths)
+            paths = stream_sample(paths, logs)
+            limit = STREAM_SAMPLE_ROWS // len(paths)
         return tables.open_all(db, paths, logs.reading, wanted, limit, optional)
 
     roles = [role for role in (TARGET, *HELD_OUT) if getattr(logs, role)]
@@ -79,7 +79,7 @@ def open_logs(db: sql.Database, logs: Logs, learnt: Collection[str], warm: bool)
     return opened
 
 
-def _stream_sample(paths: list[str], logs: Logs) -> list[str]:
+def stream_sample(paths: list[str], logs: Logs) -> list[str]:
     for path in paths:
         if readers.format_of(path, logs.reading) != "tfrecord":
             raise UserError(f"{path}: --stream reads only TFRecords; if this is one, give --format=tfrecord")

@@ -63,7 +63,9 @@ def describe(logs: Logs, manifest: Manifest, learnt: Collection[str]) -> dict[st
 
 
 def _describe(paths: list[str], logs: Logs, columns: Columns, renames: dict[str, list[str]]) -> Stream:
-    types = examples.feature_types(paths[0])
+    types, wanted = dict[str, str](), opening.wanted_names(logs.task(), logs)
+    for path in (sample := opening.stream_sample(paths, logs)):
+        types |= examples.feature_types(path, wanted, opening.STREAM_SAMPLE_ROWS // len(sample))
     spelt = {fold_name(name): name for name in types}
 
     def key(name: str) -> str | None:

@@ -44,6 +44,11 @@ def compact(categories: np.ndarray, size: int) -> Column:
     return Column((np.cumsum(occurs) - 1)[categories], np.flatnonzero(occurs))
 
 
+def distinct(values: np.ndarray) -> np.ndarray:
+    """In order. Plain `np.unique` hashes, which is many times slower than the sort that counting takes."""
+    return np.unique(values, return_counts=True)[0]
+
+
 def sigmoid(logits: np.ndarray) -> np.ndarray:
     return 0.5 + 0.5 * np.tanh(0.5 * logits)
 

@@ -11,6 +11,7 @@ from cctl_tf.features import effects
 from cctl_tf.features.effects import Column, Observations
 
 BEYOND_CHANCE = 3.5  # standard errors; some hundreds of pairs may be tried
+_WITHIN = 2.0
 _CROSS_PRIOR = 5.0
 _RETRIED = 16
 _RANK = 4
@@ -30,11 +31,27 @@ def _paired(left: Column, right: Column) -> Column:
     return effects.compact(keys, len(left.values) * len(right.values) + 1)
 
 
+def _first_half_effects(column: Column, slope: np.ndarray, curvature: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """What the first half says of the value of each row of the second half."""
+    first = Column(column.places[~second], column.values)
+    effect = first.total(slope[~second]) / (first.total(curvature[~second]) + _CROSS_PRIOR) * (column.values > 0)
+    return effect[column.places[second]]
+
+
 def _evidence(column: Column, slope: np.ndarray, curvature: np.ndarray, second: np.ndarray) -> float:
     halves = Column(2 * column.places + second, np.arange(2 * len(column.values)))
     slopes, curvatures = (halves.total(amounts).reshape(-1, 2).T for amounts in (slope, curvature))
     effect = slopes[0] / (curvatures[0] + _CROSS_PRIOR) * (column.values > 0)
     return float(effect @ slopes[1] / np.sqrt(effect**2 @ curvatures[1] + 1e-6))
+
+
+def _evidence_within(column: Column, larger: Column, rows: Observations, second: np.ndarray) -> float:
+    """From contrasts within each value of the cross's larger column, whose own effects, being shrunk, leave a trace."""
+    slope, curvature = effects.residuals(rows, rows.offset)
+    effect = _first_half_effects(column, slope, curvature, second)
+    slope, curvature, larger = slope[second], curvature[second], Column(larger.places[second], larger.values)
+    effect -= (larger.total(curvature * effect) / (larger.total(curvature) + 1e-9))[larger.places]
+    return float(effect @ slope / np.sqrt(effect**2 @ curvature + 1e-6))
 
 
 def find_crosses(
@@ -56,7 +73,9 @@ def find_crosses(
     for pair in itertools.islice(sorted(first, key=lambda pair: -first[pair]), _RETRIED):
         if first[pair] > BEYOND_CHANCE and len(found) < most:
             column = _paired(*map(columns.__getitem__, pair))
-            if (evidence := _evidence(column, *effects.residuals(rows, rows.offset), second)) > BEYOND_CHANCE:
+            larger = max(map(columns.__getitem__, pair), key=lambda one: len(one.values))
+            evidence = _evidence(column, *effects.residuals(rows, rows.offset), second)
+            if evidence > BEYOND_CHANCE and _evidence_within(column, larger, rows, second) > _WITHIN:
                 found.append(Cross(pair, evidence, int(np.count_nonzero(np.bincount(column.places)))))
                 rows = rows._replace(offset=effects.fit({pair: column}, rows, sweeps=1)[2])
     return found

@@ -5,9 +5,10 @@ import contextlib
 import functools
 import io
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,6 +18,7 @@ from google.protobuf.message import DecodeError
 
 from cctl_tf.errors import UserError
 from cctl_tf.files import first_bytes
+from cctl_tf.spec import fold_name
 
 _TYPES = {"bytes_list": "string", "int64_list": "int64", "float_list": "float32"}
 _TYPE_SAMPLE = 1000
@@ -48,14 +50,26 @@ def blaming(file: str) -> Iterator[None]:
         raise UserError(f"{file}: cannot be read as tf.Example records: {' '.join(cause.split())[:300]}") from error
 
 
-def feature_types(file: str) -> dict[str, str]:
-    """The features of a file's first examples."""
-    types = {}
+def feature_types(file: str, wanted: Collection[str], limit: int | None = None) -> dict[str, str]:
+    """The features of a file's first examples, and any `wanted` ones that only come later, within `limit` examples."""
+    types: dict[str, str] = {}
+
+    def note(record: bytes) -> None:
+        for name, feature in tf.train.Example.FromString(record).features.feature.items():
+            if kind := feature.WhichOneof("kind"):
+                types[name] = _TYPES[kind]
+
     with blaming(file):
-        for record in records([file], file).take(_TYPE_SAMPLE).as_numpy_iterator():
-            for name, feature in tf.train.Example.FromString(record).features.feature.items():
-                if kind := feature.WhichOneof("kind"):
-                    types[name] = _TYPES[kind]
+        chunks = records([file], file).take(limit or -1).batch(_TYPE_SAMPLE).with_options(plain_options())
+        for number, chunk in enumerate(chunks.as_numpy_iterator()):
+            if not (lacking := set(map(fold_name, wanted)) - set(map(fold_name, types))) and number:
+                break
+            # In the bytes of an example, a key stands between its length and the tag and length of its value.
+            keys = b"|".join(re.escape(bytes([len(name.encode()) % 128]) + name.encode()) for name in lacking)
+            mention = re.compile(b"(?:%s)\x12[^\0]" % keys)
+            if not number or mention.search(b"".join(chunk).lower()):
+                for record in chunk:
+                    note(record)
     if not types:
         raise UserError(f"{file}: the file is empty")
     return dict(sorted(types.items()))

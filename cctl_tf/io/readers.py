@@ -103,7 +103,7 @@ def open_file(db: sql.Database, path: str, reading: Reading, wanted: Collection[
             raise NoRows(f"{path}: the file is empty")
         kind, local = "parquet" if head.startswith(b"PAR1") else format_of(path, reading), path
         if kind == "tfrecord":
-            return _examples(db, path, limit)
+            return _examples(db, path, wanted, limit)
         if kind == "refused" or _UNREAD.match(head):
             raise UserError(f"{path}: this format is not read; save it as CSV, JSON Lines, Parquet or TFRecord")
         if files.is_remote(path):
@@ -137,8 +137,8 @@ def _partitions(path: str, columns: Collection[str]) -> dict[str, str]:
     return added
 
 
-def _examples(db: sql.Database, path: str, limit: int | None) -> File:
-    types, parquet = examples.feature_types(path), db.scratch("examples.parquet")
+def _examples(db: sql.Database, path: str, wanted: Collection[str], limit: int | None) -> File:
+    types, parquet = examples.feature_types(path, wanted, limit), db.scratch("examples.parquet")
     several = examples.to_parquet(path, types, parquet, limit)
     cells = [f"{sql.name(name)}{'' if name in several else '[1]'} AS {sql.name(name)}" for name in types]
     query = f"SELECT {', '.join(cells)} FROM read_parquet({sql.path(parquet)})"

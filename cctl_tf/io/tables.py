@@ -155,13 +155,22 @@ def open_all(
             errors.append(error)
     if errors and not opened and not may_be_empty:
         raise errors[0]
-    keys = {fold_name(key): key for file in opened if file.format == "json" for key in file.types}
+    sparse = [file for file in opened if file.format in ("json", "tfrecord")]
+    keys = {(file.format, fold_name(key)): (key, kind) for file in sparse for key, kind in file.types.items()}
+    example_types = {key: kind for file in sparse for key, kind in file.example_types.items()}
 
     def filled(file: readers.File) -> readers.File:
-        """Writers of JSON leave out a key whose value is missing, which can be so in all rows of a part."""
+        """Writers of JSON and of examples leave out a missing value's key, which can be so in all rows of a part."""
         own = set(map(fold_name, file.types))
-        lacking = {key: "NULL::JSON" for folded, key in keys.items() if folded not in own}
-        return readers.with_columns(db, file, lacking) if lacking and file.format == "json" else file
+        lacking = {
+            key: f"NULL::{kind}"
+            for (form, folded), (key, kind) in keys.items()
+            if form == file.format and folded not in own
+        }
+        if not lacking:
+            return file
+        types = example_types | file.example_types if file.example_types else {}
+        return dataclasses.replace(readers.with_columns(db, file, lacking), example_types=types)
 
     opened = list(map(filled, opened))
     parts = tuple(file.query for file in opened if file.format == "json")

@@ -104,7 +104,7 @@ def _matches(manifest: Manifest, settings: Settings, interacting: Collection[tup
 
 
 def _count_values(rows: Rows, name: str) -> int:
-    return len(np.unique(rows.columns[name][:_SAMPLE_ROWS]))
+    return len(effects.distinct(rows.columns[name][:_SAMPLE_ROWS]))
 
 
 def _interactions(
@@ -130,7 +130,7 @@ def _interactions(
             continue
         columns = sample.compact(sizes)
         _, variances, logits = effects.fit(columns, sample.observations(), sweeps=2)
-        usable = [name for name in served if name in sizes and len(np.unique(columns[name].places)) > 1]
+        usable = [name for name in served if name in sizes and len(effects.distinct(columns[name].places)) > 1]
         usable.sort(key=lambda name: (name not in ids and target[name].token != "context", -variances[name]))
         pairs = itertools.combinations(sorted(usable[:_MOST_CROSSED_COLUMNS], key=served.index), 2)
         # A source's own items may interact with shared users, which makes no cross that the target could read.

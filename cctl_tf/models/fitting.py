@@ -21,7 +21,7 @@ from cctl_tf.models.encodings import Block, EncodingLayout, side
 from cctl_tf.models.layout import Layout
 from cctl_tf.spec import SOURCE, TARGET
 
-_SAMPLE_ROWS = 150_000
+_SAMPLE_ROWS, _MOST_SAMPLE_ROWS = 150_000, 1_200_000
 _CHUNK_ROWS = 2**22
 _IN_MEMORY_CELLS = 2**28
 # The prior on how far a source's effects hold in the target
@@ -39,8 +39,10 @@ def with_pairs(
             found = [carried.get(f"pairs/{number}", np.zeros(1, np.int64))]
             for own in rows if encoding.shared else rows[:1]:
                 chunks = (own.take(slice(start, start + _CHUNK_ROWS)) for start in range(0, len(own), _CHUNK_ROWS))
-                found += [np.unique(pair_keys(*map(chunk.columns.get, encoding.columns))) for chunk in chunks]
-            pairs[f"pairs/{number}"] = np.unique(np.concatenate(found))
+                found += [
+                    effects.distinct(pair_keys(*map(chunk.columns.get, encoding.columns)).numpy()) for chunk in chunks
+                ]
+            pairs[f"pairs/{number}"] = effects.distinct(np.concatenate(found))
             encodings[number] = dataclasses.replace(encoding, pairs=len(pairs[f"pairs/{number}"]))
     return dataclasses.replace(layout.architecture, encodings=encodings), pairs
 
@@ -145,7 +147,8 @@ class Fitter:
         rate = counting.click_rate(rows, label, list(sums.values()))
         observations = rows.observations(label, rate)
         if any(block.name not in known for block in blocks.values()):
-            sample = rows.sample_places(_SAMPLE_ROWS, self._manifest.columns[side(domain)].id_names.get("user"))
+            size = min(max(_SAMPLE_ROWS, len(rows) // 4), _MOST_SAMPLE_ROWS)  # A thin sample makes ids look too alike.
+            sample = rows.sample_places(size, self._manifest.columns[side(domain)].id_names.get("user"))
             sizes = {number: own.shape[1] for number, own in sums.items()}
             sampled = observations.take(sample)
             for suggested in lent.values():

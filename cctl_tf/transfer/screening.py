@@ -84,7 +84,7 @@ def _partitions(manifest: Manifest, sample: Sample) -> list[_Partition]:
     names.sort(key=lambda name: (name in attributes, source[name].token != "context"))
     if len(manifest.sources) > 1:
         names = [SOURCE_NUMBER, *(name for name in names if name != manifest.source_column)]
-    paired = [name for name in names if len(np.unique(sample.columns[name][::16])) <= _PAIRED_CATEGORIES]
+    paired = [name for name in names if len(effects.distinct(sample.columns[name][::16])) <= _PAIRED_CATEGORIES]
     pairs = itertools.combinations(paired[:_PAIRED_COLUMNS], 2)
     found = [(name,) for name in names] + [(a, b) for a, b in pairs if sample.sizes[a] * sample.sizes[b] < 2**20]
     return [(columns, not attributes.isdisjoint(columns)) for columns in found]
