@@ -44,6 +44,34 @@ def write_reference(folder: Path, rows: int, ids: int, kind: str = "id") -> list
     ]
 
 
+def write_timed(folder: Path, rows: int) -> list[str]:
+    """Simulated logs of five rows for each user and fifty for each item, a tenth of them the target's, with times."""
+    folder.mkdir(parents=True, exist_ok=True)
+    random, small = np.random.default_rng(0), {f"field{n}": 4 * 2**n for n in range(8)}
+    sizes = {"user_id": rows // 5, "item_id": rows // 50} | small
+    effects = {name: random.normal(0, 0.2 if name in small else 0.6, size) for name, size in sizes.items()}
+    schema = pa.schema(dict.fromkeys([*sizes, "time", "click"], pa.int64()))
+    with (
+        pq.ParquetWriter(folder / "source.parquet", schema) as source,
+        pq.ParquetWriter(folder / "target.parquet", schema) as target,
+    ):
+        for start in range(0, rows, _CHUNK):
+            count = min(_CHUNK, rows - start)
+            columns = {name: (size * random.random(count) ** 2).astype(int) for name, size in sizes.items()}
+            logit = sum(effects[name][values] for name, values in columns.items()) - 2.5
+            click = (random.random(count) < 1 / (1 + np.exp(-logit))).astype(int)
+            table = pa.table(columns | {"time": 1_700_000_000 + (start + np.arange(count)) // 4, "click": click})
+            is_target = random.random(count) < 0.1
+            source.write_table(table.filter(~is_target))
+            target.write_table(table.filter(is_target))
+    return [
+        *(f"--{name}={folder / name}.parquet" for name in ("source", "target")),
+        *("--label=click", "--time=time", "--user=user_id", "--item=item_id"),
+        f"--context={','.join(small)}",
+        f"--shared={','.join(sizes)}",
+    ]
+
+
 def flags_of(logs: object) -> list[str]:
     return [f"--{name}={value}" for name, value in vars(logs).items() if value and isinstance(value, str)]
 
@@ -52,16 +80,19 @@ def flags_of(logs: object) -> list[str]:
 class Timed:
     seconds: float
     gigabytes: float
+    log: str
 
 
 def cctl(*arguments: object) -> Timed:
     """From the start of the process to its end, with its peak resident memory."""
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "cctl_tf", *map(str, arguments)], stdout=subprocess.DEVNULL)
+    command = [sys.executable, "-m", "cctl_tf", *map(str, arguments)]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    log = process.stderr.read()
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(f"cctl-tf {arguments[0]} failed")
-    return Timed(time.perf_counter() - start, usage.ru_maxrss / 1e6)
+        sys.exit(f"{log}cctl-tf {arguments[0]} failed")
+    return Timed(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9, log)
 
 
 def latency(export: Path, request: dict[str, np.ndarray]) -> float:

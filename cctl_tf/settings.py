@@ -222,7 +222,9 @@ class Preparation(_Checked):
         least=1,
         most=1000,
     )
-    hash_buckets: int = _option(2**18, "Embedding rows of a hashed column.", least=2, most=2**30)
+    hash_buckets: int = _option(
+        2**18, "Embedding rows of a hashed column. With --stream the default grows with the ids.", least=2, most=2**30
+    )
     expire_after: int = _option(0, "In warm starts, forget an id unseen in this many runs in a row. 0 never does.")
 
 

@@ -24,6 +24,7 @@ from cctl_tf.spec import DOMAINS, SOURCE, TARGET, Source, domain_of
 
 _CHUNK_CELLS = 2**21
 _HASHED_SAMPLE = 100_000
+_BUCKETS_PER_ID, _MOST_BUCKETS = 32, 2**21
 
 
 @dataclasses.dataclass
@@ -70,7 +71,10 @@ class Writer:
             known = earlier.vocabulary(key) if earlier else None
             separator, expiry = manifest.list_separator, self.preparation.expire_after
             table = count_ids(self.db, key, manifest.columns, counted, separator, known, expiry)
-            vocabulary = Vocabulary.of(table, hashed, self.preparation.hash_buckets, is_user_or_item=key in ids)
+            buckets = self.preparation.hash_buckets
+            if manifest.streamed and buckets == Preparation.hash_buckets:  # Ids in one bucket blur each other's counts.
+                buckets = min(max(buckets, 1 << (_BUCKETS_PER_ID * len(table)).bit_length()), _MOST_BUCKETS)
+            vocabulary = Vocabulary.of(table, hashed, buckets, is_user_or_item=key in ids)
             if before:
                 vocabulary = (
                     before if hashed else dataclasses.replace(vocabulary, low_cardinality=before.low_cardinality)

@@ -81,11 +81,26 @@ def derivatives(column: Column, rows: Observations, logits: np.ndarray) -> tuple
 
 def variance(column: Column, slope: np.ndarray, curvature: np.ndarray) -> float:
     """Of a column's effects, from the `derivatives` without them: E slope² = curvature + v · curvature²."""
+    return _solve_variance(column, slope**2 - curvature, curvature**2, curvature)
+
+
+def variance_by_pairs(column: Column, rows: Observations, logits: np.ndarray) -> float:
+    """The same from pairs of different rows of a value, given the `logits` without the column's effects.
+
+    Where ids have only a row or two, the other columns' effects fit each row a little, and `variance` comes out low.
+    """
+    slope, curvature = residuals(rows, logits)
+    excess, squares = (column.total(own) ** 2 - column.total(own**2) for own in (slope, curvature))
+    return _solve_variance(column, excess, squares, column.total(curvature))
+
+
+def _solve_variance(column: Column, excess: np.ndarray, squares: np.ndarray, curvature: np.ndarray) -> float:
+    """The v for which each value's E excess = v · squares."""
     found, known = 0.1, column.values > 0
-    excess, curvature = (slope**2 - curvature)[known], curvature[known]
+    excess, squares, curvature = excess[known], squares[known], curvature[known]
     for _ in range(5):
         weights = 1 / (1 + found * curvature) ** 2
-        found = float(np.clip(weights @ excess / (weights @ curvature**2 + 1e-9), *_VARIANCES))
+        found = float(np.clip(weights @ excess / (max(weights @ squares, 0) + 1e-9), *_VARIANCES))
     return found
 
 

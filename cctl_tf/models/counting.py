@@ -15,12 +15,17 @@ from cctl_tf.features.target_encoding import CLICKS, GRAPH_PRIOR, ROWS, Counter,
 _NO_ROWS = Estimates(variance=0.1, spread=0.1)
 
 
-def estimate(indexes: Mapping[int, np.ndarray], sizes: Mapping[int, int], rows: Observations) -> dict[int, Estimates]:
-    """Each encoding's priors, by empirical Bayes on a sample of rows."""
+def estimate(
+    indexes: Mapping[int, np.ndarray], sizes: Mapping[int, int], rows: Observations, is_thin: bool = False
+) -> dict[int, Estimates]:
+    """Each encoding's priors, by empirical Bayes on a sample of rows, which `is_thin` if it has few of each id's."""
     if not rows.weight.any():
         return {number: dataclasses.replace(_NO_ROWS) for number in indexes}
     columns = {number: effects.compact(index, sizes[number]) for number, index in indexes.items()}
-    variances = effects.fit(columns, rows)[1]
+    found, variances, logits = effects.fit(columns, rows)
+    for number, column in columns.items() if is_thin else ():
+        if len(rows.weight) > 1.2 * len(column.values):  # With hardly a pair, there is nothing to go by.
+            variances[number] = effects.variance_by_pairs(column, rows, logits - found[number][column.places])
     level = np.full_like(rows.offset, effects.log_odds(float(np.average(rows.label, weights=rows.weight))))
     slope, curvature = effects.residuals(rows, level)
     spreads = {

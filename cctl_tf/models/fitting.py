@@ -22,6 +22,7 @@ from cctl_tf.models.layout import Layout
 from cctl_tf.spec import SOURCE, TARGET
 
 _SAMPLE_ROWS, _MOST_SAMPLE_ROWS = 150_000, 1_200_000
+_LARGE_ROWS = 1_000_000  # in all domains
 _CHUNK_ROWS = 2**22
 _IN_MEMORY_CELLS = 2**28
 # The prior on how far a source's effects hold in the target
@@ -147,13 +148,14 @@ class Fitter:
         rate = counting.click_rate(rows, label, list(sums.values()))
         observations = rows.observations(label, rate)
         if any(block.name not in known for block in blocks.values()):
-            size = min(max(_SAMPLE_ROWS, len(rows) // 4), _MOST_SAMPLE_ROWS)  # A thin sample makes ids look too alike.
+            size = min(max(_SAMPLE_ROWS, len(rows) // 4), _MOST_SAMPLE_ROWS)
             sample = rows.sample_places(size, self._manifest.columns[side(domain)].id_names.get("user"))
             sizes = {number: own.shape[1] for number, own in sums.items()}
             sampled = observations.take(sample)
             for suggested in lent.values():
                 sampled.offset[:] += suggested[sample]
-            found = counting.estimate({number: index[sample] for number, index in indexes.items()}, sizes, sampled)
+            taken = {number: index[sample] for number, index in indexes.items()}
+            found = counting.estimate(taken, sizes, sampled, is_thin=sum(map(len, self._rows)) > _LARGE_ROWS)
             known |= {blocks[number].name: one for number, one in found.items() if blocks[number].name not in known}
         counts = {
             n: sums[n][ROWS] + np.bincount(indexes[n], minlength=sums[n].shape[1]) for n in self._id_numbers(domain)

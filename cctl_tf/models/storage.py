@@ -10,6 +10,7 @@ import tensorflow as tf
 from cctl_tf.errors import UserError
 from cctl_tf.layers import tables
 
+_FEW_ROWS = 2**14
 _OBJECT_KEY = "/.ATTRIBUTES/VARIABLE_VALUE"  # Format 1 has tf.train.Checkpoint's keys.
 
 
@@ -25,12 +26,21 @@ def _save(prefix: str, tensors: Mapping[str, Any]) -> None:
         )
 
 
+def _without_blank_rows(name: str, array: Any) -> dict[str, Any]:
+    """Few ids in a hashed column leave most of its counts at zero. `name:kept` then marks the rows that are stored."""
+    if isinstance(array, np.ndarray) and array.ndim == 2 and len(array) > _FEW_ROWS:
+        kept = array.any(axis=1)
+        if kept.mean() < 0.5:
+            return {name: array[kept], f"{name}:kept": kept}
+    return {name: array}
+
+
 def write(prefix: str, arrays: Mapping[str, Any]) -> None:
     """Writes variables and arrays. Every file's name is `prefix` and a suffix that starts with a dot."""
     small = {}
     for name, array in arrays.items():
         if not len(array.shape) or array.shape[0] <= tables.CHUNK_ROWS:
-            small[name] = array
+            small |= _without_blank_rows(name, array)
             continue
         small[f"{name}:rows"] = np.int64(array.shape[0])
         for number, rows in enumerate(tables.chunks(array.shape[0])):
@@ -77,7 +87,12 @@ class Stored:
         if name not in self:
             raise UserError(f"{self._prefix}: the checkpoint has no weight {name!r}; has the backbone's code changed?")
         if f"{name}:rows" not in self._keys:
-            yield 0, np.asarray(self._read(self._prefix, self._key(name), dtype))
+            array = np.asarray(self._read(self._prefix, self._key(name), dtype))
+            if f"{name}:kept" in self._keys:
+                kept, stored = np.asarray(self._read(self._prefix, f"{name}:kept", tf.bool)), array
+                array = np.zeros((len(kept), stored.shape[1]), stored.dtype)
+                array[kept] = stored
+            yield 0, array
             return
         rows, start, number = int(self._read(self._prefix, f"{name}:rows", tf.int64)), 0, 0
         while start < rows:
@@ -91,7 +106,7 @@ class Stored:
 
     def arrays(self, start: str, dtype: type) -> dict[str, np.ndarray]:
         """All whose names start so."""
-        names = sorted(key.removesuffix(":rows") for key in self._keys if key.startswith(start))
+        names = sorted({key.partition(":")[0] for key in self._keys if key.startswith(start)})
         return {name: self.array(name, tf.as_dtype(dtype)) for name in names}
 
     def _mismatch(self, name: str, found: tuple[int, ...], variable: Any) -> UserError:

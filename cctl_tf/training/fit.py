@@ -43,7 +43,7 @@ def fit(job: Job, devices: Devices, show_progress: bool = False, further: Sequen
 def set_up(job: Job, devices: Devices) -> tuple[Trainer, Plan]:
     """A trainer that is ready for its next round."""
     data, checkpoints, saved = job.data, job.checkpoints, job.checkpoints.progress()
-    devices.on_chief(lambda: start.settle(job, check_memory=not devices.asynchronous))
+    devices.on_chief(lambda: start.settle(job, trains_here=not devices.asynchronous))
     layout = checkpoints.layout(data.manifest, job.settings)
     architecture = layout.layout.architecture
     plan = job.plan(architecture, devices.replicas)

@@ -21,7 +21,7 @@ from cctl_tf.transfer.segments import SOURCE_NUMBER, Segment
 _TIME_SAMPLE = 200_000
 
 
-def settle(job: Job, check_memory: bool) -> None:
+def settle(job: Job, trains_here: bool) -> None:
     """Screens the source, chooses the architecture, and counts the target encodings, unless that has been done.
 
     A stream's data is a sample of it, whose counts its windows will replace.
@@ -30,6 +30,8 @@ def settle(job: Job, check_memory: bool) -> None:
         return
     manifest, settings = job.data.manifest, job.settings
     files.gfile.makedirs(job.checkpoints.folder)
+    budget = memory.Budget(manifest, settings)
+    budget.check_rows()
     rows = load_rows(job, job.data)
     distrusted, reference = _screen(job, rows)
     rows = weighed(rows, distrusted)
@@ -42,7 +44,7 @@ def settle(job: Job, check_memory: bool) -> None:
     carried = warm_start.carried_statistics(job.earlier, job.data) if job.earlier else {}
     architecture, pairs = fitting.with_pairs(Layout(manifest, architecture), rows, carried)
     layout = EncodingLayout(Layout(manifest, architecture))
-    memory.check(layout, settings, check_memory)
+    budget.check_tables(layout, trains_here)
     shards = trained_shards(job.data, job.plan(architecture), architecture)
     statistics = count(job, layout, rows, pairs, carried, shards, job.checkpoints.encoded_prefix)
     job.checkpoints.save_start(architecture, statistics, distrusted, reference)
