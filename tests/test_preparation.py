@@ -2,11 +2,12 @@
 
 import dataclasses
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import ids_only, in_order, read_csv, write_csv
+from helpers import coin_flips, ids_only, in_order, read_csv, snapshot, write_csv
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -180,3 +181,16 @@ def test_a_folder_is_never_mixed_or_misread(data, small_logs, tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(UserError, match="has format 99"):
         Prepared(tmp_path)
+
+
+def test_preparing_twice_gives_the_same_bytes_where_keys_need_a_join(tmp_path):
+    """Enough rows for several threads, with repeats of held-out rows, and one user and item that crowd the log."""
+    frames = {"source": coin_flips(400_000, 0), "target": coin_flips(300_000, 1)}
+    for name, rows in frames.items():
+        rows.loc[::50, ["user", "item"]] = "u0", 0
+        rows.to_parquet(tmp_path / f"{name}.parquet", row_group_size=50_000)
+    paths = {name: tmp_path / f"{name}.parquet" for name in frames}
+    logs = Logs(**paths, label="click", user="user", item="item", shared="user,item")
+    folders = [Path(prepare(logs, tmp_path / name).folder) for name in "ab"]
+    first, second = ({path.name: content for path, content in snapshot(folder).items()} for folder in folders)
+    assert [name for name in first if first[name] != second[name]] == []

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import cctl_tf
 from cctl_tf.cli import flags as shared
-from cctl_tf.cli.runtime import say, share_out_cores, start_tensorflow
+from cctl_tf.cli.runtime import say, set_up_training, start_tensorflow
 from cctl_tf.settings import METHODS, Logs, Settings
 
 
@@ -33,7 +33,7 @@ def run(flags: argparse.Namespace) -> None:
     ]
     configured = {name: _configure(flags, entry) for name, entry in zip(names, entries, strict=True)}
     data = shared.logs_or_prepared(flags, configured[names[0]][0])
-    share_out_cores()
+    set_up_training(*(settings for _, settings in configured.values()))
     start_tensorflow()
     methods = {name: settings for name, (_, settings) in configured.items()}
     cctl_tf.compare(data, flags.output_dir, methods, flags.seeds, leave_one_out=flags.leave_one_out, say=say)

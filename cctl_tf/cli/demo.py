@@ -5,7 +5,7 @@ import tempfile
 
 import cctl_tf
 from cctl_tf.cli import flags as shared
-from cctl_tf.cli.runtime import say, share_out_cores, start_tensorflow
+from cctl_tf.cli.runtime import say, set_up_training, start_tensorflow
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     _, settings = shared.configure(flags)
-    share_out_cores()
+    set_up_training(settings)
     start_tensorflow()
     from cctl_tf.dataset.simulator import Simulation
 

@@ -6,14 +6,19 @@ import os
 import sys
 
 from cctl_tf.errors import Note
+from cctl_tf.settings import Settings
 
 HELD_BACK = 3  # The exit status when a model was trained but not published.
 _FEW_CORES = (2, 4)
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Tracing makes very many, and few of them are garbage.
 
 
-def share_out_cores() -> None:
-    """On a few cores, training is faster with a part of the batch on each than with each op spread over all."""
+def set_up_training(*settings: Settings) -> None:
+    """Chooses what TensorFlow reads as it starts, unless the environment already says."""
+    # oneDNN's allocator keeps all that it has ever held, and only its bfloat16 kernels are faster on these models.
+    if all(one.network.precision == "float32" for one in settings) and "tensorflow" not in sys.modules:
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    # On a few cores, training is faster with a part of the batch on each than with each op spread over all.
     names, cores = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"), os.cpu_count() or 1
     if cores in _FEW_CORES and "tensorflow" not in sys.modules and not {"TF_CONFIG", *names} & os.environ.keys():
         os.environ.update(zip(names, ("1", str(cores)), strict=True))

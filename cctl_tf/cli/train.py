@@ -4,7 +4,7 @@ import argparse
 
 import cctl_tf
 from cctl_tf.cli import flags as shared
-from cctl_tf.cli.runtime import HELD_BACK, say, share_out_cores, start_tensorflow
+from cctl_tf.cli.runtime import HELD_BACK, say, set_up_training, start_tensorflow
 from cctl_tf.settings import STRATEGIES
 
 
@@ -30,7 +30,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> int:
     logs, settings = shared.configure(flags)
     data = shared.logs_or_prepared(flags, logs)
-    share_out_cores()
+    set_up_training(settings)
     start_tensorflow()
     from cctl_tf.training.strategies import serve_if_told_to
 

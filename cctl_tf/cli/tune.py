@@ -4,7 +4,7 @@ import argparse
 
 import cctl_tf
 from cctl_tf.cli import flags as shared
-from cctl_tf.cli.runtime import say, share_out_cores, start_tensorflow
+from cctl_tf.cli.runtime import say, set_up_training, start_tensorflow
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +20,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     logs, settings = shared.configure(flags)
     data = shared.logs_or_prepared(flags, logs)
-    share_out_cores()
+    set_up_training(settings)
     start_tensorflow()
     cctl_tf.tune(data, flags.output_dir, settings, flags.trials, say=say)

@@ -72,19 +72,21 @@ def _prepare(
     if logs.stream:
         manifest.streams = streaming.describe(logs, manifest, learnt)
     held_out = {name: query for name, query in split.rows.items() if name not in DOMAINS} | {SOURCE: split.withheld}
-    Writer(db, Prepared(folder, manifest), preparation, earlier).write(split.rows, held_out, staged.notes)
+    Writer(db, Prepared(folder, manifest), preparation, earlier).write(
+        split.rows, held_out, staged.notes, split.unkeyed
+    )
 
 
 def _fit(
     db: sql.Database, staged: staging.Staged, split: splits.Splits, logs: Logs, preparation: Preparation
 ) -> dict[str, Columns]:
     """Fits each feature to the training rows, and derives the histories."""
-    fitted = {}
+    fitted, rows = {}, split.rows | split.unkeyed
     for domain, columns in staged.columns.items():
         features = []
         for feature in columns:
-            all_rows = {other: split.rows[other] for other in DOMAINS if staged.columns[other].get(feature.name)}
-            features.append(feature.fit(Fitting(db, split.rows[domain], all_rows, logs.separator, preparation)))
+            all_rows = {other: rows[other] for other in DOMAINS if staged.columns[other].get(feature.name)}
+            features.append(feature.fit(Fitting(db, rows[domain], all_rows, logs.separator, preparation)))
         fitted[domain] = Columns(features, columns.id_names)
     if logs.time and preparation.history_length and not logs.stream:
         derived = history.derive({domain: fitted[domain].ids for domain in DOMAINS}, preparation.history_length)
@@ -102,5 +104,5 @@ def prepare_refit(data: Prepared, folder: str, preparation: Preparation) -> Prep
             manifest = dataclasses.replace(data.manifest, origin=refitted, vocabularies={}, splits={}, streams={})
             rows = continuing.held_out(db, data, manifest.task)
             writer = Writer(db, Prepared(partial, manifest), dataclasses.replace(preparation, expire_after=0), data)
-            writer.write(rows, {"valid": rows["valid"]}, [])
+            writer.write(rows, {"valid": rows["valid"]}, [], {})
     return Prepared(folder)

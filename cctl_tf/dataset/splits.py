@@ -6,7 +6,7 @@ import os
 import numpy as np
 
 from cctl_tf import files
-from cctl_tf.dataset import sampling
+from cctl_tf.dataset import sampling, staging
 from cctl_tf.dataset.events import Identity
 from cctl_tf.dataset.staging import Staged, spec_of
 from cctl_tf.errors import UserError
@@ -28,11 +28,13 @@ class Splits:
         rows: For "source", "target" (its training rows), "valid" and, if there are any, "test".
         withheld: The source rows that were kept out of training.
         source_cut: The time at which validation starts.
+        unkeyed: For some of the `rows`, a quicker query of the same ones without the key, which may take a join.
     """
 
     rows: dict[str, str]
     withheld: str
-    source_cut: float | None = None
+    source_cut: float | None
+    unkeyed: dict[str, str]
 
 
 def sample_times(db: sql.Database, query: str) -> np.ndarray:
@@ -61,7 +63,7 @@ def split(db: sql.Database, staged: Staged, logs: Logs, carried: dict[str, str] 
     if carried:
         rows[TARGET] = _add(db, rows[TARGET], identity.keyed(carried[TARGET]), event, TARGET, staged.notes)
     if logs.valid or logs.test or carried:
-        rows[TARGET] = _without_repeats(db, rows[TARGET], held_out, event, logs, staged.notes)
+        rows[TARGET] = _without_repeats(db, rows[TARGET], held_out, event, logs, staged.notes, bool(carried))
     if logs.time and (count := db.count(f"FROM ({rows[TARGET]}) WHERE time > {cut!r}::DOUBLE")):
         staged.notes.append(f"{count:,} target training rows are later than the first held-out row.")
 
@@ -83,19 +85,25 @@ def split(db: sql.Database, staged: Staged, logs: Logs, carried: dict[str, str] 
         leaks += [f"{event} IN ({events})"] if db.run(f"{events} LIMIT 1") else []
     withheld, rows[SOURCE] = (f"FROM ({source}) WHERE {side} ({' OR '.join(leaks)})" for side in ("", "NOT"))
     if len(leaks) > 1:
-        rows[SOURCE] = _kept_in_order(source, f"NOT ({' OR '.join(leaks)})")
+        rows[SOURCE], withheld = _take_out(db, SOURCE, source, " OR ".join(leaks), bool(carried))
     if count := db.count(withheld):
         why = "are not earlier than the held-out rows" if logs.time else "repeat a held-out row of the target"
         if not carried and not db.run(f"SELECT 1 FROM ({rows[SOURCE]}) LIMIT 1"):
             raise UserError(f"{spec_of(logs, SOURCE)}: no source row is left, because all {count:,} {why}")
         staged.notes.append(f"{count:,} source rows {why}, and were kept out of training.")
-    return Splits(rows, withheld, cut)
+    unkeyed = {SOURCE: f"FROM ({staged.rows[SOURCE]}) WHERE NOT {leaks[0]}"}
+    unkeyed |= {TARGET: staged.rows[TARGET]} if logs.valid else {}
+    return Splits(rows, withheld, cut, {} if carried else unkeyed)
 
 
-def _kept_in_order(query: str, condition: str) -> str:
-    """A condition with a subquery is a join, after which threads would give the rows in another order each time."""
-    numbered = f"SELECT *, row_number() OVER () AS line FROM ({query})"
-    return f"SELECT * EXCLUDE (line) FROM ({numbered}) WHERE {condition} ORDER BY line"
+def _take_out(db: sql.Database, role: str, query: str, condition: str, has_carried: bool) -> tuple[str, str]:
+    """Queries of the rows that stay, and of those that meet a condition with a subquery.
+    They are found only once."""
+    db.run(f"CREATE TABLE taken_{role} AS FROM ({query}) WHERE {condition} ORDER BY place")
+    if has_carried:
+        return f"FROM ({query}) WHERE NOT ({condition})", f"FROM taken_{role}"
+    staging.delete(db, role, f"SELECT place FROM taken_{role}")
+    return query, f"FROM taken_{role}"
 
 
 def _check(db: sql.Database, staged: Staged, logs: Logs, both_classes: bool) -> None:
@@ -130,15 +138,16 @@ def _add(db: sql.Database, todays: str, earlier: str, event: str, domain: str, n
     return f"(FROM ({earlier}) WHERE NOT {given_again}) UNION ALL BY NAME ({todays})"
 
 
-def _without_repeats(db: sql.Database, target: str, held_out: str, event: str, logs: Logs, notes: list[str]) -> str:
-    repeats = f"{event} IN (SELECT {event} FROM ({held_out}))"
-    if not (count := db.count(f"FROM ({target}) WHERE {repeats}")):
-        return target
-    given = " or ".join(filter(None, [logs.valid, logs.test])) or "the held-out rows"
-    if count == db.count(target):
-        raise UserError(f"{logs.target}: no training row is left, because all {count:,} repeat a row of {given}")
-    notes.append(f"{count:,} target rows repeat a row of {given}, and were kept out of training.")
-    return _kept_in_order(target, f"NOT {repeats}")
+def _without_repeats(
+    db: sql.Database, target: str, held_out: str, event: str, logs: Logs, notes: list[str], has_carried: bool
+) -> str:
+    kept, repeats = _take_out(db, TARGET, target, f"{event} IN (SELECT {event} FROM ({held_out}))", has_carried)
+    if count := db.count(repeats):
+        given = " or ".join(filter(None, [logs.valid, logs.test])) or "the held-out rows"
+        if not db.count(kept):
+            raise UserError(f"{logs.target}: no training row is left, because all {count:,} repeat a row of {given}")
+        notes.append(f"{count:,} target rows repeat a row of {given}, and were kept out of training.")
+    return kept
 
 
 def _cut(db: sql.Database, target: str, logs: Logs) -> dict[str, str]:

@@ -25,6 +25,7 @@ from cctl_tf.settings import Logs
 from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, Task, domain_of, fold_name
 
 _MOST_DETAILS = 8
+_PLACE = "hash(start + rowid)"
 
 
 @dataclasses.dataclass
@@ -81,6 +82,11 @@ def stage(db: sql.Database, logs: Logs, learnt: Collection[str] = (), earlier: M
     return stager.staged
 
 
+def delete(db: sql.Database, role: str, places: str) -> None:
+    """Takes the rows whose `place` a query gives out of the staged ones. The others keep their order and places."""
+    db.run(f"DELETE FROM staged_{role} WHERE {_PLACE} IN ({places})")
+
+
 def _take_example_types(columns: Columns, table: Table) -> None:
     """Requests in tf.Example form have the types that the logs had."""
     for place, feature in enumerate(columns):
@@ -108,7 +114,7 @@ class _Stager:
     def create(self, role: str) -> None:
         types = staged_types(self.task, self.staged.columns[domain_of(role)]) | {"start": "BIGINT"}
         self.db.run(f"CREATE TABLE staged_{role} ({', '.join(f'{sql.name(n)} {kind}' for n, kind in types.items())})")
-        self.staged.rows[role] = f"SELECT * EXCLUDE (start), hash(start + rowid) AS place FROM staged_{role}"
+        self.staged.rows[role] = f"SELECT * EXCLUDE (start), {_PLACE} AS place FROM staged_{role}"
 
     def add(self, role: str, tables: list[Table], source: int = 0, may_be_empty: bool = False) -> None:
         """Stages the files of one flag. All of them need each column that any has."""

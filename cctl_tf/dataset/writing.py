@@ -36,11 +36,18 @@ class Writer:
     preparation: Preparation
     earlier: Prepared | None
 
-    def write(self, rows: Mapping[str, str], held_out: Mapping[str, str], notes: list[str]) -> None:
-        """Takes a query of staged rows for each split, and one for each set of rows that is not trained on."""
-        db, data, manifest, rows = self.db, self.data, self.data.manifest, dict(rows)
+    def write(
+        self, rows: Mapping[str, str], held_out: Mapping[str, str], notes: list[str], unkeyed: Mapping[str, str]
+    ) -> None:
+        """Takes a query of staged rows for each split, and one for each set of rows that is not trained on.
+
+        `unkeyed` is as in `Splits`.
+        """
+        db, data, manifest = self.db, self.data, self.data.manifest
+        keyed, rows = {domain: rows[domain] for domain in DOMAINS}, {**rows, **unkeyed}
         for name, query in held_out.items():
-            db.save(query, path := os.path.abspath(data.held_out_path(name)))
+            with db.in_order():
+                db.save(query, path := os.path.abspath(data.held_out_path(name)))
             if name not in DOMAINS:  # So that a record's "row" is its place in that file.
                 rows[name] = f"SELECT * FROM read_parquet({sql.path(path)}, hive_partitioning = false)"
         if self.earlier:
@@ -50,8 +57,10 @@ class Writer:
         clicks = {d: self._clicks(d, rows[d], encoders[d]) for d in DOMAINS if manifest.columns[d].get(HISTORY)}
         labels = len(manifest.task.labels)
         for name, query in rows.items():
-            batches = self._encode(name, query, encoders[domain_of(name)], clicks)
-            manifest.splits[name] = records.write(data.path(name), batches, db.count(query), labels)
+            batches = self._encode(name, keyed.get(name, query), encoders[domain_of(name)], clicks)
+            count = db.count(query)
+            with db.in_order():
+                manifest.splits[name] = records.write(data.path(name), batches, count, labels)
         found = outcomes.rates(db, rows[SOURCE], labels)
         manifest.sources = [
             Source(one.name, *found.get(n, (0, [None] * labels))) for n, one in enumerate(manifest.sources)

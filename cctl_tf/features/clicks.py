@@ -59,5 +59,7 @@ class Clicks:
 
     def latest(self, users: int) -> np.ndarray:
         """The history of every user index at the end of the training rows."""
-        chunks = (np.arange(start, min(start + _CHUNK, users)) for start in range(0, users, _CHUNK))
-        return np.concatenate([self.before(chunk, -_LONG_AGO) for chunk in chunks])
+        found = np.empty((users, self._length), np.int32)
+        for start in range(0, users, _CHUNK):
+            found[start : start + _CHUNK] = self.before(np.arange(start, min(start + _CHUNK, users)), -_LONG_AGO)
+        return found

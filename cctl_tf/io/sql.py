@@ -59,6 +59,13 @@ class Database(contextlib.AbstractContextManager["Database"]):
         self.connection.close()
         self._scratch.cleanup()
 
+    @contextlib.contextmanager
+    def in_order(self) -> Iterator[None]:
+        """Runs queries on one thread. After a join, several would give the rows in another order each time."""
+        self.run("SET threads = 1")
+        yield
+        self.run("RESET threads")
+
     def scratch(self, file: str) -> str:
         """A path that no other call returns, ending in `file`."""
         return os.path.join(tempfile.mkdtemp(dir=self._scratch.name), file)

@@ -37,7 +37,7 @@ def _without_blank_rows(name: str, array: Any) -> dict[str, Any]:
 
 def write(prefix: str, arrays: Mapping[str, Any]) -> None:
     """Writes variables and arrays. Every file's name is `prefix` and a suffix that starts with a dot."""
-    small = {}
+    small: dict[str, Any] = {}
     for name, array in arrays.items():
         if not len(array.shape) or array.shape[0] <= tables.CHUNK_ROWS:
             small |= _without_blank_rows(name, array)
