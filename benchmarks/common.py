@@ -26,14 +26,14 @@ def reference_rows(rows: int, ids: int, seed: int) -> dict[str, np.ndarray]:
     return columns | {"click": (random.random(rows) < 1 / (1 + np.exp(-logit))).astype(np.int8)}
 
 
-def write_reference(folder: Path, rows: int, ids: int, kind: str = "id") -> list[str]:
+def write_reference(folder: Path, rows: int, ids: int, kind: str = "id", seed: int = 0) -> list[str]:
     """Writes `rows` training rows, four of the source to one of the target, and returns the flags for them."""
     folder.mkdir(parents=True, exist_ok=True)
     for place, (name, count) in enumerate({"source": rows * 4 // 5, "target": rows // 5, "valid": 20_000}.items()):
         schema = pa.table(reference_rows(1, ids, 0)).schema
         with pq.ParquetWriter(folder / f"{name}.parquet", schema) as writer:
             for start in range(0, count, _CHUNK):
-                writer.write_table(pa.table(reference_rows(min(_CHUNK, count - start), ids, start + place)))
+                writer.write_table(pa.table(reference_rows(min(_CHUNK, count - start), ids, seed + start + place)))
     return [
         *(f"--{name}={folder / name}.parquet" for name in ("source", "target", "valid")),
         f"--user=user_id:{kind},{','.join(SMALL[:3])}",

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import COMMAND, ENVIRONMENT, QUICK, ids_only, quick
+from helpers import COMMAND, ENVIRONMENT, QUICK, coin_flips, ids_only, quick, write_logs
 
 import cctl_tf
 from cctl_tf import UserError
+from cctl_tf.dataset import records
 from cctl_tf.runs.folder import Run
 from cctl_tf.training.strategies import resolve
 
@@ -22,6 +24,24 @@ TWO_CPUS = """
 import cctl_tf.cli.main, tensorflow as tf
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+cctl_tf.cli.main.run()
+"""
+
+
+# Tells how the tables are sharded, and the most rows that were moved at once, which is a chunk.
+WATCHED = """
+import atexit, cctl_tf.cli.main
+from cctl_tf.layers import tables
+tables.CHUNK_ROWS, moved, shards = 50_000, [0], set()
+def watching(function):
+    def watched(table, rows, *values):
+        if hasattr(table, "variables"):
+            shards.add(len(table.variables))
+            moved.append(rows.shape.num_elements() or 0)
+        return function(table, rows, *values)
+    return watched
+tables.read_rows, tables.write_rows = watching(tables.read_rows), watching(tables.write_rows)
+atexit.register(lambda: print("shards", sorted(shards), "rows", max(moved)))
 cctl_tf.cli.main.run()
 """
 
@@ -57,9 +77,9 @@ def train(data, run, *bindings):
     ]
 
 
-def cluster(counts, arguments, kill_file=""):
+def cluster(counts, arguments, kill_file="", binary=COMMAND):
     script = [sys.executable, Path(__file__).with_name("cluster.py"), json.dumps(counts), kill_file]
-    command = [*ISOLATED, *script, *COMMAND, *arguments]
+    command = [*ISOLATED, *script, *binary, *arguments]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, env=ENVIRONMENT).stdout)
 
 
@@ -92,8 +112,23 @@ def test_two_workers_resume_after_one_is_killed_and_match_one(data, alone, tmp_p
     assert not run.finished
     tasks = cluster({"worker": 2}, train(data, tmp_path))
     assert tasks["worker0"][0] == 0 and "Resuming from step" in tasks["worker0"][1], tasks
-    assert tasks["worker1"][0] == 0 and "AUC" not in tasks["worker1"][1]
+    assert tasks["worker1"][:2] == [0, ""]
     assert_matches(run, alone)
+
+
+@needs_namespace
+def test_a_worker_reads_half_of_the_records_where_there_are_two(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "_SHARD_ROWS", 2000)
+    frames = {"source": coin_flips(120_000, 0, signal=1), "target": coin_flips(40_000, 1, signal=1)}
+    logs = write_logs(tmp_path, frames)  # With no statistics either, the model has no numbers at all.
+    data, read = cctl_tf.prepare(logs, tmp_path / "data").folder, {}
+    for epochs in (1, 3):  # The difference leaves out what it takes to start.
+        run = tmp_path / f"run{epochs}"
+        tasks = cluster({"worker": 2}, train(data, run, f"Schedule.passes={epochs}", "Network.statistics=False"))
+        assert tasks["worker1"][:2] == [0, ""], tasks
+        read[epochs] = tasks["worker1"][2]
+    stored = sum(path.stat().st_size for name in frames for path in Path(data).glob(f"{name}-*.tfrecord"))
+    assert (read[3] - read[1]) / 2 == pytest.approx(stored / 2, rel=0.25) and Run(run).metrics()["valid_auc"] > 0.7
 
 
 @needs_namespace
@@ -101,8 +136,11 @@ def test_parameter_servers_train_tables_that_are_large_enough_to_shard(small_log
     big = "Preparation.hash_buckets=150000"
     logs = ids_only(small_logs, context="channel,time:hashed")
     data = cctl_tf.prepare(logs, tmp_path / "data", quick("cctl", big).preparation).folder
-    tasks = cluster({"chief": 1, "worker": 2, "ps": 2}, train(data, tmp_path / "run", big))
-    assert [status for status, _ in tasks.values()] == [0] + [-15] * 4, tasks
+    arguments = [*train(data, tmp_path / "run", big), "--refit"]
+    tasks = cluster({"chief": 1, "worker": 2, "ps": 2}, arguments, binary=[sys.executable, "-c", WATCHED])
+    assert [status for status, *_ in tasks.values()] == [0] + [-15] * 4, tasks
+    shards, rows = re.findall(r"shards (.*) rows (\d+)", tasks["chief0"][1])[0]
+    assert shards == "[2]" and 50_000 <= int(rows) < 100_000
     assert Run(tmp_path / "run").metrics()["valid_auc"] > 0.62
     one = cctl_tf.evaluate(tmp_path / "run", logs.target)  # The export, without the cluster
     assert one["auc"] > 0.62

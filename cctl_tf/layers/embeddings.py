@@ -36,7 +36,7 @@ class Embeddings(keras.layers.Layer):
         self.vectors = self.add_weight("vectors", [rows, size], initializer="zeros", trainable=self.trainable)
         self.biases = self.add_weight("biases", [rows], initializer="zeros", trainable=self.trainable)
         # An initializer would have a large table in memory twice.
-        for at in tables.chunks(rows) if seed is not None else ():
+        for at in tables.chunks([rows, size]) if seed is not None else ():
             drawn = tf.random.stateless_uniform([len(at), size], [seed, at[0]], -_INITIAL_SCALE, _INITIAL_SCALE)
             tables.fill_rows(self.vectors, at, drawn)
 

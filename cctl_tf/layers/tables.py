@@ -1,11 +1,13 @@
 """Reading and writing a few rows of a table, which may be mirrored on replicas or sharded over servers."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-CHUNK_ROWS = 2**20  # A whole table is moved this many rows at a time, so that it is never held or sent twice.
+# A whole table is moved a chunk at a time, so that it is never held twice, or sent to a server as one message.
+CHUNK_ROWS, _CHUNK_CELLS = 2**20, 2**25
 
 
 def _is_sharded(table: Any) -> bool:
@@ -17,8 +19,14 @@ def copies(table: Any) -> list[Any]:
     return list(table.values) if isinstance(table, tf.distribute.DistributedValues) else [table]
 
 
-def chunks(rows: int) -> Iterator[tf.Tensor]:
-    return (tf.range(start, min(start + CHUNK_ROWS, rows)) for start in range(0, rows, CHUNK_ROWS))
+def chunk_rows(shape: Sequence[int]) -> int:
+    return min(CHUNK_ROWS, _CHUNK_CELLS // max(math.prod(shape[1:]), 1))
+
+
+def chunks(shape: Sequence[int]) -> Iterator[tf.Tensor]:
+    """The numbers of the rows in each chunk of a table of this shape."""
+    size = chunk_rows(shape)
+    return (tf.range(start, min(start + size, shape[0])) for start in range(0, shape[0], size))
 
 
 def read_rows(table: Any, rows: tf.Tensor) -> tf.Tensor:

@@ -31,8 +31,8 @@ def weight_names(ranker: Ranker) -> dict[str, str]:
     def under(*prefixes: str) -> list[str]:
         return [name for prefix in prefixes for name in dense if name.startswith(prefix)]
 
-    tower = under("heads/0/offset", "heads/0/linear", "pooling/", "heads/0/backbone/")
-    source = under("heads/0/source/offsets", "heads/0/source/linear", "source_pooling/", "heads/0/source/san/")
+    tower = ["heads/0/offset", "heads/0/linear", *under("pooling/", "heads/0/backbone/")]
+    source = ["heads/0/source/offsets", "heads/0/source/linear", *under("source_pooling/", "heads/0/source/san/")]
     selector = [f"selector/{name}" for name in ("table", "own", "row", "bias", "top", "offset")]
     for prefix, names in (("tower", tower), ("source", source), ("selector", selector)):
         found |= {name: f"{prefix}_{place}" for place, name in enumerate(names)}

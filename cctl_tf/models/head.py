@@ -9,13 +9,20 @@ import tf_keras as keras
 from cctl_tf.layers.san import SemanticAlign
 
 
+def _linear_weight(layer: keras.layers.Layer, first: np.ndarray) -> tf.Variable | np.ndarray:
+    """With no numbers to weigh it is no variable: TensorFlow crashes when workers exchange an empty tensor."""
+    if not first.size:
+        return first
+    return layer.add_weight("linear", first.shape, initializer=keras.initializers.Constant(first))
+
+
 class SourceSide(keras.layers.Layer):
     """All of a head that only source rows use, which an export leaves out."""
 
     def __init__(self, offsets: list[float], linear: np.ndarray, san: SemanticAlign | None) -> None:
         super().__init__()
         self.offsets = self.add_weight("offsets", [len(offsets), 1], initializer=keras.initializers.Constant(offsets))
-        self.linear = self.add_weight("linear", linear.shape, initializer=keras.initializers.Constant(linear))
+        self.linear = _linear_weight(self, linear)
         self.san = san
 
 
@@ -56,7 +63,7 @@ class Head(keras.layers.Layer):
     ) -> None:
         super().__init__()
         self.offset = self.add_weight("offset", [], initializer=keras.initializers.Constant(offset))
-        self.linear = self.add_weight("linear", linear.shape, initializer=keras.initializers.Constant(linear))
+        self.linear = _linear_weight(self, linear)
         self.backbone, self.source = backbone, source
 
     def call(self, inputs: HeadInputs, training: bool = False) -> tuple[tf.Tensor, tf.Tensor]:

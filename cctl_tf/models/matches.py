@@ -8,6 +8,7 @@ import tf_keras as keras
 
 from cctl_tf.dataset.records import Batch
 from cctl_tf.features import match
+from cctl_tf.layers.tables import read_rows
 from cctl_tf.models.layout import Layout
 from cctl_tf.spec import SOURCE, TARGET
 
@@ -85,11 +86,11 @@ class Matches(keras.layers.Layer):
             clicked = passed = tf.zeros([rows, size + 1])
             if own.name("profiles") in self.tables:
                 clicked, passed = tf.split(
-                    tf.gather(self.tables[own.name("profiles")], start[:, place] + user), 2, axis=1
+                    read_rows(self.tables[own.name("profiles")], start[:, place] + user), 2, axis=1
                 )
             if "fresh" in batch and not place:
                 clicked += tf.reduce_sum(
-                    tf.gather(self.tables[own.name("items")], tf.maximum(batch["fresh"], 0)), axis=1
+                    read_rows(self.tables[own.name("items")], tf.maximum(batch["fresh"], 0)), axis=1
                 )
             yield match.likeness(contents, clicked, passed)
         yield match.DESCRIBED_SCALE * contents[:, : own.match.described]

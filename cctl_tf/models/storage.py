@@ -39,11 +39,11 @@ def write(prefix: str, arrays: Mapping[str, Any]) -> None:
     """Writes variables and arrays. Every file's name is `prefix` and a suffix that starts with a dot."""
     small: dict[str, Any] = {}
     for name, array in arrays.items():
-        if not len(array.shape) or array.shape[0] <= tables.CHUNK_ROWS:
+        if not len(array.shape) or array.shape[0] <= tables.chunk_rows(array.shape):
             small |= _without_blank_rows(name, array)
             continue
         small[f"{name}:rows"] = np.int64(array.shape[0])
-        for number, rows in enumerate(tables.chunks(array.shape[0])):
+        for number, rows in enumerate(tables.chunks(array.shape)):
             chunk = array[rows] if isinstance(array, np.ndarray) else tables.read_rows(tables.copies(array)[0], rows)
             _save(_chunk_prefix(prefix, name, number), {name: chunk})
     _save(prefix, small)
@@ -132,7 +132,7 @@ class Stored:
                 if chunk.shape[1:] != tuple(table.shape[1:]):
                     raise self._mismatch(name, chunk.shape, table)
                 filled = min(start + len(chunk), table.shape[0])
-                for rows in tables.chunks(filled - start):
+                for rows in tables.chunks([filled - start, *chunk.shape[1:]]):
                     tables.fill_rows(table, start + rows, chunk[int(rows[0]) : int(rows[-1]) + 1])
                 if filled == table.shape[0]:
                     break

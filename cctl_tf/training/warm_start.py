@@ -45,7 +45,7 @@ def carry_weights(earlier: Earlier, data: Prepared, trainer: Trainer) -> None:
             for start, chunk in stored.chunks(name):
                 rows = new_rows[start : start + len(chunk)]
                 kept = np.flatnonzero((rows >= 0) & (rows < table.shape[0]))
-                for part in tables.chunks(len(kept)):
+                for part in tables.chunks([len(kept), *chunk.shape[1:]]):
                     tables.fill_rows(table, rows[kept[part]], scale * chunk[kept[part]])
 
     state = {
