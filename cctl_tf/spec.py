@@ -76,6 +76,11 @@ def parse_columns(text: str, token: str = "context") -> list[Column]:
     return columns
 
 
+def quote_name(name: str) -> str:
+    """As `parse_names` reads it, whatever it holds."""
+    return '"{}"'.format(name.replace('"', '""'))
+
+
 def parse_names(text: str) -> list[str]:
     """Parses `name,...`, where a name with a comma goes in double quotes."""
     return [name for part in re.findall(r'(?:"(?:[^"]|"")*"|[^,"])+', text) if (name := _unquote(part))]

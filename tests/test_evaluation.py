@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from cctl_tf.evaluation import intervals, metrics
-from cctl_tf.evaluation.calibration import calibrate, sigmoid
+from cctl_tf.evaluation.calibration import calibrate
 
 ROWS = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 3), st.integers(0, 2), st.integers(0, 4)), min_size=2)
 
@@ -40,7 +41,7 @@ def test_auc_and_gauc_match_scikit_learn(rows):
 def simulated(rows, seed=0):
     random = np.random.default_rng(seed)
     logits = random.normal(-2, 1, rows)
-    label = (random.random(rows) < sigmoid(logits)).astype(float)
+    label = (random.random(rows) < expit(logits)).astype(float)
     return metrics.Outcomes(label, np.ones(rows), np.arange(rows)), logits, random
 
 

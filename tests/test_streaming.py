@@ -80,9 +80,10 @@ def test_each_row_is_counted_once_even_if_the_job_is_resumed(logs, tmp_path):
 @pytest.mark.parametrize("time", ["time", ""])
 def test_what_a_row_reads_of_the_counts_says_nothing_of_its_own_label(time, tmp_path):
     sizes = {"source": (3000, 0), "target": (3000, 0), "valid": (300, 10)}
+    frames = {name: coin_flips(rows, seed, day) for seed, (name, (rows, day)) in enumerate(sizes.items())}
+    frames["valid"]["user"] += "new"
     paths = {
-        name: write_examples(tmp_path / f"{name}.tfrecord", coin_flips(rows, seed, day).to_dict("records"))
-        for seed, (name, (rows, day)) in enumerate(sizes.items())
+        name: write_examples(tmp_path / f"{name}.tfrecord", rows.to_dict("records")) for name, rows in frames.items()
     }
     logs = cctl_tf.Logs(**paths, label="click", user="user", item="item", shared="user,item", time=time, stream=True)
     own = job(logs, tmp_path, *WINDOWS)
@@ -95,6 +96,17 @@ def test_what_a_row_reads_of_the_counts_says_nothing_of_its_own_label(time, tmp_
     outcomes = metrics.Outcomes.of(rows | {"user": np.zeros(3000, np.int32)})
     aucs = [metrics.auc(outcomes, values.astype(float)) for values in rows["encodings"].T]
     assert plan.windows > 3 and rows["encodings"].any() and aucs == pytest.approx([0.5] * len(aucs), abs=0.04)
+
+
+@pytest.mark.parametrize("time", ["time", ""])
+def test_rows_that_repeat_a_held_out_event_are_left_out(time, tmp_path):
+    valid, fresh = coin_flips(300, 0, day=10).to_dict("records"), coin_flips(1000, 1).assign(user="other")
+    parts = {"valid": valid} | dict.fromkeys(("source", "target"), fresh.to_dict("records") + valid[:200])
+    paths = {name: write_examples(tmp_path / f"{name}.tfrecord", rows) for name, rows in parts.items()}
+    logs = cctl_tf.Logs(**paths, label="click", user="user", item="item", shared="user,item", time=time, stream=True)
+    data = cctl_tf.prepare(logs, tmp_path / "data")
+    for domain, (stream,) in data.manifest.streams.items():
+        assert sum(len(rows["ids"]) for rows in streaming.chunks(data, domain, streaming.Stream(**stream), 0)) == 1000
 
 
 def test_windows_may_lack_a_domain_and_outnumber_the_rounds(logs, tmp_path):
@@ -116,7 +128,7 @@ def test_a_stream_matches_the_prepared_encoding_and_can_start_anywhere(logs, tmp
     stream = streaming.Stream(**data.manifest.streams["source"][0])
 
     def read(first):
-        chunks = streaming.chunks(stream, data.manifest, "source", data.encoder("source"), first)
+        chunks = streaming.chunks(data, "source", stream, first)
         return np.concatenate([batch["ids"] for batch in chunks])
 
     np.testing.assert_array_equal(read(0), in_order(data, "source")["ids"])

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from cctl_tf.features import Feature
 from cctl_tf.io import sql
 
-_MOST_REPEATS = 30
+MOST_REPEATS = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Identity:
         keys = " UNION ALL ".join(f"SELECT {key} AS key FROM ({target})" for key in (identity._coarse, identity._fine))
         db.run(
             f"CREATE OR REPLACE TABLE {identity.crowded} AS"
-            f" SELECT key FROM ({keys}) GROUP BY key HAVING count(*) > {_MOST_REPEATS}"
+            f" SELECT key FROM ({keys}) GROUP BY key HAVING count(*) > {MOST_REPEATS}"
         )
         return identity if db.count(f"FROM {identity.crowded}") else dataclasses.replace(identity, crowded="")
 

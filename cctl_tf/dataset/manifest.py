@@ -10,7 +10,7 @@ from cctl_tf.dataset.sources import Sources, stems
 from cctl_tf.features import Feature
 from cctl_tf.features.columns import Columns
 from cctl_tf.features.vocabulary import Vocabulary
-from cctl_tf.spec import SOURCE, Source, Task, domain_of
+from cctl_tf.spec import SOURCE, Source, Task, domain_of, quote_name
 
 FORMAT: Final = 2
 
@@ -124,7 +124,7 @@ def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
 
     fields, ids, logs, source = old.pop("fields"), old.pop("ids"), old["origin"]["logs"], old["splits"][SOURCE]
     if "," in logs["label"] or '"' in logs["label"]:
-        logs["label"] = '"{}"'.format(logs["label"].replace('"', '""'))
+        logs["label"] = quote_name(logs["label"])
     sources = [
         {"name": stems([logs["source"] or logs["target"]])[0], "rows": source["rows"], "rates": [source["rate"]]}
     ]

@@ -5,8 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow as pa
 
+from cctl_tf.dataset import records
 from cctl_tf.features import tensors
 from cctl_tf.features.base import staged_name
+from cctl_tf.features.columns import Columns
 from cctl_tf.io import cells, lists, sql
 from cctl_tf.io.cells import Parsed
 from cctl_tf.io.tables import Table
@@ -65,6 +67,12 @@ def labels(rows: pa.RecordBatch | pa.Table, count: int) -> np.ndarray:
 def codes(texts: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """A number for each staged user or group, [rows]. Blank ones get `records.NO_USER`."""
     return tensors.fingerprint(tensors.from_texts(texts.fill_null(""))).numpy() % 2**31
+
+
+def users(rows: pa.RecordBatch, columns: Columns) -> np.ndarray:
+    """The `codes` of staged rows' user ids, if there is such a column."""
+    user = columns.ids.get("user")
+    return codes(rows[user.staged]) if user else np.full(len(rows), records.NO_USER)
 
 
 def rates(db: sql.Database, query: str, count: int) -> dict[int, tuple[int, list[float | None]]]:

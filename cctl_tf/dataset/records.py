@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import tensorflow as tf
 
 from cctl_tf.dataset.manifest import Split
 from cctl_tf.io import examples
+from cctl_tf.io.parallel import map_ahead
 
 # Columns with the same leading dimensions, as arrays or tensors.
 Batch = dict[str, Any]
@@ -128,11 +128,11 @@ class Records:
             return {name: own.numpy() for name, own in read_shard(self.paths(shard), rows, types, self.widths).items()}
 
     def __iter__(self) -> Iterator[Batch]:
-        return map(self.read, range(len(self.shards)))
+        return map_ahead(self.read, range(len(self.shards)))
 
     def sample(self, rows: int) -> Batch:
         """All rows, or an even sample of `rows`."""
         needed = int(np.searchsorted(np.cumsum(self.shards), rows)) + 1
-        batch = concatenate(list(itertools.islice(self, needed)))
+        batch = concatenate(list(dataclasses.replace(self, shards=self.shards[:needed])))
         count = len(batch["label"])
         return batch if count <= rows else take(batch, np.random.default_rng(0).permutation(count)[:rows])

@@ -12,7 +12,9 @@ import tensorflow as tf
 
 from cctl_tf import files
 from cctl_tf.dataset import opening
+from cctl_tf.dataset.events import MOST_REPEATS
 from cctl_tf.dataset.manifest import Manifest
+from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.records import NO_USER, Batch, take
 from cctl_tf.errors import UserError
 from cctl_tf.features import tensors
@@ -21,7 +23,7 @@ from cctl_tf.features.encoder import Encoder
 from cctl_tf.io import examples, times
 from cctl_tf.io.parallel import map_ahead
 from cctl_tf.settings import Logs
-from cctl_tf.spec import SOURCE, TARGET, fold_name
+from cctl_tf.spec import HELD_OUT, SOURCE, TARGET, fold_name
 
 CHUNK_ROWS = 8192
 _OPEN_FILES = 16
@@ -113,12 +115,13 @@ def _number(serialized: tf.Tensor, feature: list[str] | None) -> tf.Tensor:
     return tensors.as_numbers(tensors.parse_examples(serialized, {name: dtype})[name], 1, tf.float64)[:, 0]
 
 
-def chunks(stream: Stream, manifest: Manifest, domain: str, encoder: Encoder, first: int) -> Iterator[Batch]:
-    """A stream's rows as records, CHUNK_ROWS at a time from chunk `first` on, less source rows that are too late.
+def chunks(data: Prepared, domain: str, stream: Stream, first: int) -> Iterator[Batch]:
+    """A stream's rows as records, CHUNK_ROWS at a time from chunk `first` on, less those that may not be trained on.
 
     With times, files are read one after another. Without, several are read side by side, which mixes them.
     """
-    paths, columns = stream.files, manifest.columns[domain]
+    manifest, encoder, paths = data.manifest, data.encoder(domain), stream.files
+    columns, held_out = manifest.columns[domain], _held_out_events(data, domain)
     encode = tf.function(functools.partial(_encode, stream, manifest, domain, encoder), autograph=False)
     encode = encode.get_concrete_function(tf.TensorSpec([None], tf.string))
     serialized = tf.data.Dataset.from_tensor_slices(paths).interleave(
@@ -129,7 +132,29 @@ def chunks(stream: Stream, manifest: Manifest, domain: str, encoder: Encoder, fi
         for number, encoded in enumerate(map_ahead(encode, raw), first):
             batch = {name: column.numpy() for name, column in encoded.items()}
             batch |= {"position": _positions(batch, columns, number), "user": np.full_like(batch["source"], NO_USER)}
-            yield take(batch, batch["time"] < manifest.source_cut) if domain == SOURCE and stream.time else batch
+            if domain == SOURCE and stream.time:
+                batch = take(batch, batch["time"] < manifest.source_cut)
+            elif len(held_out):
+                events = _events(batch, columns)
+                batch = take(batch, held_out[np.searchsorted(held_out, events) % len(held_out)] != events)
+            yield batch
+
+
+def _events(batch: Batch, columns: Columns) -> np.ndarray:
+    """A number for each record's user, item and second, [rows]."""
+    user, item = (columns.read(batch, name)[:, 0].astype(np.int64) for name in columns.id_names.values())
+    return (user * 2**31 + item) * 1_000_000_007 + np.nan_to_num(batch["time"]).astype(np.int64)
+
+
+def _held_out_events(data: Prepared, domain: str) -> np.ndarray:
+    """Sorted, as `_events`. There are none unless the domain has the target's user and item ids."""
+    columns, splits = data.manifest.columns[TARGET], filter(data.manifest.splits.get, HELD_OUT)
+    ours, theirs = ([one.vocabulary for one in data.manifest.columns[d].ids.values()] for d in (TARGET, domain))
+    if len(ours) < 2 or ours != theirs:
+        return np.zeros(0, np.int64)
+    found = [_events(batch, columns) for split in splits for batch in data.records(split)]
+    events, counts = np.unique(np.concatenate(found), return_counts=True)
+    return events[counts <= MOST_REPEATS]  # So many rows cannot all be one event.
 
 
 def _positions(batch: Batch, columns: Columns, seed: int) -> np.ndarray:

@@ -132,9 +132,7 @@ class Writer:
                 "weight": rows["weight"].to_numpy(),
                 "source": rows["source"].to_numpy(),
                 "position": (rows["unit"].to_numpy() >> 40) / 2**24,
-                "user": tensors.fingerprint(raw[user.name]).numpy() % 2**31
-                if user
-                else np.full(len(rows), records.NO_USER),
+                "user": outcomes.users(rows, columns),
                 "time": time,
             }
 

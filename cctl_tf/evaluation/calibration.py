@@ -4,15 +4,12 @@ import dataclasses
 import math
 
 import numpy as np
+from scipy.special import expit
 
 from cctl_tf.evaluation.metrics import Outcomes
 
 _SLOPE_PRIOR = 100.0  # A trained model's slope is within about 0.1 of 1, until many clicks say otherwise.
 _SLOPES = (0.25, 4.0)
-
-
-def sigmoid(logits: np.ndarray) -> np.ndarray:
-    return np.exp(-np.logaddexp(0, -logits))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +20,7 @@ class Calibration:
     intercept: float = 0.0
 
     def __call__(self, logits: np.ndarray) -> np.ndarray:
-        return sigmoid(self.slope * logits.astype(float) + self.intercept)
+        return expit(self.slope * logits.astype(float) + self.intercept)
 
 
 def calibrate(
@@ -46,7 +43,7 @@ def calibrate(
     prior, start = np.array([1e12 if slope else _SLOPE_PRIOR, level_prior]), np.array([slope or 1.0, centre])
     fitted = start.copy()
     for _ in range(50):
-        score = sigmoid(design @ fitted)
+        score = expit(design @ fitted)
         gradient = design.T @ (weight * (outcomes.label - score)) - prior * (fitted - start)
         step = np.linalg.solve((design.T * (weight * score * (1 - score))) @ design + np.diag(prior), gradient)
         fitted += step / max(np.abs(step).max(), 1)

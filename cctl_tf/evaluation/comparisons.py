@@ -12,7 +12,6 @@ from cctl_tf.evaluation import intervals, metrics
 from cctl_tf.evaluation.metrics import Outcomes
 
 _MOST_VALUES = 30
-_LEAST_CLICKS = 5
 
 
 def as_dict(found: intervals.Difference | None) -> dict[str, float] | None:
@@ -57,7 +56,7 @@ def by_slice(
     found: dict[str, dict[str, Any]] = {}
     for name, rows in slices.items():
         if rows.any():
-            enough = _LEAST_CLICKS <= outcomes.label[rows].sum() <= rows.sum() - _LEAST_CLICKS
+            enough = metrics.has_enough_of_each_class(outcomes[rows])
             found[name] = metrics.measure(outcomes[rows], score[rows]) | (
                 {} if enough else dict.fromkeys(("auc", "gauc", "ndcg"))
             )

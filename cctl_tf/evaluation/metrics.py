@@ -15,6 +15,9 @@ def _apart(codes: np.ndarray) -> np.ndarray:
     return np.where(codes == records.NO_USER, -1 - np.arange(len(codes)), codes)
 
 
+_LEAST_CLICKS = 5
+
+
 @dataclasses.dataclass(frozen=True)
 class Outcomes:
     """What happened in some rows. Each is [rows].
@@ -108,6 +111,11 @@ def auc(outcomes: Outcomes, score: np.ndarray) -> float | None:
 def log_loss(outcomes: Outcomes, score: np.ndarray) -> float:
     score = np.clip(score.astype(float), _EPSILON, 1 - _EPSILON)
     return float(np.average(-np.log(np.where(outcomes.label > 0, score, 1 - score)), weights=outcomes.weight))
+
+
+def has_enough_of_each_class(outcomes: Outcomes) -> bool:
+    """For an AUC that is worth showing."""
+    return bool(_LEAST_CLICKS <= outcomes.label.sum() <= len(outcomes.label) - _LEAST_CLICKS)
 
 
 def measure(outcomes: Outcomes, score: np.ndarray) -> dict[str, float | None]:

@@ -50,6 +50,7 @@ def distinct(values: np.ndarray) -> np.ndarray:
 
 
 def sigmoid(logits: np.ndarray) -> np.ndarray:
+    """Several times as fast as SciPy's, and less exact near 0, which sums of residuals can bear."""
     return 0.5 + 0.5 * np.tanh(0.5 * logits)
 
 

@@ -80,6 +80,10 @@ class Estimates:
     spread: float
     borrowed: float | None = None
 
+    def openness(self, precision: np.ndarray) -> np.ndarray:
+        """How much of a prior mean goes into effects of this precision: 1 with no rows, and towards 0 with many."""
+        return 1 / (1 + self.variance * precision)
+
 
 @dataclasses.dataclass
 class Counter:
@@ -117,10 +121,7 @@ class Counter:
             own, places = found[number], columns[number].places
             if number not in lent:
                 return own[EFFECT][places]
-            return (
-                own[EFFECT][places]
-                + lent[number] * (1 / (1 + self.estimates[number].variance * own[PRECISION]))[places]
-            )
+            return own[EFFECT][places] + lent[number] * self.estimates[number].openness(own[PRECISION])[places]
 
         terms = {number: effect(number) for number in columns}
         logits = rows.offset + sum(terms.values())
@@ -150,8 +151,7 @@ class Counter:
         return dataclasses.replace(self, sums=sums)
 
     def openness(self, number: int, index: np.ndarray | slice) -> np.ndarray:
-        """How much of a prior mean goes into some values' effects: 1 with no rows, and towards 0 with many."""
-        return 1 / (1 + self.estimates[number].variance * self.sums[number][PRECISION][index])
+        return self.estimates[number].openness(self.sums[number][PRECISION][index])
 
     def mean_popularity(self, number: int) -> float:
         return float(self.sums[number][POPULARITY].sum() / (self.sums[number][ROWS].sum() + 1e-9))

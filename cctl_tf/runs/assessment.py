@@ -14,7 +14,6 @@ from cctl_tf.runs.held_out import HeldOut, Scored
 from cctl_tf.spec import TARGET
 
 _LITTLE_HISTORY = 10
-_LEAST_COHORT_CLICKS = 5
 
 
 def gain(held_out: HeldOut, split: str, model: Scored, control: Scored, label: int = 0) -> intervals.Difference | None:
@@ -137,7 +136,7 @@ def _cohorts(held_out: HeldOut, model: Scored, control: Scored | None) -> list[d
     }
     for name, rows in cohorts.items():
         outcomes = held_out.outcomes(split)[rows]
-        enough = _LEAST_COHORT_CLICKS <= outcomes.label.sum() <= rows.sum() - _LEAST_COHORT_CLICKS
+        enough = metrics.has_enough_of_each_class(outcomes)
         aucs = {
             role: metrics.auc(outcomes, scored.scores[split][rows, 0]) if scored and enough else None
             for role, scored in ((MODEL, model), (CONTROL, control))

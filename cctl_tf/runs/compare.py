@@ -20,6 +20,7 @@ from cctl_tf.runs.folder import Run
 from cctl_tf.runs.held_out import HeldOut, Scored
 from cctl_tf.runs.train import check_settings, check_source, finish, take_data
 from cctl_tf.settings import Logs, Preparation, Settings, with_bindings
+from cctl_tf.spec import quote_name
 from cctl_tf.training.fit import fit
 from cctl_tf.training.job import Job
 from cctl_tf.training.strategies import Devices
@@ -85,7 +86,7 @@ def compare(
 def _without_each_source(run: Run, settings: Settings) -> dict[str, Settings]:
     if len(names := run.data().manifest.source_names.names) < 2 or not settings.uses_source:
         raise UserError("--leave_one_out needs several sources, and a first method that uses them")
-    quoted = {name: '"{}"'.format(name.replace('"', '""')) for name in names}
+    quoted = {name: quote_name(name) for name in names}
     return {f"without {name}": with_bindings(settings, {"Transfer.without": quoted[name]}) for name in names}
 
 
@@ -131,12 +132,14 @@ def _gain(held_out: HeldOut, models: list[Scored], others: list[Scored]) -> tupl
 
 
 def _row(name: str, held_out: HeldOut, models: list[Scored], controls: list[Scored]) -> dict[str, Any]:
-    def each(split: str, figure: str) -> np.ndarray:
-        return np.array(
-            [metrics.measure(held_out.outcomes(split), model.scores[split][:, 0])[figure] for model in models]
-        )
-
     split = held_out.verdict_split
+    measured = {
+        s: [metrics.measure(held_out.outcomes(s), one.scores[s][:, 0]) for one in models] for s in {"valid", split}
+    }
+
+    def each(split: str, figure: str) -> np.ndarray:
+        return np.array([figures[figure] for figures in measured[split]])
+
     return {
         "method": name,
         "rows": split,

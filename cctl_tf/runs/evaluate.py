@@ -11,7 +11,6 @@ from cctl_tf.dataset import outcomes, records, requests, sampling, sketch, sourc
 from cctl_tf.dataset.requests import Request
 from cctl_tf.errors import Note, Say, UserError, silent
 from cctl_tf.evaluation import comparisons, metrics
-from cctl_tf.features import tensors
 from cctl_tf.features.columns import raw_tensors
 from cctl_tf.io import frames, sql
 from cctl_tf.io.parallel import map_ahead
@@ -40,8 +39,7 @@ def evaluate(
 
     Returns:
         The first label's figures, and under "labels" those of each if there are several; "baseline" and "slices" if
-        they were asked for. If some of the rows were
-        trained on, which flatters the figures, also their share as "trained_on".
+        they were asked for. If some of the rows were trained on, also their share as "trained_on".
     """
     loaded, say = load(model), say or silent
     with frames.as_files(input=input, reading=reading) as (spec, reading):
@@ -70,7 +68,7 @@ def evaluate(
 
 
 def _score(loaded: Model, request: Request, task: Task, needed: list[str], spec: str, say: Say) -> records.Batch:
-    logs, user = request.logs, request.columns.id_names.get("user")
+    logs = request.logs
 
     def score(rows: pa.RecordBatch) -> records.Batch:
         raw = raw_tensors(rows, request.columns)
@@ -79,7 +77,7 @@ def _score(loaded: Model, request: Request, task: Task, needed: list[str], spec:
             "group": outcomes.codes(rows["group"]),
             "label": outcomes.labels(rows, len(task.labels)),
             "weight": rows["weight"].to_numpy(),
-            "user": tensors.fingerprint(raw[user]).numpy() % 2**31 if user else np.full(len(rows), records.NO_USER),
+            "user": outcomes.users(rows, request.columns),
             "score": loaded.export(raw),
             "fingerprint": sketch.fingerprints(rows, request.columns.features, timed="time" in rows.schema.names),
         }

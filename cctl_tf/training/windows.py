@@ -78,10 +78,8 @@ class Windows:
             for done in (window, window + 1)
         )
         if domain not in self._open:
-            encoder = data.encoder(domain)
             self._open[domain] = [
-                streaming.chunks(stream, data.manifest, domain, encoder, first)
-                for stream, first in zip(streams, starts, strict=True)
+                streaming.chunks(data, domain, stream, first) for stream, first in zip(streams, starts, strict=True)
             ]
         # A stream's length is only an estimate, so the last window takes all that is left.
         batches = itertools.chain.from_iterable(
