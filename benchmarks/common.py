@@ -73,7 +73,8 @@ def write_timed(folder: Path, rows: int) -> list[str]:
 
 
 def flags_of(logs: object) -> list[str]:
-    return [f"--{name}={value}" for name, value in vars(logs).items() if value and isinstance(value, str)]
+    flags = [f"--{name}={value}" for name, value in vars(logs).items() if value and isinstance(value, str)]
+    return [*flags, "--stream"] if logs.stream else flags
 
 
 @dataclasses.dataclass(frozen=True)

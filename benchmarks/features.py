@@ -1,4 +1,4 @@
-"""Each feature and each other command, on simulated logs of two sizes."""
+"""Each feature and each other command, on simulated logs of two sizes, through the command line and Python."""
 
 import argparse
 import dataclasses
@@ -6,19 +6,37 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 from common import cctl, flags_of, header, latency, row
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-import cctl_tf
+import cctl_tf  # isort: skip - it chooses Keras 2 before TensorFlow starts
+import tensorflow as tf
+
 from cctl_tf.dataset.simulator import Simulation
 
 _PAIRS_PER_ROW = 5
 
 
-def measure(folder: Path, rows: int) -> dict[str, str]:
+def write_examples(log: pd.DataFrame, path: Path) -> str:
+    lists = {"i": "int64_list", "f": "float_list"}
+    kinds = [lists.get(dtype.kind, "bytes_list") for dtype in log.dtypes]
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for cells in log.itertuples(index=False):
+            example = tf.train.Example()
+            for name, kind, cell in zip(log, kinds, cells, strict=True):
+                getattr(example.features.feature[name], kind).value.append(
+                    cell.encode() if kind == "bytes_list" else cell
+                )
+            writer.write(example.SerializeToString())
+    return str(path)
+
+
+def measure(folder: Path, rows: int) -> dict[str, list[str]]:
+    """The time of each feature through the command line, and in a Python process that has done its imports."""
     world = Simulation(rows * 4 // 5, rows // 5, users=rows // 40, items=1000, titles=True)
     logs, found = world.write(folder, "parquet"), {}
     for path in (logs.source, logs.target):
@@ -29,35 +47,47 @@ def measure(folder: Path, rows: int) -> dict[str, str]:
     users.to_parquet(folder / "users.parquet")
     items.to_parquet(folder / "items.parquet")
 
-    titled = dataclasses.replace(logs, item=f"{logs.item},title:text", shared=f"{logs.shared},title")
+    cut = len(log) * 9 // 10
+    parts = {"source": pd.read_parquet(logs.source), "target": log[:cut], "valid": log[cut:]}
+    streams = {name: write_examples(part, folder / f"{name}.tfrecord") for name, part in parts.items()}
     variants = {
-        "default settings": flags_of(logs),
-        "titles": flags_of(titled),
-        "five sources": [*flags_of(logs), "--source_column=channel"],
-        "two labels": flags_of(dataclasses.replace(logs, label="click,like")),
+        "default settings": (logs, []),
+        "no crosses or matches": (logs, ["Network.crosses=0", "Network.match_size=0"]),
+        "titles": (dataclasses.replace(logs, item=f"{logs.item},title:text", shared=f"{logs.shared},title"), []),
+        "five sources": (dataclasses.replace(logs, source_column="channel"), []),
+        "two labels": (dataclasses.replace(logs, label="click,like"), []),
+        "`--stream`": (dataclasses.replace(logs, **streams, stream=True), []),
     }
-    commands = {f"`train`, {name}": ["train", *own, f"--output_dir={folder / name}"] for name, own in variants.items()}
-    run = folder / "default settings"
-    model, output = f"--model={run}", f"--output={folder}/out.parquet"
-    catalogue = [f"--{name}={folder / name}.parquet" for name in ("users", "items")]
-    commands |= {
-        "`predict`, the target": ["predict", model, f"--input={logs.target}", output],
-        f"`recommend`, {_PAIRS_PER_ROW} pairs for each row": ["recommend", model, *catalogue, output],
-        "`tune`, two trials": ["tune", f"--prepared={run}/data", "--trials=2", f"--output_dir={folder}/tuned"],
-    }
-    for name, arguments in commands.items():
-        found[name] = f"{cctl(*arguments).seconds:.1f} s"
-    request = {name: log[name][: 100 if name in items else 1].to_numpy() for name in (*users, *items)}
-    found["100 candidates with titles"] = f"{latency(folder / 'titles' / 'export' / '1', request):.2f} ms"
-    calls: dict[str, Callable[[], object]] = {
-        "`cctl_tf.prepare`": lambda: cctl_tf.prepare(logs, folder / "data"),
-        "`cctl_tf.load(...).predict`, the target": lambda: cctl_tf.load(run).predict(log),
-        "`cctl_tf.recommend`": lambda: cctl_tf.recommend(run, users, items, folder / "top.parquet"),
-    }
-    for name, call in calls.items():
-        start = time.perf_counter()
+
+    def both(name: str, arguments: list[str], call: Callable[[], object]) -> None:
+        seconds, start = cctl(*arguments).seconds, time.perf_counter()
         call()
-        found[name] = f"{time.perf_counter() - start:.2f} s"
+        found[name] = [f"{seconds:.1f}", f"{time.perf_counter() - start:.1f}"]
+
+    for name, (own, bindings) in variants.items():
+        flags = [*flags_of(own), *(f"--gin_param={binding}" for binding in bindings), f"--output_dir={folder / name}"]
+        settings = cctl_tf.load_settings(gin_params=bindings)
+        both(f"`train`, {name}", ["train", *flags], partial(cctl_tf.train, own, folder / f"{name}, again", settings))
+    run, output = folder / "default settings", folder / "out.parquet"
+    model = f"--model={run}", f"--output={output}"
+    both(
+        "`prepare`",
+        ["prepare", *flags_of(logs), f"--output_dir={folder}/data"],
+        partial(cctl_tf.prepare, logs, folder / "data, again"),
+    )
+    both("`predict`, the target", ["predict", *model, f"--input={logs.target}"], lambda: cctl_tf.load(run).predict(log))
+    both(
+        f"`recommend`, {_PAIRS_PER_ROW} pairs for each row",
+        ["recommend", *model, *(f"--{name}={folder / name}.parquet" for name in ("users", "items"))],
+        partial(cctl_tf.recommend, run, users, items, output),
+    )
+    both(
+        "`tune`, two trials",
+        ["tune", f"--prepared={folder}/data", "--trials=2", f"--output_dir={folder}/tuned"],
+        partial(cctl_tf.tune, folder / "data", folder / "tuned, again", trials=2),
+    )
+    request = {name: log[name][: 100 if name in items else 1].to_numpy() for name in (*users, *items)}
+    found["100 candidates with titles"] = ["", f"{latency(folder / 'titles' / 'export' / '1', request):.2f} ms"]
     return found
 
 
@@ -67,6 +97,6 @@ if __name__ == "__main__":
     sizes = parser.parse_args().rows
     with tempfile.TemporaryDirectory() as scratch:
         columns = [measure(Path(scratch, str(rows)), rows) for rows in sizes]
-    header(["", *(f"{rows:,} rows" for rows in sizes)])
+    header(["seconds", *(f"{rows:,} rows, {way}" for rows in sizes for way in ("command", "Python"))])
     for feature in columns[0]:
-        row(feature, *(column[feature] for column in columns))
+        row(feature, *(cell for column in columns for cell in column[feature]))

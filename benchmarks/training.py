@@ -49,6 +49,16 @@ def against_peers(folder: Path, rows: int, repeats: int) -> None:
             row(f"{ids:,}", name, f"{rate:,.0f}", f"{rates['cctl-tf pooled'] / rate:.2f}")
 
 
+def whole_command(folder: Path, rows: int) -> None:
+    """From Parquet files to an export and a report."""
+    header(["rows", "seconds", "the command's rows/s", "the step's rows/s", "the command ÷ the step"])
+    for count in (rows, 5 * rows):
+        flags = [*write_reference(folder, count, 1_000_000), "--gin_file=reference", "--method=pooled"]
+        seconds = cctl("train", *flags, f"--output_dir={folder}/{count}").seconds
+        whole, step = count / seconds, metrics(folder / str(count))["train_rows_per_second"]
+        row(f"{count:,}", f"{seconds:.1f}", f"{whole:,.0f}", f"{step:,.0f}", f"{whole / step:.2f}")
+
+
 def against_table_size(folder: Path, rows: int) -> None:
     """The same ten thousand ids, hashed into tables of two sizes, so that as many rows are touched."""
     header(["ids a column", "method", "ms a step", "tables and slots, GB", "peak memory, GB"])
@@ -59,7 +69,8 @@ def against_table_size(folder: Path, rows: int) -> None:
         cctl("prepare", *flags, "--gin_file=reference", size, f"--output_dir={folder}/data")
         for towers, method in enumerate(("pooled", "cctl"), 1):
             rate, peak = ours(folder, method, size)
-            tables = towers * 5 * buckets * (16 + 4) * 4 / 1e9  # The user's three parts, and each domain's items.
+            # The user's three parts and each domain's items; in a pure tower, all but the source's two.
+            tables = (5 + 3 * (towers - 1)) * buckets * (16 + 4) * 4 / 1e9
             row(f"{buckets:,}", method, f"{2048e3 / rate:.2f}", f"{tables:.2f}", f"{peak:.2f}")
 
 
@@ -67,10 +78,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=4_000_000)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", choices=["peers", "tables"])
+    parser.add_argument("--only", choices=["peers", "whole", "tables"])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        if options.only != "tables":
+        if options.only in (None, "peers"):
             against_peers(Path(scratch), options.rows, options.repeats)
-        if options.only != "peers":
+        if options.only in (None, "whole"):
+            whole_command(Path(scratch, "whole"), options.rows)
+        if options.only in (None, "tables"):
             against_table_size(Path(scratch, "hashed"), options.rows // 2)
