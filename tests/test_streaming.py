@@ -3,12 +3,13 @@
 import dataclasses
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import coin_flips, column, ids_only, in_order, quick, read_csv, write_examples
 
 import cctl_tf
 from cctl_tf import UserError
-from cctl_tf.dataset import records, streaming
+from cctl_tf.dataset import opening, records, repeats, streaming
 from cctl_tf.evaluation import metrics
 from cctl_tf.models.storage import Stored
 from cctl_tf.runs.folder import Run
@@ -79,8 +80,9 @@ def test_each_row_is_counted_once_even_if_the_job_is_resumed(logs, tmp_path):
 
 @pytest.mark.parametrize("time", ["time", ""])
 def test_what_a_row_reads_of_the_counts_says_nothing_of_its_own_label(time, tmp_path):
-    sizes = {"source": (3000, 0), "target": (3000, 0), "valid": (300, 10)}
-    frames = {name: coin_flips(rows, seed, day) for seed, (name, (rows, day)) in enumerate(sizes.items())}
+    """Even where the source holds the target's rows, in another order."""
+    frames = {"target": coin_flips(3000, 1), "valid": coin_flips(300, 2, day=10)}
+    frames["source"] = pd.concat([coin_flips(1000, 0), frames["target"]]).sample(frac=1, random_state=0)
     frames["valid"]["user"] += "new"
     paths = {
         name: write_examples(tmp_path / f"{name}.tfrecord", rows.to_dict("records")) for name, rows in frames.items()
@@ -98,15 +100,49 @@ def test_what_a_row_reads_of_the_counts_says_nothing_of_its_own_label(time, tmp_
     assert plan.windows > 3 and rows["encodings"].any() and aucs == pytest.approx([0.5] * len(aucs), abs=0.04)
 
 
-@pytest.mark.parametrize("time", ["time", ""])
-def test_rows_that_repeat_a_held_out_event_are_left_out(time, tmp_path):
-    valid, fresh = coin_flips(300, 0, day=10).to_dict("records"), coin_flips(1000, 1).assign(user="other")
-    parts = {"valid": valid} | dict.fromkeys(("source", "target"), fresh.to_dict("records") + valid[:200])
-    paths = {name: write_examples(tmp_path / f"{name}.tfrecord", rows) for name, rows in parts.items()}
-    logs = cctl_tf.Logs(**paths, label="click", user="user", item="item", shared="user,item", time=time, stream=True)
-    data = cctl_tf.prepare(logs, tmp_path / "data")
-    for domain, (stream,) in data.manifest.streams.items():
-        assert sum(len(rows["ids"]) for rows in streaming.chunks(data, domain, streaming.Stream(**stream), 0)) == 1000
+def stream_of(folder, parts, **flags):
+    paths = {name: write_examples(folder / f"{name}.tfrecord", rows.to_dict("records")) for name, rows in parts.items()}
+    flags = {"label": "click", "user": "user", "item": "item", "shared": "user,item", "stream": True} | flags
+    return cctl_tf.prepare(cctl_tf.Logs(**paths, **flags), folder / "data")
+
+
+def read(data, domain, first=0):
+    (stream,) = streaming.of_domain(data.manifest, domain)
+    unwanted = repeats.Events(data, domain).held_out()
+    return records.concatenate(list(streaming.chunks(data, domain, stream, first, unwanted)))
+
+
+@pytest.mark.parametrize("flags", [{"time": "time"}, {}, {"item": "", "context": "item"}, {"shared": ""}])
+def test_rows_that_repeat_a_held_out_event_are_left_out(flags, tmp_path):
+    valid = coin_flips(300, 0, day=10)
+    logged = pd.concat([coin_flips(1000, 1).assign(user="other"), valid[:200]])
+    data = stream_of(tmp_path, {"valid": valid, "source": logged, "target": logged}, **flags)
+    assert [len(read(data, domain)["ids"]) for domain in ("target", "source")] == [1000, 1000]
+
+
+@pytest.mark.parametrize("user", ["", "anonymous"])
+def test_one_users_many_rows_are_not_taken_for_repeats(user, tmp_path):
+    sizes = {"valid": 600, "source": 6000, "target": 6000}
+    data = stream_of(tmp_path, {name: coin_flips(rows, len(name)).assign(user=user) for name, rows in sizes.items()})
+    assert min(len(read(data, domain)["ids"]) for domain in ("target", "source")) > 5900
+
+
+def test_a_bad_row_past_the_sample_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(opening, "STREAM_SAMPLE_ROWS", 500)
+    target = coin_flips(2000, 1)
+    target.loc[1700, "click"] = 2
+    data = stream_of(tmp_path, {"valid": coin_flips(300, 0), "target": target})
+    with pytest.raises(
+        UserError, match=r"target\.tfrecord, row 1701, column 'click': the label is missing or of a third"
+    ):
+        read(data, "target")
+
+
+def test_pretraining_goes_over_all_windows_and_the_target_then_has_all_its_rows(logs, tmp_path):
+    own = dataclasses.replace(job(logs, tmp_path, *WINDOWS), settings=quick("finetune", *WINDOWS))
+    trainer, plan = fit.set_up(own, devices := Devices())
+    assert plan.window(0) < plan.window(plan.pretraining - 1) == plan.windows - 1
+    assert sum(part.rows for part in Feed(own, trainer, plan, devices).enter(plan.windows - 1).parts["target"]) == 2000
 
 
 def test_windows_may_lack_a_domain_and_outnumber_the_rounds(logs, tmp_path):
@@ -125,11 +161,5 @@ def test_a_stream_refuses_times_that_spell_dates(logs, tmp_path):
 
 def test_a_stream_matches_the_prepared_encoding_and_can_start_anywhere(logs, tmp_path):
     data = cctl_tf.prepare(logs, tmp_path / "data")
-    stream = streaming.Stream(**data.manifest.streams["source"][0])
-
-    def read(first):
-        chunks = streaming.chunks(data, "source", stream, first)
-        return np.concatenate([batch["ids"] for batch in chunks])
-
-    np.testing.assert_array_equal(read(0), in_order(data, "source")["ids"])
-    np.testing.assert_array_equal(read(2), read(0)[1024:])
+    np.testing.assert_array_equal(read(data, "source")["ids"], in_order(data, "source")["ids"])
+    np.testing.assert_array_equal(read(data, "source", first=2)["ids"], read(data, "source")["ids"][1024:])

@@ -180,11 +180,11 @@ def test_any_printed_list_reads_back(tmp_path_factory, tags, spell):
 
 
 def test_a_feature_that_examples_mostly_leave_out_is_found(tmp_path):
-    rows = [{"user": n % 50, "page": 1, "Age": 30 if n == 2500 else None, "click": n % 2} for n in range(3000)]
+    rows = [{"user": n % 50, "page": 1, "Größe": 30 if n == 2500 else None, "click": n % 2} for n in range(3000)]
     for number, part in enumerate((rows[:100], rows[100:])):
         write_examples(tmp_path / f"log-{number}.tfrecord", part)
     valid = write_examples(tmp_path / "valid.tfrecord", [row | {"user": 99} for row in rows[1000:]])
-    logs = Logs(target=f"{tmp_path}/log-*", valid=valid, label="click", user="user,age")
+    logs = Logs(target=f"{tmp_path}/log-*", valid=valid, label="click", user="user,größe")
     data = prepare(logs, tmp_path / "data")
-    assert data.vocabulary(data.manifest.columns["target"]["age"].vocabulary)["id"].to_pylist() == ["30"]
-    assert data.manifest.columns["target"]["age"].example_type == "int64"
+    assert data.vocabulary(data.manifest.columns["target"]["größe"].vocabulary)["id"].to_pylist() == ["30"]
+    assert data.manifest.columns["target"]["größe"].example_type == "int64"

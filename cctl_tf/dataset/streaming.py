@@ -11,8 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from cctl_tf import files
-from cctl_tf.dataset import opening
-from cctl_tf.dataset.events import MOST_REPEATS
+from cctl_tf.dataset import opening, repeats
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.records import NO_USER, Batch, take
@@ -23,9 +22,11 @@ from cctl_tf.features.encoder import Encoder
 from cctl_tf.io import examples, times
 from cctl_tf.io.parallel import map_ahead
 from cctl_tf.settings import Logs
-from cctl_tf.spec import HELD_OUT, SOURCE, TARGET, fold_name
+from cctl_tf.spec import SOURCE, TARGET, fold_name
 
 CHUNK_ROWS = 8192
+_BLOCK_ROWS = 512
+_SPREAD = (0.7548776662, 0.5698402910)  # Multiples of these fill the span from 0 to 1 evenly.
 _OPEN_FILES = 16
 _SIZE_SAMPLE = 2000
 
@@ -37,7 +38,7 @@ class Stream:
     Attributes:
         rows: As many as their sizes suggest.
         names: The key in their examples of each feature that they have.
-        labels, weight, time: The key and the type of each, or None where they lack it.
+        labels, weight, time, group: The key and the type of each, or None where they lack it.
         prefix: What goes before ids that are the source's own.
     """
 
@@ -50,6 +51,7 @@ class Stream:
     threshold: float | None
     prefix: str = ""
     source: int = 0
+    group: list[str] | None = None
 
 
 def describe(logs: Logs, manifest: Manifest, learnt: Collection[str]) -> dict[str, list[dict[str, Any]]]:
@@ -91,6 +93,7 @@ def _describe(paths: list[str], logs: Logs, columns: Columns, renames: dict[str,
         number(logs.weight, "weight"),
         time,
         logs.label_threshold,
+        group=[group, types[group]] if (group := key(logs.group)) else None,
     )
 
 
@@ -115,80 +118,96 @@ def _number(serialized: tf.Tensor, feature: list[str] | None) -> tf.Tensor:
     return tensors.as_numbers(tensors.parse_examples(serialized, {name: dtype})[name], 1, tf.float64)[:, 0]
 
 
-def chunks(data: Prepared, domain: str, stream: Stream, first: int) -> Iterator[Batch]:
-    """A stream's rows as records, CHUNK_ROWS at a time from chunk `first` on, less those that may not be trained on.
+def of_domain(manifest: Manifest, domain: str) -> list[Stream]:
+    return [Stream(**stored) for stored in manifest.streams.get(domain, [])]
+
+
+def chunks(data: Prepared, domain: str, stream: Stream, first: int, unwanted: np.ndarray) -> Iterator[Batch]:
+    """A stream's rows as records, CHUNK_ROWS at a time from chunk `first` on.
+
+    Source rows that are too late are left out, and so are rows whose `repeats.Events` key is among the `unwanted`.
+    """
+    manifest, events = data.manifest, repeats.Events(data, domain)
+    encode = tf.function(functools.partial(_encode, stream, manifest, domain, data.encoder(domain)), autograph=False)
+    encode = encode.get_concrete_function(tf.TensorSpec([None], tf.string))
+
+    def read(chunk: tuple[tf.Tensor, tf.Tensor, tf.Tensor]) -> Batch:
+        serialized, file, row = chunk
+        batch = {name: column.numpy() for name, column in encode(serialized).items()}
+        for problem, is_bad in _problems(batch, stream, manifest).items():
+            for place in np.flatnonzero(is_bad)[:1]:
+                raise UserError(f"{stream.files[int(file[place])]}, row {int(row[place]) + 1}, {problem}")
+        clicked = batch["label"] >= (1 if stream.threshold is None else stream.threshold)
+        batch |= {
+            "label": np.where(np.isnan(batch["label"]), np.nan, clicked),
+            "position": _positions(batch, manifest.columns[domain], file.numpy(), row.numpy()),
+            "source": np.full(len(clicked), stream.source),
+            "user": np.full(len(clicked), NO_USER),
+        }
+        kept = ~repeats.is_among(events.keys(batch, domain), unwanted)
+        return take(batch, kept & (batch["time"] < manifest.source_cut) if domain == SOURCE and stream.time else kept)
+
+    with examples.blaming(stream.files[0] + " or a later file" * (len(stream.files) > 1)):
+        yield from map_ahead(read, _serialized(stream).skip(first).with_options(examples.plain_options()))
+
+
+def _serialized(stream: Stream) -> tf.data.Dataset:
+    """Chunks of examples, with each one's file and row.
 
     With times, files are read one after another. Without, several are read side by side, which mixes them.
     """
-    manifest, encoder, paths = data.manifest, data.encoder(domain), stream.files
-    columns, held_out = manifest.columns[domain], _held_out_events(data, domain)
-    encode = tf.function(functools.partial(_encode, stream, manifest, domain, encoder), autograph=False)
-    encode = encode.get_concrete_function(tf.TensorSpec([None], tf.string))
-    serialized = tf.data.Dataset.from_tensor_slices(paths).interleave(
-        lambda path: examples.records(path, paths[0]), cycle_length=1 if stream.time else _OPEN_FILES
-    )
-    with examples.blaming(paths[0] if len(paths) == 1 else f"{paths[0]} or a later file"):
-        raw = serialized.batch(CHUNK_ROWS).skip(first).with_options(examples.plain_options())
-        for number, encoded in enumerate(map_ahead(encode, raw), first):
-            batch = {name: column.numpy() for name, column in encoded.items()}
-            batch |= {"position": _positions(batch, columns, number), "user": np.full_like(batch["source"], NO_USER)}
-            if domain == SOURCE and stream.time:
-                batch = take(batch, batch["time"] < manifest.source_cut)
-            elif len(held_out):
-                events = _events(batch, columns)
-                batch = take(batch, held_out[np.searchsorted(held_out, events) % len(held_out)] != events)
-            yield batch
+
+    @tf.autograph.experimental.do_not_convert
+    def read(file: tf.Tensor, path: tf.Tensor) -> tf.data.Dataset:
+        def numbered(block: tf.Tensor, serialized: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            rows = block * _BLOCK_ROWS + tf.range(tf.size(serialized, tf.int64))
+            return serialized, tf.fill(tf.shape(rows), file), rows
+
+        return examples.records(path, stream.files[0]).batch(_BLOCK_ROWS).enumerate().map(numbered)
+
+    paths = tf.data.Dataset.from_tensor_slices(stream.files).enumerate()
+    return paths.interleave(read, cycle_length=1 if stream.time else _OPEN_FILES).rebatch(CHUNK_ROWS)
 
 
-def _events(batch: Batch, columns: Columns) -> np.ndarray:
-    """A number for each record's user, item and second, [rows]."""
-    user, item = (columns.read(batch, name)[:, 0].astype(np.int64) for name in columns.id_names.values())
-    return (user * 2**31 + item) * 1_000_000_007 + np.nan_to_num(batch["time"]).astype(np.int64)
+def _problems(batch: Batch, stream: Stream, manifest: Manifest) -> dict[str, np.ndarray]:
+    """Which rows have each, [rows]. One label of several may be missing."""
+    found, task = {}, manifest.task
+    for name, values in zip(task.labels, batch["label"].T, strict=True):
+        readable = np.isin(values, (0, 1)) if stream.threshold is None else np.isfinite(values)
+        found[f"column {name!r}: the label is missing or of a third value"] = ~(
+            readable | (np.isnan(values) & (len(task.labels) > 1))
+        )
+    found[f"column {task.weight!r}: the weight is missing or negative"] = ~(batch["weight"] >= 0)
+    found[f"column {task.time!r}: the time is missing"] = np.isnan(batch["time"]) & bool(stream.time)
+    return found
 
 
-def _held_out_events(data: Prepared, domain: str) -> np.ndarray:
-    """Sorted, as `_events`. There are none unless the domain has the target's user and item ids."""
-    columns, splits = data.manifest.columns[TARGET], filter(data.manifest.splits.get, HELD_OUT)
-    ours, theirs = ([one.vocabulary for one in data.manifest.columns[d].ids.values()] for d in (TARGET, domain))
-    if len(ours) < 2 or ours != theirs:
-        return np.zeros(0, np.int64)
-    found = [_events(batch, columns) for split in splits for batch in data.records(split)]
-    events, counts = np.unique(np.concatenate(found), return_counts=True)
-    return events[counts <= MOST_REPEATS]  # So many rows cannot all be one event.
-
-
-def _positions(batch: Batch, columns: Columns, seed: int) -> np.ndarray:
-    """Random numbers from 0 to 1, [rows]. Rows of one user and item have the same, and so share a fold."""
-    found = np.random.default_rng(seed).random(len(batch["weight"]))
-    if len(columns.ids) < 2:
-        return found
-    user, item = (columns.read(batch, name)[:, 0].astype(float) for name in columns.id_names.values())
-    return np.where(user * item > 0, (user * 0.7548776662 + item * 0.5698402910) % 1, found)
+def _positions(batch: Batch, columns: Columns, file: np.ndarray, row: np.ndarray) -> np.ndarray:
+    """Evenly spread from 0 to 1, [rows]. Rows of one group, or of one user and item, have the same: one fold."""
+    found = file * _SPREAD[0] + row * _SPREAD[1]
+    if len(columns.ids) == 2:
+        user, item = (columns.read(batch, name)[:, 0] for name in columns.id_names.values())
+        found = np.where((user > 0) & (item > 0), user * _SPREAD[0] + item * _SPREAD[1], found)
+    return np.where(batch["group"] == NO_USER, found, batch["group"] / 2**31) % 1
 
 
 def _encode(stream: Stream, manifest: Manifest, domain: str, encoder: Encoder, serialized: tf.Tensor) -> Batch:
+    """The features as records have them, and the other columns as they are given."""
     features, separator = manifest.columns[domain].features, manifest.list_separator
-    label = tf.stack([_number(serialized, one) for one in stream.labels], axis=1)
-    weight = _number(serialized, stream.weight) if stream.weight else tf.ones_like(label[:, 0])
-    time, missing = _number(serialized, stream.time), tf.math.is_nan(label)
+    time, group = _number(serialized, stream.time), tf.fill(tf.shape(serialized), "")
     for least, scale in times.EPOCH_SCALES:
         time = tf.where(tf.abs(time) > least, time / scale, time)
-    readable = (label == 0) | (label == 1) if stream.threshold is None else tf.math.is_finite(label)
-    checks = {
-        f"column {manifest.task.labels[0]!r} has a missing or third value": readable | (missing & (label.shape[1] > 1)),
-        "a weight is missing or negative": weight >= 0,
-        "a time is missing": tf.math.is_finite(time) | (not stream.time),
-    }
-    with tf.control_dependencies([tf.Assert(tf.reduce_all(holds), [problem]) for problem, holds in checks.items()]):
-        clicked = tf.cast(label >= (1 if stream.threshold is None else stream.threshold), tf.float32)
+    if stream.group:
+        (cells,) = tensors.parse_examples(serialized, {stream.group[0]: stream.group[1]}).values()
+        group = tensors.join_rows(cells.with_values(tensors.as_text(cells.values)), separator)
     raw = from_examples(serialized, features, separator, stream.names)
     for feature in features:
         if stream.prefix and feature.vocabulary and not feature.shared:
             marked = tf.strings.regex_replace(raw[feature.name], re.escape(separator), separator + stream.prefix)
             raw[feature.name] = tf.where(marked == "", "", stream.prefix + marked)
     return encoder(raw) | {
-        "label": tf.where(missing, float("nan"), clicked),
-        "weight": tf.cast(weight, tf.float32),
-        "source": tf.fill(tf.shape(weight), stream.source),
+        "label": tf.stack([_number(serialized, one) for one in stream.labels], axis=1),
+        "weight": _number(serialized, stream.weight) if stream.weight else tf.ones_like(time),
         "time": time,
+        "group": tensors.fingerprint(group) % 2**31,
     }

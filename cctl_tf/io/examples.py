@@ -47,6 +47,7 @@ def blaming(file: str) -> Iterator[None]:
         yield
     except (tf.errors.DataLossError, tf.errors.InvalidArgumentError, DecodeError, pa.ArrowInvalid) as error:
         cause = str(getattr(error, "message", error)).split("}} ")[-1].split("[[")[0].split("[Op:")[0]
+        cause = cause.strip().rpartition("\n\n")[2]  # In a graph, a traceback comes first.
         raise UserError(f"{file}: cannot be read as tf.Example records: {' '.join(cause.split())[:300]}") from error
 
 
@@ -62,11 +63,13 @@ def feature_types(file: str, wanted: Collection[str], limit: int | None = None) 
     with blaming(file):
         chunks = records([file], file).take(limit or -1).batch(_TYPE_SAMPLE).with_options(plain_options())
         for number, chunk in enumerate(chunks.as_numpy_iterator()):
-            if not (lacking := set(map(fold_name, wanted)) - set(map(fold_name, types))) and number:
+            lacking = [name for name in wanted if fold_name(name) not in map(fold_name, types)]
+            if number and not lacking:
                 break
             # In the bytes of an example, a key stands between its length and the tag and length of its value.
-            keys = b"|".join(re.escape(bytes([len(name.encode()) % 128]) + name.encode()) for name in lacking)
-            mention = re.compile(b"(?:%s)\x12[^\0]" % keys)
+            keys = {one.encode() for name in lacking for one in (name, name.lower(), name.upper(), name.capitalize())}
+            framed = b"|".join(re.escape((bytes([len(key)] * (len(key) < 128)) + key).lower()) for key in keys)
+            mention = re.compile(b"(?:%s)\x12[^\0]" % framed)
             if not number or mention.search(b"".join(chunk).lower()):
                 for record in chunk:
                     note(record)
@@ -75,12 +78,12 @@ def feature_types(file: str, wanted: Collection[str], limit: int | None = None) 
     return dict(sorted(types.items()))
 
 
-def to_parquet(file: str, types: dict[str, str], parquet: str, limit: int | None) -> set[str]:
-    """Rewrites examples with a list column for each feature. Returns the features that ever hold several values."""
+def to_parquet(file: str, types: dict[str, str], parquet: str, limit: int | None) -> tuple[set[str], set[str]]:
+    """Rewrites examples with a list column for each feature. Returns those that ever hold several values, and none."""
     spec = {name: tf.io.RaggedFeature(tf.as_dtype(kind), row_splits_dtype=tf.int32) for name, kind in types.items()}
     arrow = {"string": pa.binary(), "int64": pa.int64(), "float32": pa.float32()}
     schema = pa.schema({name: pa.list_(arrow[kind]) for name, kind in types.items()})
-    several = set()
+    several, sparse = set(), set()
     with blaming(file), pq.ParquetWriter(parquet, schema) as writer:
         for batch in records([file], file).take(limit or -1).batch(16384):
             columns = {
@@ -90,8 +93,9 @@ def to_parquet(file: str, types: dict[str, str], parquet: str, limit: int | None
                 for name, cells in tf.io.parse_example(batch, spec).items()
             }
             several |= {name for name, cells in columns.items() if pc.max(cells.value_lengths()).as_py() > 1}
+            sparse |= {name for name, cells in columns.items() if not pc.min(cells.value_lengths()).as_py()}
             writer.write_table(pa.table(columns, schema))
-    return several
+    return several, sparse
 
 
 def dataset_files(spec: str) -> list[str]:

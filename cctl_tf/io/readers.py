@@ -37,6 +37,7 @@ class File:
         parts: For JSON, queries of all the files that it was given with. It may lack keys that they have.
         partitions: The columns that come from its folders' names.
         example_types: For a TFRecord file, the type of each feature.
+        sparse: Those of its features that some examples leave out.
     """
 
     path: str
@@ -47,6 +48,7 @@ class File:
     example_types: dict[str, str] = dataclasses.field(default_factory=dict)
     headerless: bool = False
     parts: tuple[str, ...] = ()
+    sparse: tuple[str, ...] = ()
 
     @property
     def is_text(self) -> bool:
@@ -139,10 +141,10 @@ def _partitions(path: str, columns: Collection[str]) -> dict[str, str]:
 
 def _examples(db: sql.Database, path: str, wanted: Collection[str], limit: int | None) -> File:
     types, parquet = examples.feature_types(path, wanted, limit), db.scratch("examples.parquet")
-    several = examples.to_parquet(path, types, parquet, limit)
+    several, sparse = examples.to_parquet(path, types, parquet, limit)
     cells = [f"{sql.name(name)}{'' if name in several else '[1]'} AS {sql.name(name)}" for name in types]
     query = f"SELECT {', '.join(cells)} FROM read_parquet({sql.path(parquet)})"
-    return File(path, query, db.types(query), "tfrecord", example_types=types)
+    return File(path, query, db.types(query), "tfrecord", example_types=types, sparse=tuple(sparse))
 
 
 def _json(db: sql.Database, path: str, local: str) -> str:

@@ -156,7 +156,12 @@ def open_all(
     if errors and not opened and not may_be_empty:
         raise errors[0]
     sparse = [file for file in opened if file.format in ("json", "tfrecord")]
-    keys = {(file.format, fold_name(key)): (key, kind) for file in sparse for key, kind in file.types.items()}
+    keys = {
+        (file.format, fold_name(key)): (key, kind)
+        for file in sparse
+        for key, kind in file.types.items()
+        if file.format == "json" or key in file.sparse
+    }
     example_types = {key: kind for file in sparse for key, kind in file.example_types.items()}
 
     def filled(file: readers.File) -> readers.File:

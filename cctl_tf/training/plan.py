@@ -31,7 +31,7 @@ class Plan:
     Attributes:
         source_batch: 0 where source rows are unused.
         pretraining: The first rounds, which read source rows alone.
-        windows: The parts that a stream is read in. The rounds are spread evenly over them.
+        windows: The parts that a stream is read in. The rounds, or those of pre-training, are spread evenly over them.
     """
 
     target_batch: int
@@ -45,7 +45,7 @@ class Plan:
 
     def window(self, round_number: int) -> int:
         """The last window that has been counted when a round starts. Both count from 0."""
-        return -(-(round_number + 1) * self.windows // self.rounds) - 1
+        return min(math.ceil((round_number + 1) * self.windows / (self.pretraining or self.rounds)), self.windows) - 1
 
     def epoch(self, round_number: int) -> int:
         """The epochs begun by the end of a round, counting from 0. They start anew after pre-training."""

@@ -1,7 +1,7 @@
 """Training on a stream, a window of rows at a time.
 
 A window's rows read the counts of all earlier windows, and out of fold those of their own. Then they are added to the
-counts, and the next rounds train on them. So every row is read once, and none sees its own label.
+counts, and the next rounds train on them. So no row sees its own label.
 """
 
 import dataclasses
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cctl_tf.dataset import records, streaming
+from cctl_tf.dataset import records, repeats, streaming
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.records import Batch, Records
 from cctl_tf.dataset.shuffling import Part
@@ -72,14 +72,16 @@ class Windows:
     def _write(self, domain: str, window: int, prefix: str) -> list[int]:
         """Writes a window's share of each of a domain's streams as records, and returns the rows in each shard."""
         data, windows = self._job.data, self._plan.windows
-        streams = [streaming.Stream(**stored) for stored in data.manifest.streams.get(domain, [])]
+        streams = streaming.of_domain(data.manifest, domain)
         starts, stops = (
             [-(-stream.rows * done // (windows * streaming.CHUNK_ROWS)) for stream in streams]
             for done in (window, window + 1)
         )
         if domain not in self._open:
+            unwanted = self._unwanted(domain)
             self._open[domain] = [
-                streaming.chunks(data, domain, stream, first) for stream, first in zip(streams, starts, strict=True)
+                streaming.chunks(data, domain, stream, first, unwanted)
+                for stream, first in zip(streams, starts, strict=True)
             ]
         # A stream's length is only an estimate, so the last window takes all that is left.
         batches = itertools.chain.from_iterable(
@@ -89,10 +91,24 @@ class Windows:
         labels = len(data.manifest.task.labels)
         return records.write(prefix, batches, data.training_rows(domain) // windows, labels).shards
 
+    def _unwanted(self, domain: str) -> np.ndarray:
+        """The keys of the rows to leave out: the held-out ones and, from a source that holds it, the target's traffic.
+
+        Folds keep a row from its copy only within a window. Finding the copies takes a pass over the target.
+        """
+        data, events = self._job.data, repeats.Events(self._job.data, domain)
+        keys = events.held_out()
+        if domain == SOURCE and self._plan.windows > 1 and events.has_target_rows():
+            (stream,) = streaming.of_domain(data.manifest, TARGET)
+            keys = np.sort(np.append(keys, events.of_target(streaming.chunks(data, TARGET, stream, 0, keys[:0]))))
+        return keys
+
     def _pool(self, domain: str, older: list[Part], new: list[Part]) -> list[Part]:
         """The shards to train on: the new ones, and where those are few the latest before them."""
         batch = self._plan.source_batch if domain == SOURCE else self._plan.target_batch
         lacking = max(self._plan.steps * batch, _LEAST_POOL_ROWS) - sum(part.rows for part in new)
+        if domain == TARGET and self._plan.pretraining:  # Their turn comes after the last window.
+            return older + new
         for part in reversed(older):
             if lacking > 0:
                 new, lacking = [part, *new], lacking - part.rows
