@@ -24,7 +24,7 @@ from cctl_tf.spec import DOMAINS, SOURCE, TARGET, Source, domain_of
 
 _CHUNK_CELLS = 2**21
 _HASHED_SAMPLE = 100_000
-_BUCKETS_PER_ID, _MOST_BUCKETS = 32, 2**21
+_BUCKETS_PER_ID, _MOST_BUCKETS = 128, 2**21
 
 
 @dataclasses.dataclass
