@@ -83,6 +83,13 @@ def cluster(counts, arguments, kill_file="", binary=COMMAND):
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, env=ENVIRONMENT).stdout)
 
 
+def assert_ends_quietly(task):
+    """But for two lines that TensorFlow 2.20 writes at any log level when its server starts."""
+    status, output, _ = task
+    own = [line for line in output.splitlines() if not re.search("absl::InitializeLog|Started server with", line)]
+    assert (status, own) == (0, [])
+
+
 def assert_matches(run, alone):
     """In both losses, the reward, the selector's weights and each sync's share, round by round."""
     assert run.metrics()["history"] == [pytest.approx(figures, abs=1e-3) for figures in alone.metrics()["history"]]
@@ -112,7 +119,7 @@ def test_two_workers_resume_after_one_is_killed_and_match_one(data, alone, tmp_p
     assert not run.finished
     tasks = cluster({"worker": 2}, train(data, tmp_path))
     assert tasks["worker0"][0] == 0 and "Resuming from step" in tasks["worker0"][1], tasks
-    assert tasks["worker1"][:2] == [0, ""]
+    assert_ends_quietly(tasks["worker1"])
     assert_matches(run, alone)
 
 
@@ -125,7 +132,7 @@ def test_a_worker_reads_half_of_the_records_where_there_are_two(tmp_path, monkey
     for epochs in (1, 3):  # The difference leaves out what it takes to start.
         run = tmp_path / f"run{epochs}"
         tasks = cluster({"worker": 2}, train(data, run, f"Schedule.passes={epochs}", "Network.statistics=False"))
-        assert tasks["worker1"][:2] == [0, ""], tasks
+        assert_ends_quietly(tasks["worker1"])
         read[epochs] = tasks["worker1"][2]
     stored = sum(path.stat().st_size for name in frames for path in Path(data).glob(f"{name}-*.tfrecord"))
     assert (read[3] - read[1]) / 2 == pytest.approx(stored / 2, rel=0.25) and Run(run).metrics()["valid_auc"] > 0.7
