@@ -7,18 +7,9 @@ import numpy as np
 from cctl_tf.dataset.events import MOST_REPEATS
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.records import Batch
+from cctl_tf.dataset.sketch import mix
 from cctl_tf.features import Feature, effects
 from cctl_tf.spec import HELD_OUT, TARGET
-
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
-
-
-def _hash(columns: Iterable[np.ndarray]) -> np.ndarray:
-    found = np.zeros(1, np.uint64)
-    for column in columns:
-        found = (found ^ column.astype(np.uint64)) * _MIXER
-        found ^= found >> np.uint64(29)
-    return found
 
 
 def is_among(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
@@ -46,11 +37,11 @@ class Events:
         """Of records of the target or of this domain, [rows]."""
         columns, second = self._data.manifest.columns[domain], np.nan_to_num(batch["time"]).astype(np.int64)
         cells = {name: columns.read(batch, name).view(np.int32) for name in self._names}
-        found = _hash([second, *(cell for own in cells.values() for cell in own.T)])
+        found = mix(np.zeros(1), [second, *(cell for own in cells.values() for cell in own.T)])
         if len(self._pair) < 2:
             return found
         user, item = (cells[name][:, 0] for name in self._pair)
-        return np.where((user > 0) & (item > 0), _hash([second, user, item]), found)
+        return np.where((user > 0) & (item > 0), mix(np.zeros(1), [second, user, item]), found)
 
     def of_target(self, batches: Iterable[Batch]) -> np.ndarray:
         """The sorted keys of some target records, but for those that too many have to be one event."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -13,15 +13,21 @@ _SIZE = 4096
 _RANGE = 2**32
 
 
+def mix(first: np.ndarray, columns: Iterable[np.ndarray]) -> np.ndarray:
+    """From columns of integers to a 64-bit hash of each row, [rows]. Exports store these, so it must not change."""
+    found = first.astype(np.uint64)
+    for column in columns:
+        found = (found ^ column.astype(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
+        found ^= found >> np.uint64(29)
+    return found
+
+
 def fingerprints(rows: pa.RecordBatch, features: Sequence[Feature], timed: bool) -> np.ndarray:
     """Of each staged row's ids, label and, if `timed`, time: [rows]. They are the same in every release."""
-    found = rows["label"].fill_null(False).to_numpy(False).astype(np.uint64)
+    label = rows["label"].fill_null(False).to_numpy(False)
     parts = [tensors.fingerprint(feature.raw(rows[feature.staged])).numpy() for feature in features if feature.is_id]
     parts += [np.floor(rows["time"].to_numpy(False)).astype(np.int64)] if timed else []
-    for part in parts:
-        found = (found ^ part.astype(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
-        found ^= found >> np.uint64(29)
-    return (found >> np.uint64(32)).astype(np.int64)
+    return (mix(label, parts) >> np.uint64(32)).astype(np.int64)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -98,7 +98,9 @@ def split(db: sql.Database, staged: Staged, logs: Logs, carried: dict[str, str] 
 
 def _take_out(db: sql.Database, role: str, query: str, condition: str, has_carried: bool) -> tuple[str, str]:
     """Queries of the rows that stay, and of those that meet a condition with a subquery.
-    They are found only once."""
+
+    Those are deleted from the staged table, so that later passes need no join. Carried rows are not in that table.
+    """
     db.run(f"CREATE TABLE taken_{role} AS FROM ({query}) WHERE {condition} ORDER BY place")
     if has_carried:
         return f"FROM ({query}) WHERE NOT ({condition})", f"FROM taken_{role}"
