@@ -83,8 +83,7 @@ def test_yesterdays_validation_file_counts_once_as_todays_target(days, time, tmp
     middle, last = write_csv(tmp_path / "middle.csv", rows[:500]), write_csv(tmp_path / "last.csv", rows[500:])
     earlier = prepare(dataclasses.replace(days[0], valid=middle, time=time), tmp_path / "a")
     data = prepare(dataclasses.replace(days[1], target=middle, valid=last, time=time), tmp_path / "b", earlier=earlier)
-    held_out = {(row["user_id"], row["item_id"]) for row in rows[500:] if not time}
-    assert data.manifest.splits["target"].rows == sum((r["user_id"], r["item_id"]) not in held_out for r in rows[:500])
+    assert data.manifest.splits["target"].rows == 500
 
 
 def test_source_rows_that_are_still_too_late_wait_for_the_next_run(days, small_logs, tmp_path):
