@@ -9,7 +9,7 @@ from helpers import coin_flips, column, ids_only, in_order, quick, read_csv, wri
 
 import cctl_tf
 from cctl_tf import UserError
-from cctl_tf.dataset import opening, records, repeats, streaming
+from cctl_tf.dataset import opening, records, stream_repeats, streaming
 from cctl_tf.evaluation import metrics
 from cctl_tf.models.storage import Stored
 from cctl_tf.runs.folder import Run
@@ -108,15 +108,14 @@ def stream_of(folder, parts, **flags):
 
 def read(data, domain, first=0):
     (stream,) = streaming.of_domain(data.manifest, domain)
-    unwanted = repeats.Events(data, domain).held_out()
-    return records.concatenate(list(streaming.chunks(data, domain, stream, first, unwanted)))
+    return records.concatenate(list(stream_repeats.sound_chunks(data, domain, stream, first, is_windowed=True)))
 
 
 @pytest.mark.parametrize("flags", [{"time": "time"}, {}, {"item": "", "context": "item"}, {"shared": ""}])
 def test_rows_that_repeat_a_held_out_event_are_left_out(flags, tmp_path):
     valid = coin_flips(300, 0, day=10)
-    logged = pd.concat([coin_flips(1000, 1).assign(user="other"), valid[:200]])
-    data = stream_of(tmp_path, {"valid": valid, "source": logged, "target": logged}, **flags)
+    logged = {name: pd.concat([coin_flips(1000, 1).assign(user=name), valid[:200]]) for name in ("source", "target")}
+    data = stream_of(tmp_path, {"valid": valid, **logged}, **flags)
     assert [len(read(data, domain)["ids"]) for domain in ("target", "source")] == [1000, 1000]
 
 

@@ -9,7 +9,7 @@ from cctl_tf.dataset import records
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.features import Feature, effects
-from cctl_tf.features.effects import Observations
+from cctl_tf.features.effects import Observations, evenly
 from cctl_tf.spec import SOURCE, TARGET
 
 
@@ -43,14 +43,18 @@ class Rows:
         arrays = {field.name: getattr(self, field.name)[rows] for field in dataclasses.fields(self)[1:]}
         return Rows({name: column[rows] for name, column in self.columns.items()}, **arrays)
 
+    def sample(self, rows: int) -> "Rows":
+        """At most `rows` rows, evenly from all."""
+        return self.take(evenly(len(self), rows))
+
     def sample_places(self, rows: int, whole: str | None) -> np.ndarray:
         """Of about `rows` rows. It has all the rows of a value of the column `whole`, or none of them."""
         every = -(-len(self) // rows)
         if every > 1 and whole in self.columns:
             places = np.flatnonzero(self.columns[whole] % np.uint32(every) == every // 2)
             if len(places) > rows // 4:  # Unless few values have all the rows
-                return places[: 2 * rows]
-        return np.arange(min(rows, len(self)))
+                return places[evenly(len(places), 2 * rows)]
+        return evenly(len(self), rows)
 
     def observations(self, label: int = 0, rate: float | None = None) -> Observations:
         """With the log-odds of their click rate, or of the given one, as the offset."""

@@ -75,8 +75,8 @@ def held_out(db: sql.Database, data: Prepared, task: Task) -> dict[str, str]:
 
 
 def carried_rows(db: sql.Database, staged: Staged, logs: Logs, earlier: Prepared) -> dict[str, str]:
-    """The rows that the earlier run has yet to learn, less their keys, which another DuckDB may have made."""
+    """The rows that the earlier run has yet to learn."""
     if earlier.manifest.origin.refitted:
-        return {domain: f"{staged.rows[domain]} LIMIT 0" for domain in DOMAINS}
+        return {domain: f"SELECT *, place AS key FROM ({staged.rows[domain]}) LIMIT 0" for domain in DOMAINS}
     rows = held_out(db, earlier, logs.task())
-    return {domain: f"SELECT * EXCLUDE (key) FROM ({rows[domain]})" for domain in DOMAINS}
+    return {domain: rows[domain] for domain in DOMAINS}

@@ -1,69 +1,117 @@
-"""Telling when two rows may be one event, so that no held-out event is trained on in any domain.
+"""The one rule for when two rows are the same event, for prepared logs and streams alike.
 
-An event is known by its user and item, or without those by all of its declared columns. Where a great many rows have
-those in common (one anonymous user, segments by banners) they cannot all be one event, and the other columns must
-agree too. Where that still leaves a great many, each row stands alone.
-
-Keys are DuckDB hashes, which change between its versions. They are made anew from the cells whenever rows are read.
+Two rows are one event if they agree in an `Identity`'s columns, and their times differ by one of its lags. Which
+columns and lags those are depends on the logs: `dataset.linkage` works that out for each two that are compared. Where
+a great many rows agree (one anonymous user, segments by banners) they cannot all be one event, and each stands alone.
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
 
-from cctl_tf.features import Feature
-from cctl_tf.io import sql
+import numpy as np
 
-MOST_REPEATS = 30
+GROUP = '"group"'  # Its SQL, among the columns of an identity
+MOST_REPEATS = 30  # Retries and double logging make a few copies of an event, never this many.
 
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
-    """The columns that tell events apart.
+    """What the rows of a log have in common with the rows of another that they repeat.
 
     Attributes:
-        ids: The staged names of the user and the item id, or none.
-        columns: Those of all declared columns.
-        crowded: A table of the keys that too many target rows have; empty if there are none.
+        columns: SQL for the staged cells that are equal.
+        lags: Intervals [low, high] of the seconds by which a repeat's time is later. Empty without times.
+        is_seen: Whether a sample of the two logs has any such repeat.
+        has_copies: Whether the labels prove that there are copies. Otherwise they only fail to rule that out.
+        clock_offset: The seconds by which the repeats are logged too early, if their log keeps another clock.
     """
 
-    ids: tuple[str, ...]
-    columns: tuple[str, ...]
-    crowded: str
+    columns: list[str]
+    lags: list[list[float]] = dataclasses.field(default_factory=list)
+    is_seen: bool = False
+    has_copies: bool = False
+    clock_offset: float = 0.0
+
+    @property
+    def key(self) -> str:
+        """SQL for a hash of the columns. It changes between versions of DuckDB, so it is never compared once stored."""
+        return f"hash({', '.join(self.columns)})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Folding:
+    """Which rows of an untimed log stay in one fold, so that none reads its own label through another.
+
+    Attributes:
+        by_group: Whether the rows of a group do.
+        identity: Otherwise, or where the group is blank, those that are one event do. With None each row is alone.
+    """
+
+    by_group: bool = False
+    identity: Identity | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Links:
+    """How a run's logs repeat each other. None stands for logs whose rows are all different events.
+
+    Attributes:
+        held_out: Of the target's training rows with its held-out rows.
+        sources: Of each source with the target.
+        folding: For each domain.
+    """
+
+    held_out: Identity | None = None
+    sources: list[Identity | None] = dataclasses.field(default_factory=list)
+    folding: dict[str, Folding] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(
-        cls, db: sql.Database, columns: Sequence[Feature], ids: Mapping[str, Feature], target: str, name: str
-    ) -> "Identity":
-        """From the `columns` to compare, the "user" and "item" among them, and a query of the target's staged rows."""
-        pair = tuple(feature.staged for feature in ids.values() if feature in columns)
-        identity = cls(pair if len(pair) == 2 else (), tuple(feature.staged for feature in columns), f"crowded_{name}")
-        keys = " UNION ALL ".join(f"SELECT {key} AS key FROM ({target})" for key in (identity._coarse, identity._fine))
-        db.run(
-            f"CREATE OR REPLACE TABLE {identity.crowded} AS"
-            f" SELECT key FROM ({keys}) GROUP BY key HAVING count(*) > {MOST_REPEATS}"
-        )
-        return identity if db.count(f"FROM {identity.crowded}") else dataclasses.replace(identity, crowded="")
+    def from_dict(cls, values: dict) -> "Links":
+        def identity(stored: dict | None) -> Identity | None:
+            return Identity(**stored) if stored else None
 
-    @property
-    def _coarse(self) -> str:
-        everything = f"hash({', '.join(self.columns) or 'place'})"
-        if not self.ids:
-            return everything
-        user, item = self.ids
-        return f"CASE WHEN {user} = '' OR {item} = '' THEN {everything} ELSE hash({user} || chr(31) || {item}) END"
+        folding = {name: Folding(one["by_group"], identity(one["identity"])) for name, one in values["folding"].items()}
+        return cls(identity(values["held_out"]), list(map(identity, values["sources"])), folding)
 
-    @property
-    def _fine(self) -> str:
-        return f"hash({self._coarse}, detail, floor(time))"
 
-    def keyed(self, query: str) -> str:
-        """The rows with a `key`, which the repeats of an event have in common."""
-        key = (
-            f"CASE WHEN {self._coarse} NOT IN (FROM {self.crowded}) THEN {self._coarse}"
-            f" WHEN {self._fine} NOT IN (FROM {self.crowded}) THEN {self._fine} ELSE place END"
-        )
-        return f"SELECT *, hash({key if self.crowded else self._coarse}) AS key FROM ({query})"
+class Events:
+    """Some rows, indexed so that their repeats can be found.
 
-    def event(self, precision: int) -> str:
-        """SQL over keyed rows: the key with the time, rounded down to `precision` seconds."""
-        return f"hash(key, floor(time / {max(precision, 1)}))"
+    Args:
+        keys: A hash of each row's cells in the identity's columns, [rows].
+        times: [rows]. They are ignored if the identity has no lags.
+    """
+
+    def __init__(self, identity: Identity, keys: np.ndarray, times: np.ndarray) -> None:
+        self._lags = identity.lags
+        self._keys, ranks = np.unique(keys, return_inverse=True)
+        # Complex numbers sort by their real part and then their imaginary part: by key, then time.
+        points = ranks + 1j * times if self._lags else ranks
+        self._order = np.argsort(points, kind="stable")
+        self._points = points[self._order]
+        self._is_crowded = np.zeros(len(keys), bool)
+
+    def find(self, keys: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """For each of some other rows, the number of the first row here that it repeats, or −1. All are [rows]."""
+        originals = np.full(len(keys), -1)
+        if not len(self._keys):
+            return originals
+        ranks = np.searchsorted(self._keys, keys) % len(self._keys)
+        candidates = np.flatnonzero(self._keys[ranks] == keys)
+        ranks, times = ranks[candidates], times[candidates]
+        ranges = [(ranks + 1j * (times - high), ranks + 1j * (times - low)) for low, high in self._lags]
+        for first, last in ranges or [(ranks, ranks)]:
+            starts = np.searchsorted(self._points, first, "left")
+            counts = np.searchsorted(self._points, last, "right") - starts
+            is_repeat = (counts > 0) & (counts <= MOST_REPEATS)
+            originals[candidates[is_repeat]] = self._order[starts[is_repeat]]
+        return np.where(self._is_crowded[originals], -1, originals)
+
+    def drop_crowded(self, originals: np.ndarray) -> np.ndarray:
+        """Takes what `find` gave for another log, and stops finding rows that too many of that log's repeat.
+
+        Returns which of those rows are still repeats, [rows].
+        """
+        is_repeat = originals >= 0
+        self._is_crowded |= np.bincount(originals[is_repeat], minlength=len(self._is_crowded)) > MOST_REPEATS
+        is_repeat[is_repeat] = ~self._is_crowded[originals[is_repeat]]
+        return is_repeat

@@ -4,15 +4,16 @@ import dataclasses
 import functools
 from typing import Any, Final
 
+from cctl_tf.dataset.events import Folding, Identity, Links
 from cctl_tf.dataset.origin import Origin
 from cctl_tf.dataset.sketch import Sketch
 from cctl_tf.dataset.sources import Sources, stems
 from cctl_tf.features import Feature
 from cctl_tf.features.columns import Columns
 from cctl_tf.features.vocabulary import Vocabulary
-from cctl_tf.spec import SOURCE, Source, Task, domain_of, quote_name
+from cctl_tf.spec import DOMAINS, SOURCE, TARGET, Source, Task, domain_of, quote_name
 
-FORMAT: Final = 2
+FORMAT: Final = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Manifest:
         source_cut: The time from which source rows are left out.
         streams: With --stream, the files of each domain, as `streaming.Stream`s.
         trained_on: A sketch of the target's training rows, those of earlier runs included.
+        links: How the logs repeat each other. A stream's later rows are held to what its sample showed.
+        clock_offsets: The seconds that were added to each source's times, because it keeps another clock.
     """
 
     origin: Origin
@@ -60,6 +63,8 @@ class Manifest:
     streams: dict[str, list[dict[str, Any]]] = dataclasses.field(default_factory=dict)
     trained_on: Sketch = dataclasses.field(default_factory=Sketch)
     summary: dict[str, Any] = dataclasses.field(default_factory=dict)
+    links: Links = dataclasses.field(default_factory=Links)
+    clock_offsets: list[float] = dataclasses.field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         values: dict[str, Any] = dataclasses.asdict(self) | {"format": FORMAT}
@@ -69,7 +74,8 @@ class Manifest:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Manifest":
-        values = _from_format_1(values) if values.pop("format") == 1 else values
+        version = values.pop("format")
+        values = _from_format_1(values) if version == 1 else values
         columns = {
             domain: Columns([Feature.from_dict(feature) for feature in one["features"]], one["id_names"])
             for domain, one in values["columns"].items()
@@ -82,7 +88,9 @@ class Manifest:
             "splits": {name: Split(**value) for name, value in values["splits"].items()},
             "trained_on": Sketch(**values["trained_on"]),
         }
-        return cls(**values | nested)
+        manifest = cls(**values | nested)
+        manifest.links = Links.from_dict(values["links"]) if version > 2 else _links_of_format_2(manifest)
+        return manifest
 
     @functools.cached_property
     def task(self) -> Task:
@@ -104,6 +112,22 @@ class Manifest:
     def widths(self, split: str) -> dict[str, int]:
         """The cells in a row of each record column that has several."""
         return self.columns[domain_of(split)].widths | {"label": len(self.task.labels)}
+
+
+def _links_of_format_2(manifest: Manifest) -> Links:
+    """Up to format 2, an event was known by its time and its user and item, or without those by all its columns."""
+
+    def identity(*domains: str) -> Identity | None:
+        ours, theirs = manifest.columns[domains[0]], manifest.columns[domains[-1]]
+        common = [feature for feature in ours.inputs if theirs.get(feature.name)]
+        ids = [feature for feature in ours.ids.values() if feature in common]
+        if not common or len(common) < min(len(ours.inputs), 2):
+            return None
+        lags = [[-0.5, 0.5]] if manifest.timed else []
+        return Identity([feature.staged for feature in (ids if len(ids) == 2 else common)], lags, is_seen=True)
+
+    folding = {domain: Folding(by_group=True, identity=identity(domain)) for domain in DOMAINS}
+    return Links(identity(TARGET), [identity(TARGET, SOURCE)] * len(manifest.sources), folding)
 
 
 def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:

@@ -68,9 +68,11 @@ def _prepare(
         logs.separator,
         tidy or bool(earlier and earlier.manifest.tidy_ids),
         split.source_cut,
+        links=split.links,
+        clock_offsets=staged.clock_offsets,
     )
     if logs.stream:
-        manifest.streams = streaming.describe(logs, manifest, learnt)
+        manifest.streams = streaming.describe(logs, manifest, learnt, staged.rounded_up)
     held_out = {name: query for name, query in split.rows.items() if name not in DOMAINS} | {SOURCE: split.withheld}
     Writer(db, Prepared(folder, manifest), preparation, earlier).write(
         split.rows, held_out, staged.notes, split.unkeyed

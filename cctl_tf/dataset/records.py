@@ -31,7 +31,7 @@ ADDED_COLUMNS = {"encodings": "<f2", "offset": "<f4"}
 TRAINING_COLUMNS = ("ids", "numbers", "label", "weight", "source", *ADDED_COLUMNS)
 NO_USER = 0x9AE16A3B2F90404F % (2**63 - 1) % 2**31  # The `user` of a blank id.
 _SHARD_ROWS = 2**17
-MAX_SHARDS = 256  # All are open at once while writing.
+_MOST_SHARDS = 128  # All are open at once while writing, and macOS allows a process 256 open files.
 
 
 def shard_path(prefix: str, shard: int) -> str:
@@ -62,7 +62,7 @@ def _block(batch: Batch, types: Mapping[str, str]) -> bytes:
 
 def write(prefix: str, batches: Iterable[Batch], rows: int, labels: int) -> Split:
     """Writes about `rows` rows. Every shard is an even sample of them."""
-    shards = np.zeros(min(-(-rows // _SHARD_ROWS), MAX_SHARDS) or 1, int)
+    shards = np.zeros(min(-(-rows // _SHARD_ROWS), _MOST_SHARDS) or 1, int)
     random, clicks, total, sums = np.random.default_rng(0), 0, 0.0, np.zeros((labels, 2))
     with contextlib.ExitStack() as stack:
         writers = [stack.enter_context(tf.io.TFRecordWriter(shard_path(prefix, n))) for n in range(len(shards))]

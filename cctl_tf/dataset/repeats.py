@@ -1,65 +1,126 @@
-"""Knowing a stream's records again. It is `events.Identity` for rows that are encoded and never staged."""
-
-from collections.abc import Iterable
+"""Deleting the staged rows that repeat an event of another log, by the rule of `dataset.events`."""
 
 import numpy as np
+import pyarrow as pa
 
-from cctl_tf.dataset.events import MOST_REPEATS
-from cctl_tf.dataset.prepared import Prepared
-from cctl_tf.dataset.records import Batch
-from cctl_tf.dataset.sketch import mix
-from cctl_tf.features import Feature, effects
-from cctl_tf.spec import HELD_OUT, TARGET
+from cctl_tf.dataset import clocks, linkage, staging
+from cctl_tf.dataset.events import GROUP, Events, Identity
+from cctl_tf.dataset.linkage import Fields
+from cctl_tf.dataset.staging import Staged
+from cctl_tf.errors import UserError
+from cctl_tf.features import Feature
+from cctl_tf.io import sql
+from cctl_tf.settings import Logs
+from cctl_tf.spec import SOURCE, TARGET
+
+_CHUNK_ROWS = 2**20
 
 
-def is_among(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    return ordered[np.searchsorted(ordered, keys) % len(ordered)] == keys if len(ordered) else np.zeros(len(keys), bool)
+class Repeats:
+    """Compares a run's staged logs. Each method takes queries of staged rows, and notes what it has deleted."""
 
+    def __init__(self, db: sql.Database, staged: Staged, logs: Logs) -> None:
+        self._db, self._staged, self._logs = db, staged, logs
 
-class Events:
-    """Compares one domain's records with the target's: by time, user and item, or without those by all columns."""
+    def fields(self, domain: str, source: int | None = None) -> Fields:
+        """For comparing a domain's rows with each other or, given its number, a `source`'s with the target's."""
+        columns, logs = self._staged.columns[domain], self._logs
+        common = columns.logged if source is None else self._in_common(source)
+        features = [feature.staged for feature in common if feature.served]
+        ids = [feature.staged for feature in columns.ids.values() if feature in common]
+        others = [feature.staged for feature in common if not feature.served]
+        others += [GROUP] if logs.group else []
+        others += ["weight"] if logs.weight and not logs.stream else []  # Stored held-out rows may be weighted anew.
+        others += [f"details[{number + 1}]" for number in range(len(self._staged.details))]
+        precisions = self._staged.precision
+        precision = precisions[domain] if source is None else max(precisions.values())
+        is_complete = len(features) > 1 or len(features) == len(columns.inputs)
+        return Fields(ids if len(ids) == 2 else [], features, others, precision if logs.time else None, is_complete)
 
-    def __init__(self, data: Prepared, domain: str) -> None:
-        self._data, self._domain, manifest = data, domain, data.manifest
-        ours, theirs = manifest.columns[TARGET], manifest.columns[domain]
+    def _in_common(self, source: int) -> list[Feature]:
+        theirs, absent = self._staged.columns[SOURCE], self._staged.absent.get(source, ())
+        return [one for one in self._staged.columns[TARGET].logged if theirs.get(one.name) and one.name not in absent]
 
-        def is_alike(feature: Feature) -> bool:
-            """Equal cells must be encoded alike, and each domain scales its numbers in its own way."""
-            if not (other := theirs.get(feature.name)) or feature.is_dense:
-                return feature == other
-            return manifest.vocabularies[feature.vocabulary].size == manifest.vocabularies[other.vocabulary].size
+    def within(self, domain: str, rows: str) -> Identity | None:
+        fields = self.fields(domain)
+        return linkage.identify(self._db, fields, rows) if fields.features else None
 
-        self._names = [feature.name for feature in ours.inputs if is_alike(feature)]
-        self._pair = [name for name in ours.id_names.values() if name in self._names]
-        self._are_comparable = len(self._names) > 1 or len(self._names) == len(ours.inputs)
+    def drop_held_out(self, training: str, held_out: str) -> Identity | None:
+        """Deletes the target's training rows that repeat a held-out row."""
+        identity = linkage.identify(self._db, self.fields(TARGET), held_out, training)
+        if count := self._delete(TARGET, identity, held_out, training):
+            logs = self._logs
+            given = " or ".join(filter(None, [logs.valid, logs.test])) or "the held-out rows"
+            if not self._db.count(training):
+                raise UserError(
+                    f"{logs.target}: no training row is left, because all {count:,} repeat a row of {given}"
+                )
+            self._staged.notes.append(f"{count:,} target rows repeat a row of {given}, and were kept out of training.")
+        return identity
 
-    def keys(self, batch: Batch, domain: str) -> np.ndarray:
-        """Of records of the target or of this domain, [rows]."""
-        columns, second = self._data.manifest.columns[domain], np.nan_to_num(batch["time"]).astype(np.int64)
-        cells = {name: columns.read(batch, name).view(np.int32) for name in self._names}
-        found = mix(np.zeros(1), [second, *(cell for own in cells.values() for cell in own.T)])
-        if len(self._pair) < 2:
-            return found
-        user, item = (cells[name][:, 0] for name in self._pair)
-        return np.where((user > 0) & (item > 0), mix(np.zeros(1), [second, user, item]), found)
+    def drop_given_again(self, domain: str, carried: str, todays: str) -> None:
+        """Deletes the rows that an earlier run held out and that today's logs have too."""
+        if not (fields := self.fields(domain)).features:
+            return
+        if count := self._delete(domain, linkage.identify(self._db, fields, todays, carried), todays, carried):
+            self._staged.notes.append(
+                f"{count:,} {domain} rows that the earlier run held out are given again, and count once."
+            )
 
-    def of_target(self, batches: Iterable[Batch]) -> np.ndarray:
-        """The sorted keys of some target records, but for those that too many have to be one event."""
-        found = [self.keys(batch, TARGET) for batch in batches] if self._are_comparable else []
-        keys, counts = np.unique(np.concatenate([np.zeros(0, np.uint64), *found]), return_counts=True)
-        return keys[counts <= MOST_REPEATS]
+    def drop_from_sources(self, sources: str, training: str, held_out: str) -> list[Identity | None]:
+        """Deletes the source rows that repeat a row of the target, and sets right a clock that those show to differ.
 
-    def _sampled(self) -> np.ndarray:
-        return effects.distinct(
-            np.concatenate([self.keys(own, self._domain) for own in self._data.records(self._domain)])
+        A copy of a training row would count twice, and would show that row its own label.
+        """
+        target, identities, count = sql.union([training, held_out]), [], 0
+        for number, name in enumerate(self._staged.sources.names):
+            fields, rows = self.fields(TARGET, number), self._as_logged(sources, number)
+            identity = linkage.identify(self._db, fields, target, rows) if fields.features else None
+            identities.append(identity)
+            # Where a sample has no repeat there are too few to matter in training, and the search can be narrow.
+            count += self._delete(SOURCE, identity, target if identity and identity.is_seen else held_out, rows)
+            if identity and identity.clock_offset:
+                clocks.delay(self._db, f"source = {number}", identity.clock_offset)
+                self._staged.clock_offsets[number] += identity.clock_offset
+                self._staged.notes.append(
+                    f"The source {name} logs the target's events {identity.clock_offset / 3600:.3g} hours earlier, "
+                    "so its times were moved on by that."
+                )
+        if count:
+            self._staged.notes.append(f"{count:,} source rows repeat a row of the target, and were left out.")
+        return identities
+
+    def _as_logged(self, sources: str, number: int) -> str:
+        """One source's rows, less the prefix that keeps its ids apart from those of other sources."""
+        rows, separator = f"FROM ({sources}) WHERE source = {number}", self._logs.separator
+        prefix = self._staged.sources.prefix(number, self._logs)
+        marked, mark = sql.text(separator + prefix), sql.text(separator)
+        plain = [
+            f"replace({mark} || {one.staged}, {marked}, {mark})[{len(separator) + 1}:] AS {one.staged}"
+            for one in self._in_common(number)
+            if self._staged.sources.has_prefix(one) and one.vocabulary
+        ]
+        return f"SELECT * REPLACE ({', '.join(plain)}) {rows}" if plain else rows
+
+    def _delete(self, domain: str, identity: Identity | None, originals: str, others: str) -> int:
+        """Deletes those of a domain's rows in `others` that repeat one of the `originals`. Returns their number."""
+        if not identity:
+            return 0
+        db, cells = self._db, f"{identity.key} AS key, coalesce(time, 0) AS time"
+        db.run(
+            f"CREATE OR REPLACE TABLE candidates AS SELECT place, {cells} FROM ({others})"
+            f" WHERE {identity.key} IN (SELECT {identity.key} FROM ({originals}))"
         )
-
-    def held_out(self) -> np.ndarray:
-        """The held-out keys. Preparing took their repeats out of the sample, so a key still there is no one event."""
-        splits = filter(self._data.manifest.splits.get, HELD_OUT)
-        keys = self.of_target(batch for split in splits for batch in self._data.records(split))
-        return keys[~is_among(keys, self._sampled())]
-
-    def has_target_rows(self) -> bool:
-        """Whether this domain's sample repeats any row of the target's."""
-        return bool(is_among(self._sampled(), self.of_target(self._data.records(TARGET))).any())
+        if not db.count("FROM candidates"):
+            return 0
+        matched = db.table(f"SELECT {cells} FROM ({originals}) WHERE {identity.key} IN (SELECT key FROM candidates)")
+        events = Events(identity, matched["key"].to_numpy(), matched["time"].to_numpy())
+        places, numbers = [], []
+        for batch in db.batches("FROM candidates", _CHUNK_ROWS):
+            found = events.find(batch["key"].to_numpy(), batch["time"].to_numpy())
+            places.append(batch["place"].to_numpy()[found >= 0])
+            numbers.append(found[found >= 0])
+        repeated = np.concatenate(places)[events.drop_crowded(np.concatenate(numbers))]
+        db.connection.register("repeated", pa.table({"place": repeated}))
+        staging.delete(db, domain, "FROM repeated")
+        return len(repeated)

@@ -14,6 +14,8 @@ import tensorflow as tf
 from cctl_tf.dataset import records
 from cctl_tf.dataset.records import Batch, Records
 
+_COUNTERS_PER_EPOCH = 256  # Each shard of each epoch has a shuffle of its own. No format has more shards than this.
+
 
 class Part(NamedTuple):
     """The rows from `start` to `stop` of a shard that has `rows` rows, with each file that holds columns of it."""
@@ -48,7 +50,7 @@ def shuffled(parts: Sequence[Part], widths: Mapping[str, int], seed: int, start:
         for number in np.random.default_rng([seed, epoch]).permutation(len(parts)).tolist():
             size = parts[number].stop - parts[number].start
             if skip < size:
-                reads.append((*parts[number], epoch * records.MAX_SHARDS + number, skip))
+                reads.append((*parts[number], epoch * _COUNTERS_PER_EPOCH + number, skip))
                 rows -= size - skip
             skip = max(skip - size, 0)
 

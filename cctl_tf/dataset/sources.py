@@ -95,6 +95,9 @@ class Sources:
         """What goes before a source's own ids."""
         return self.names[number].replace(logs.separator, " ") + "/" if len(self.names) > 1 else ""
 
+    def has_prefix(self, feature: Feature) -> bool:
+        return len(self.names) > 1 and not feature.shared and fold_name(feature.name) != fold_name(self.column)
+
     def cells(self, table: Table, feature: Feature, logs: Logs, number: str) -> Parsed | str:
         """A source's cells of a column. Of several sources each has its own ids, and may lack the column."""
         if len(self.names) < 2:
@@ -102,7 +105,7 @@ class Sources:
         if not table.find(feature.name):
             return f"{feature.blank}::{feature.staged_type}"
         parsed = feature.parse(table, logs)
-        if feature.shared or fold_name(feature.name) == fold_name(self.column):
+        if not self.has_prefix(feature):
             return parsed
         prefix = f"[{', '.join(sql.text(self.prefix(n, logs)) for n in range(len(self.names)))}][{number} + 1]"
         return dataclasses.replace(parsed, value=feature.qualify(f"({parsed.value})", prefix, logs.separator))

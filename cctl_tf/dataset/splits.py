@@ -6,27 +6,29 @@ import os
 import numpy as np
 
 from cctl_tf import files
-from cctl_tf.dataset import sampling, staging
-from cctl_tf.dataset.events import Identity
+from cctl_tf.dataset import events, sampling, staging
+from cctl_tf.dataset.events import Folding, Identity, Links
+from cctl_tf.dataset.repeats import Repeats
 from cctl_tf.dataset.staging import Staged, spec_of
 from cctl_tf.errors import UserError
 from cctl_tf.io import readers, sql, times
 from cctl_tf.settings import Logs
-from cctl_tf.spec import HELD_OUT, SOURCE, TARGET
+from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET
 
 MIN_ROWS = 20
-# Rows with one value of this stay together in a split and in a fold.
-UNIT = """CASE WHEN coalesce("group", '') = '' THEN key ELSE hash("group") END"""
 _SAMPLE_ROWS = 2_000_000
+_GROUP = f"nullif({events.GROUP}, '')"
+_LARGEST_GROUP = 0.05  # of all rows. One larger would be half of a held-out split.
+_MOST_MOVED = 0.25  # Of the held-out rows, the share that may go to an earlier split to stay with their groups.
 
 
 @dataclasses.dataclass
 class Splits:
-    """Queries of staged rows, with the `key` of `events.Identity`.
+    """Queries of staged rows. Those with one `key` stay in one fold.
 
     Attributes:
         rows: For "source", "target" (its training rows), "valid" and, if there are any, "test".
-        withheld: The source rows that were kept out of training.
+        withheld: The source rows that are too late to train on, and wait for a refit or a warm start.
         source_cut: The time at which validation starts.
         unkeyed: For some of the `rows`, a quicker query of the same ones without the key, which may take a join.
     """
@@ -35,6 +37,7 @@ class Splits:
     withheld: str
     source_cut: float | None
     unkeyed: dict[str, str]
+    links: Links
 
 
 def sample_times(db: sql.Database, query: str) -> np.ndarray:
@@ -43,75 +46,97 @@ def sample_times(db: sql.Database, query: str) -> np.ndarray:
 
 
 def split(db: sql.Database, staged: Staged, logs: Logs, carried: dict[str, str] | None = None) -> Splits:
-    """Splits the staged rows.
+    """Splits the staged rows, and deletes those that repeat an event of another log.
 
     Args:
         carried: For each domain, a query of staged rows that an earlier run held out. They now train.
     """
     _check(db, staged, logs, both_classes=not carried)
-    everything = " UNION ALL ".join(f"({query})" for role, query in staged.rows.items() if role != SOURCE)
-    ours, theirs = staged.columns[TARGET], staged.columns[SOURCE]
-    identity = Identity.of(db, ours.inputs, ours.ids, everything, TARGET)
-    rows = {role: identity.keyed(query) for role, query in staged.rows.items() if role != SOURCE}
-    if "valid" not in rows:
-        rows |= _cut(db, rows[TARGET], logs)
+    repeats, rows = Repeats(db, staged, logs), dict(staged.rows)
+    todays_target = sql.union(query for role, query in rows.items() if role != SOURCE)
+    if logs.valid:
+        held_out = sql.union(rows[role] for role in HELD_OUT if role in rows)
+        with_held_out = repeats.drop_held_out(rows[TARGET], held_out)
+    folding = {TARGET: _folding(db, repeats, logs, TARGET, rows[TARGET])}
+    keys = {TARGET: _key(db, folding[TARGET], TARGET, rows[TARGET])}
+    if not logs.valid:
+        rows |= _cut(db, rows[TARGET], keys[TARGET], logs, staged.notes)
+        held_out = sql.union(rows[role] for role in HELD_OUT if role in rows)
+        with_held_out = repeats.drop_held_out(rows[TARGET], held_out)
     rows |= sampling.align(db, rows, logs, staged.notes)
-    held_out = " UNION ALL ".join(f"({rows[role]})" for role in HELD_OUT if role in rows)
-    cut = _start(sample_times(db, held_out)) if logs.time else None
 
-    event = identity.event(staged.precision[TARGET])
-    if carried:
-        rows[TARGET] = _add(db, rows[TARGET], identity.keyed(carried[TARGET]), event, TARGET, staged.notes)
-    if logs.valid or logs.test or carried:
-        rows[TARGET] = _without_repeats(db, rows[TARGET], held_out, event, logs, staged.notes, bool(carried))
-    if logs.time and (count := db.count(f"FROM ({rows[TARGET]}) WHERE time > {cut!r}::DOUBLE")):
-        staged.notes.append(f"{count:,} target training rows are later than the first held-out row.")
+    for domain, query in (carried or {}).items():
+        earlier = staging.add_carried(db, domain, query)
+        repeats.drop_given_again(domain, earlier, todays_target if domain == TARGET else rows[SOURCE])
+        rows[domain] = sql.union([earlier, rows[domain]])
+    with_sources = repeats.drop_from_sources(rows[SOURCE], rows[TARGET], held_out)
+    folding[SOURCE] = _folding(db, repeats, logs, SOURCE, rows[SOURCE])
+    keys[SOURCE] = _key(db, folding[SOURCE], SOURCE, rows[SOURCE])
 
-    # A source row is compared on the columns that both domains have. One alone would match unrelated rows.
-    common = [feature for feature in ours.inputs if theirs.get(feature.name)]
-    comparable = len(common) > 1 or common == ours.inputs
-    if not comparable:
-        identity = Identity.of(db, theirs.inputs, theirs.ids, f"{staged.rows[SOURCE]} LIMIT 0", SOURCE)
-    elif common != ours.inputs:
-        identity = Identity.of(db, common, ours.ids, everything, SOURCE)
-    source, event = identity.keyed(staged.rows[SOURCE]), identity.event(max(staged.precision.values()))
-    if carried:
-        source = _add(db, source, identity.keyed(carried[SOURCE]), event, SOURCE, staged.notes)
-    leaks = ["false" if cut is None else f"time >= {cut!r}::DOUBLE"]
-    if comparable:
-        early = "true" if cut is None else f"time < {cut!r}::DOUBLE"
-        candidates = identity.keyed(f"SELECT * EXCLUDE (key) FROM ({held_out}) WHERE {early}")
-        events = f"SELECT {event} FROM ({candidates})"
-        leaks += [f"{event} IN ({events})"] if db.run(f"{events} LIMIT 1") else []
-    withheld, rows[SOURCE] = (f"FROM ({source}) WHERE {side} ({' OR '.join(leaks)})" for side in ("", "NOT"))
-    if len(leaks) > 1:
-        rows[SOURCE], withheld = _take_out(db, SOURCE, source, " OR ".join(leaks), bool(carried))
+    cut, withheld = None, f"FROM ({rows[SOURCE]}) WHERE false"
+    if logs.time:
+        cut = _start(sample_times(db, held_out))
+        withheld = f"FROM ({rows[SOURCE]}) WHERE time >= {cut!r}::DOUBLE"
+        rows[SOURCE] = f"FROM ({rows[SOURCE]}) WHERE time < {cut!r}::DOUBLE"
+        if count := db.count(f"FROM ({rows[TARGET]}) WHERE time > {cut!r}::DOUBLE"):
+            staged.notes.append(f"{count:,} target training rows are later than the first held-out row.")
     if count := db.count(withheld):
-        why = "are not earlier than the held-out rows" if logs.time else "repeat a held-out row of the target"
+        why = "are not earlier than the held-out rows"
         if not carried and not db.run(f"SELECT 1 FROM ({rows[SOURCE]}) LIMIT 1"):
             raise UserError(f"{spec_of(logs, SOURCE)}: no source row is left, because all {count:,} {why}")
         staged.notes.append(f"{count:,} source rows {why}, and were kept out of training.")
-    unkeyed = {SOURCE: f"FROM ({staged.rows[SOURCE]}) WHERE NOT {leaks[0]}"}
-    unkeyed |= {TARGET: staged.rows[TARGET]} if logs.valid else {}
-    return Splits(rows, withheld, cut, {} if carried else unkeyed)
+
+    def keyed(query: str, role: str) -> str:
+        return f"SELECT *, {keys[SOURCE if role == SOURCE else TARGET]} AS key FROM ({query})"
+
+    return Splits(
+        {role: keyed(query, role) for role, query in rows.items()},
+        keyed(withheld, SOURCE),
+        cut,
+        {domain: rows[domain] for domain in DOMAINS},
+        Links(with_held_out, with_sources, folding),
+    )
 
 
-def _take_out(db: sql.Database, role: str, query: str, condition: str, has_carried: bool) -> tuple[str, str]:
-    """Queries of the rows that stay, and of those that meet a condition with a subquery.
+def _folding(db: sql.Database, repeats: Repeats, logs: Logs, domain: str, query: str) -> Folding:
+    """With times, folds are spans of time, and this serves only a stream's search for copies."""
+    if logs.time and not (logs.stream and domain == TARGET):
+        return Folding()
+    identity = repeats.within(domain, query)
+    if domain == TARGET and not logs.valid and not (identity and identity.has_copies):
+        # Keeping look-alikes together in a split of our own loses no row, so it needs no proof that they are copies.
+        identity = Identity(repeats.fields(TARGET).features)
+    copies_cross_groups = identity and identity.has_copies and events.GROUP not in identity.columns
+    return Folding(bool(logs.group) and not copies_cross_groups and _groups_are_small(db, query), identity)
 
-    Those are deleted from the staged table, so that later passes need no join. Carried rows are not in that table.
-    """
-    db.run(f"CREATE TABLE taken_{role} AS FROM ({query}) WHERE {condition} ORDER BY place")
-    if has_carried:
-        return f"FROM ({query}) WHERE NOT ({condition})", f"FROM taken_{role}"
-    staging.delete(db, role, f"SELECT place FROM taken_{role}")
-    return query, f"FROM taken_{role}"
+
+def _groups_are_small(db: sql.Database, query: str) -> bool:
+    sizes = f"SELECT count(*) AS n FROM ({query}) WHERE {_GROUP} NOT NULL GROUP BY {_GROUP}"
+    largest = db.row(f"SELECT max(n) FROM ({sizes})")[0] or 0
+    return bool(largest <= max(_LARGEST_GROUP * db.count(query), events.MOST_REPEATS))
+
+
+def _key(db: sql.Database, folding: Folding, domain: str, query: str) -> str:
+    """SQL for a hash that the staged rows of one fold's unit have in common."""
+    key = "place"
+    if folding.identity and not folding.identity.lags:
+        key, crowded = folding.identity.key, f"crowded_{domain}"
+        db.run(
+            f"CREATE TABLE {crowded} AS SELECT {key} FROM ({query}) GROUP BY 1 HAVING count(*) > {events.MOST_REPEATS}"
+        )
+        if db.count(f"FROM {crowded}"):
+            key = f"CASE WHEN {key} IN (FROM {crowded}) THEN place ELSE {key} END"
+    return _by_group(key) if folding.by_group else f"hash({key})"
+
+
+def _by_group(key: str) -> str:
+    return f"CASE WHEN {_GROUP} IS NULL THEN hash({key}) ELSE hash({_GROUP}) END"
 
 
 def _check(db: sql.Database, staged: Staged, logs: Logs, both_classes: bool) -> None:
     for role in HELD_OUT:
-        for path in sorted(_paths(getattr(logs, role)) & _paths(logs.target)):
-            raise UserError(f"{path} is in both --target and --{role}, so held-out rows would be trained on")
+        if in_both := sorted(_paths(getattr(logs, role)) & _paths(logs.target)):
+            raise UserError(f"{in_both[0]} is in both --target and --{role}, so held-out rows would be trained on")
     for role in (TARGET, SOURCE) if both_classes and not logs.stream else ():
         low, high = db.row(f"SELECT min(label), max(label) FROM ({staged.rows[role]})")
         if low is not None and low == high:
@@ -132,45 +157,23 @@ def _start(held_out_times: np.ndarray) -> float:
     return float(held_out_times[np.searchsorted(held_out_times, low - max(high - low, times.DAY))])
 
 
-def _add(db: sql.Database, todays: str, earlier: str, event: str, domain: str, notes: list[str]) -> str:
-    """Today's rows and the earlier ones. Those that today's logs give again count once, as today's."""
-    given_again = f"{event} IN (SELECT {event} FROM ({todays}))"
-    if count := db.count(f"FROM ({earlier}) WHERE {given_again}"):
-        notes.append(f"{count:,} {domain} rows that the earlier run held out are given again, and count once.")
-    return f"(FROM ({earlier}) WHERE NOT {given_again}) UNION ALL BY NAME ({todays})"
-
-
-def _without_repeats(
-    db: sql.Database, target: str, held_out: str, event: str, logs: Logs, notes: list[str], has_carried: bool
-) -> str:
-    kept, repeats = _take_out(db, TARGET, target, f"{event} IN (SELECT {event} FROM ({held_out}))", has_carried)
-    if count := db.count(repeats):
-        given = " or ".join(filter(None, [logs.valid, logs.test])) or "the held-out rows"
-        if not db.count(kept):
-            raise UserError(f"{logs.target}: no training row is left, because all {count:,} repeat a row of {given}")
-        notes.append(f"{count:,} target rows repeat a row of {given}, and were kept out of training.")
-    return kept
-
-
-def _cut(db: sql.Database, target: str, logs: Logs) -> dict[str, str]:
+def _cut(db: sql.Database, target: str, key: str, logs: Logs, notes: list[str]) -> dict[str, str]:
     """80/10/10, or 90/10 where test rows were given. Rows with one time, key or group stay together."""
     total = db.count(target)
     shares = [0.9] if logs.test else [0.8, 0.9]
-    order, cuts = f"{UNIT} % 10", [10 * share for share in shares]
     if logs.time and total:
-        ordered = sample_times(db, target)
-        order, cuts, later = "time", [], np.unique(ordered)[1:]
-        for share in shares:
-            if len(later):
-                place = np.searchsorted(later, ordered[int(share * len(ordered))])
-                cuts.append(float(later[min(place, len(later) - 1)]))
-                later = later[later > cuts[-1]]
-        if not cuts:
-            raise UserError(f"{logs.target}, column {logs.time!r}: every row has the same time; leave out --time")
-        if logs.group:  # A group goes by the time of its first row.
-            for cut in cuts:
-                begun = f"""SELECT "group" FROM ({target}) WHERE "group" <> '' AND time < {cut!r}::DOUBLE"""
-                order = f"""least({order}, CASE WHEN "group" IN ({begun}) THEN {cut - 1e-3!r}::DOUBLE END)"""
+        cuts = _times_at(db, target, shares, logs)
+        order = _time_of_group(db, target, cuts) if logs.group else "time"
+        keeps_groups = order != "time"
+    else:
+        cuts = [10 * share for share in shares]
+        keeps_groups = bool(logs.group) and _groups_are_small(db, target)
+        order = f"{_by_group(key) if keeps_groups else f'hash({key})'} % 10"
+    if logs.group and not keeps_groups:
+        notes.append(
+            f"The groups of --group={logs.group} are too large or last too long to be held out whole, so the split "
+            "cuts across them. Ranking is still measured within each."
+        )
     bounds = ["'-inf'", *map(repr, cuts), "'inf'"]
     parts = {
         role: f"FROM ({target}) WHERE {order} >= {low}::DOUBLE AND {order} < {high}::DOUBLE"
@@ -180,3 +183,33 @@ def _cut(db: sql.Database, target: str, logs: Logs) -> dict[str, str]:
     if total < MIN_ROWS or not {TARGET, "valid"} <= parts.keys():
         raise UserError(f"{logs.target}: {total:,} target rows are too few to split; add rows or give --valid")
     return parts
+
+
+def _times_at(db: sql.Database, target: str, shares: list[float], logs: Logs) -> list[float]:
+    """Rising times, each with about that share of the rows before it."""
+    ordered, cuts = sample_times(db, target), []
+    later = np.unique(ordered)[1:]
+    for share in shares:
+        if len(later):
+            index = np.searchsorted(later, ordered[int(share * len(ordered))])
+            cuts.append(float(later[min(index, len(later) - 1)]))
+            later = later[later > cuts[-1]]
+    if not cuts:
+        raise UserError(f"{logs.target}, column {logs.time!r}: every row has the same time; leave out --time")
+    return cuts
+
+
+def _time_of_group(db: sql.Database, target: str, cuts: list[float]) -> str:
+    """SQL for a time that puts a row in the split of its group's first row; plain "time" if too many would move."""
+    order = "time"
+    for number, cut in enumerate(cuts):
+        begun = f"begun_{number}"
+        db.run(
+            f"CREATE TABLE {begun} AS SELECT {_GROUP} FROM ({target}) WHERE {_GROUP} NOT NULL GROUP BY 1"
+            f" HAVING min(time) < {cut!r}::DOUBLE AND max(time) >= {cut!r}::DOUBLE"
+        )
+        moves = f"coalesce({_GROUP} IN (FROM {begun}), false)"
+        if db.row(f"SELECT avg({moves}::INT) FROM ({target}) WHERE time >= {cut!r}::DOUBLE")[0] > _MOST_MOVED:
+            return "time"
+        order = f"least({order}, CASE WHEN {moves} THEN {cut - 1e-3!r}::DOUBLE END)"
+    return order

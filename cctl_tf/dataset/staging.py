@@ -5,7 +5,7 @@ Staged rows have a column for each feature, those of `dataset.outcomes`, and the
     time     epoch seconds, or null
     source   the number of a source row's source
     untidy   whether an id had to be respelt
-    detail   a hash of further columns, which tells apart rows with the same ids
+    details  a hash of each of some columns that are not declared, which help to tell copies from separate visits
     place    a hash of the row's file and number
 """
 
@@ -26,6 +26,7 @@ from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, Task, domain_of, fol
 
 _MOST_DETAILS = 8
 _PLACE = "hash(start + rowid)"
+_CARRIED_START = -(1 << 40)  # Apart from that of any file
 
 
 @dataclasses.dataclass
@@ -37,11 +38,19 @@ class Staged:
         rows: A query for each of "target", "source", and "valid" and "test" if given.
         precision: The seconds that each domain's times are rounded to, in its coarsest file.
         notes: What the user should know about rows that were left out or left unjoined.
+        details: The names of the columns behind the staged `details`.
+        absent: For a source's number, the columns that other sources have and it lacks.
+        rounded_up: For a --source's number, the seconds that were added to times coarser than the target's.
+        clock_offsets: The seconds that were added to each source's times, because it keeps another clock.
     """
 
     columns: dict[str, Columns]
     sources: Sources
     notes: list[str]
+    details: list[str]
+    clock_offsets: list[float]
+    absent: dict[int, set[str]] = dataclasses.field(default_factory=dict)
+    rounded_up: dict[int, float] = dataclasses.field(default_factory=dict)
     rows: dict[str, str] = dataclasses.field(default_factory=dict)
     precision: dict[str, int] = dataclasses.field(default_factory=lambda: dict.fromkeys(DOMAINS, 0))
 
@@ -52,7 +61,7 @@ def spec_of(logs: Logs, role: str) -> str:
 
 
 def staged_types(task: Task, columns: Columns) -> dict[str, str]:
-    others = {"time": "DOUBLE", "source": "INTEGER", "untidy": "BOOLEAN", "detail": "UBIGINT"}
+    others = {"time": "DOUBLE", "source": "INTEGER", "untidy": "BOOLEAN", "details": "UBIGINT[]"}
     return {feature.staged: feature.staged_type for feature in columns.logged} | outcomes.staged_types(task) | others
 
 
@@ -63,17 +72,24 @@ def stage(db: sql.Database, logs: Logs, learnt: Collection[str] = (), earlier: M
     found = earlier.source_names if earlier else Sources.find(logs, opened.tables(SOURCE))
     if not found.column and len(found.names) != len(opened.sources):
         raise UserError(f"a warm start needs the earlier run's sources, in order: {', '.join(found.names) or 'none'}")
-    stager = _Stager(db, logs, Staged(columns, found, opened.notes), _details(opened, logs))
+    offsets = list(earlier.clock_offsets) if earlier and earlier.clock_offsets else [0.0] * len(found.names)
+    stager = _Stager(db, logs, Staged(columns, found, opened.notes, _details(opened, logs), offsets))
     for role in DOMAINS:
         stager.create(role)
     stager.add(TARGET, opened.target[TARGET])
     for number, tables in enumerate(opened.sources):
         stager.add(SOURCE, tables, number, may_be_empty=bool(earlier))
+        if tables and not found.column:
+            absent = (one.name for one in columns[SOURCE] if not any(table.find(one.name) for table in tables))
+            stager.staged.absent[number] = set(absent)
     for role in filter(opened.target.get, HELD_OUT):
         stager.create(role)
         stager.add(role, opened.target[role])
     if logs.time:
-        stager.staged.precision = clocks.align(db, stager.parts, logs)
+        stager.staged.precision, stager.staged.rounded_up = clocks.align(db, stager.parts, logs)
+        for number, offset in enumerate(offsets):
+            if offset:
+                clocks.delay(db, f"source = {number}", offset)
     if logs.weight and not earlier and not outcomes.is_weighted(opened.tables(SOURCE) + opened.tables(TARGET), logs):
         opened.tables(TARGET)[0].need(logs.weight)
     for domain in DOMAINS:
@@ -82,9 +98,22 @@ def stage(db: sql.Database, logs: Logs, learnt: Collection[str] = (), earlier: M
     return stager.staged
 
 
-def delete(db: sql.Database, role: str, places: str) -> None:
+def _rows_of(table: str) -> str:
+    return f"SELECT * EXCLUDE (start), {_PLACE} AS place FROM {table}"
+
+
+def add_carried(db: sql.Database, domain: str, query: str) -> str:
+    """Stages the rows that an earlier run held out, apart from today's. Returns a query of them."""
+    db.run(
+        f"INSERT INTO carried_{domain} BY NAME SELECT * EXCLUDE (place, key), {_CARRIED_START} AS start FROM ({query})"
+    )
+    return _rows_of(f"carried_{domain}")
+
+
+def delete(db: sql.Database, domain: str, places: str) -> None:
     """Takes the rows whose `place` a query gives out of the staged ones. The others keep their order and places."""
-    db.run(f"DELETE FROM staged_{role} WHERE {_PLACE} IN ({places})")
+    for table in (f"staged_{domain}", f"carried_{domain}"):
+        db.run(f"DELETE FROM {table} WHERE {_PLACE} IN ({places})")
 
 
 def _take_example_types(columns: Columns, table: Table) -> None:
@@ -95,26 +124,31 @@ def _take_example_types(columns: Columns, table: Table) -> None:
 
 
 def _details(opened: opening.Opened, logs: Logs) -> list[str]:
-    """Some columns that all of the target's files have, declared or not. Times, where given, do their job."""
+    """Some undeclared columns that all of the target's files have. Times do their job, and streams skip them."""
+    if logs.time or logs.stream:
+        return []
     parts = [table for tables in opened.target.values() for table in tables]
     names = [cell.name for cell in parts[0].own if not cell.element and cell.type not in ("blob", "struct", "map")]
-    used = {fold_name(name) for name in (*logs.task().labels, logs.weight, logs.domain_column, logs.baseline)}
+    task = logs.task()
+    declared = (*(column.name for column in task.columns), *task.labels, task.weight, task.group, logs.domain_column)
+    used = set(map(fold_name, declared))
     common = [name for name in names if fold_name(name) not in used and all(table.find(name) for table in parts)]
-    return [] if logs.time else common[:_MOST_DETAILS]
+    return common[:_MOST_DETAILS]
 
 
 class _Stager:
     """Fills the table `staged_<role>` a file at a time."""
 
-    def __init__(self, db: sql.Database, logs: Logs, staged: Staged, details: list[str]) -> None:
-        self.db, self.logs, self.task, self.staged, self._details = db, logs, logs.task(), staged, details
+    def __init__(self, db: sql.Database, logs: Logs, staged: Staged) -> None:
+        self.db, self.logs, self.task, self.staged = db, logs, logs.task(), staged
         self.parts: list[clocks.Part] = []
         self._file_numbers: dict[str, int] = {}
 
     def create(self, role: str) -> None:
         types = staged_types(self.task, self.staged.columns[domain_of(role)]) | {"start": "BIGINT"}
-        self.db.run(f"CREATE TABLE staged_{role} ({', '.join(f'{sql.name(n)} {kind}' for n, kind in types.items())})")
-        self.staged.rows[role] = f"SELECT * EXCLUDE (start), {_PLACE} AS place FROM staged_{role}"
+        for table in (f"staged_{role}", f"carried_{role}"):
+            self.db.run(f"CREATE TABLE {table} ({', '.join(f'{sql.name(n)} {kind}' for n, kind in types.items())})")
+        self.staged.rows[role] = _rows_of(f"staged_{role}")
 
     def add(self, role: str, tables: list[Table], source: int = 0, may_be_empty: bool = False) -> None:
         """Stages the files of one flag. All of them need each column that any has."""
@@ -131,7 +165,7 @@ class _Stager:
             start = (number << 40) - count
             columns = outcomes.parse(table, task, self.logs, weighted, needed) | {"start": f"{start}::BIGINT"}
             if added := self._insert(table, role, source, columns):
-                self.parts.append(clocks.Part(role, table.file.path, f"start = {start}"))
+                self.parts.append(clocks.Part(role, table.file.path, f"start = {start}", source))
             count += added
         if tables and count == before and not may_be_empty:
             spec = self.logs.source_specs[source] if role == SOURCE else spec_of(self.logs, role)
@@ -149,12 +183,14 @@ class _Stager:
             else:
                 features[feature.staged] = feature.parse(table, logs)
         untidy = [parsed.untidy for parsed in features.values() if isinstance(parsed, Parsed)]
-        details = [cells.tidy(cells.as_text(cell)) for name in self._details if (cell := table.find(name))]
+        details = [
+            f"hash({cells.tidy(cells.as_text(cell))})" if cell else "NULL" for cell in map(table.find, staged.details)
+        ]
         columns = (
             features | columns | {"source": number, "untidy": f"coalesce({' OR '.join([*untidy, 'false'])}, false)"}
         )
-        if details and len(details) == len(self._details):
-            columns["detail"] = f"hash({', '.join(details)})"
+        if details:
+            columns["details"] = f"[{', '.join(details)}]"
         if logs.time:
             columns["time"] = table.time(logs.time, logs.reading.time_format)
         if role == SOURCE and staged.sources.column:

@@ -4,19 +4,21 @@ import dataclasses
 import functools
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from cctl_tf import files
-from cctl_tf.dataset import opening, repeats
+from cctl_tf.dataset import opening, sketch
+from cctl_tf.dataset.events import GROUP, Folding, Identity
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.records import NO_USER, Batch, take
 from cctl_tf.errors import UserError
 from cctl_tf.features import tensors
+from cctl_tf.features.base import staged_name
 from cctl_tf.features.columns import Columns, from_examples
 from cctl_tf.features.encoder import Encoder
 from cctl_tf.io import examples, times
@@ -26,7 +28,6 @@ from cctl_tf.spec import SOURCE, TARGET, fold_name
 
 CHUNK_ROWS = 8192
 _BLOCK_ROWS = 512
-_SPREAD = (0.7548776662, 0.5698402910)  # Multiples of these fill the span from 0 to 1 evenly.
 _OPEN_FILES = 16
 _SIZE_SAMPLE = 2000
 
@@ -40,6 +41,7 @@ class Stream:
         names: The key in their examples of each feature that they have.
         labels, weight, time, group: The key and the type of each, or None where they lack it.
         prefix: What goes before ids that are the source's own.
+        delay: The seconds that are added to its times, as they were to those of its sample.
     """
 
     files: list[str]
@@ -52,17 +54,23 @@ class Stream:
     prefix: str = ""
     source: int = 0
     group: list[str] | None = None
+    delay: float = 0.0
 
 
-def describe(logs: Logs, manifest: Manifest, learnt: Collection[str]) -> dict[str, list[dict[str, Any]]]:
-    """Each domain's streams, in the form that is stored."""
+def describe(
+    logs: Logs, manifest: Manifest, learnt: Collection[str], rounded_up: Mapping[int, float]
+) -> dict[str, list[dict[str, Any]]]:
+    """Each domain's streams, in the form that is stored. `rounded_up` is as in `Staged`."""
     found: dict[str, list[dict[str, Any]]] = {}
     for domain, specs in ((TARGET, [logs.target]), (SOURCE, logs.source_specs)):
         for number, spec in enumerate(specs):
             if paths := [path for path in opening.new_files(spec, learnt, True) if files.gfile.stat(path).length]:
                 stream = _describe(paths, logs, manifest.columns[domain], logs.renames() if domain == SOURCE else {})
-                prefix = manifest.source_names.prefix(number, logs) if domain == SOURCE else ""
-                found.setdefault(domain, []).append(dataclasses.asdict(stream) | {"source": number, "prefix": prefix})
+                if domain == SOURCE:
+                    prefix = manifest.source_names.prefix(number, logs)
+                    delay = rounded_up.get(number, 0) + manifest.clock_offsets[number]
+                    stream = dataclasses.replace(stream, source=number, prefix=prefix, delay=delay)
+                found.setdefault(domain, []).append(dataclasses.asdict(stream))
     return found
 
 
@@ -122,12 +130,12 @@ def of_domain(manifest: Manifest, domain: str) -> list[Stream]:
     return [Stream(**stored) for stored in manifest.streams.get(domain, [])]
 
 
-def chunks(data: Prepared, domain: str, stream: Stream, first: int, unwanted: np.ndarray) -> Iterator[Batch]:
-    """A stream's rows as records, CHUNK_ROWS at a time from chunk `first` on.
+def chunks(data: Prepared, domain: str, stream: Stream, first: int = 0) -> Iterator[Batch]:
+    """A stream's rows as records with their `compared_cells`, CHUNK_ROWS at a time from chunk `first` on.
 
-    Source rows that are too late are left out, and so are rows whose `repeats.Events` key is among the `unwanted`.
+    Source rows that are too late are left out.
     """
-    manifest, events = data.manifest, repeats.Events(data, domain)
+    manifest = data.manifest
     encode = tf.function(functools.partial(_encode, stream, manifest, domain, data.encoder(domain)), autograph=False)
     encode = encode.get_concrete_function(tf.TensorSpec([None], tf.string))
 
@@ -135,17 +143,17 @@ def chunks(data: Prepared, domain: str, stream: Stream, first: int, unwanted: np
         serialized, file, row = chunk
         batch = {name: column.numpy() for name, column in encode(serialized).items()}
         for problem, is_bad in _problems(batch, stream, manifest).items():
-            for place in np.flatnonzero(is_bad)[:1]:
+            if is_bad.any():
+                place = int(is_bad.argmax())
                 raise UserError(f"{stream.files[int(file[place])]}, row {int(row[place]) + 1}, {problem}")
         clicked = batch["label"] >= (1 if stream.threshold is None else stream.threshold)
         batch |= {
             "label": np.where(np.isnan(batch["label"]), np.nan, clicked),
-            "position": _positions(batch, manifest.columns[domain], file.numpy(), row.numpy()),
+            "position": _positions(batch, manifest.links.folding[domain], file.numpy(), row.numpy()),
             "source": np.full(len(clicked), stream.source),
             "user": np.full(len(clicked), NO_USER),
         }
-        kept = ~repeats.is_among(events.keys(batch, domain), unwanted)
-        return take(batch, kept & (batch["time"] < manifest.source_cut) if domain == SOURCE and stream.time else kept)
+        return take(batch, batch["time"] < manifest.source_cut) if domain == SOURCE and stream.time else batch
 
     with examples.blaming(stream.files[0] + " or a later file" * (len(stream.files) > 1)):
         yield from map_ahead(read, _serialized(stream).skip(first).with_options(examples.plain_options()))
@@ -182,32 +190,54 @@ def _problems(batch: Batch, stream: Stream, manifest: Manifest) -> dict[str, np.
     return found
 
 
-def _positions(batch: Batch, columns: Columns, file: np.ndarray, row: np.ndarray) -> np.ndarray:
-    """Evenly spread from 0 to 1, [rows]. Rows of one group, or of one user and item, have the same: one fold."""
-    found = file * _SPREAD[0] + row * _SPREAD[1]
-    if len(columns.ids) == 2:
-        user, item = (columns.read(batch, name)[:, 0] for name in columns.id_names.values())
-        found = np.where((user > 0) & (item > 0), user * _SPREAD[0] + item * _SPREAD[1], found)
-    return np.where(batch["group"] == NO_USER, found, batch["group"] / 2**31) % 1
+def compared_cells(raw: Mapping[str, tf.Tensor], group: tf.Tensor | None, encoder: Encoder) -> Batch:
+    """A hash of each cell, [batch], under the name that an `Identity` has for its column."""
+    named = {staged_name(name): cells for name, cells in raw.items()} | ({} if group is None else {GROUP: group})
+    hashes = {}
+    for name, cells in named.items():
+        if cells.dtype == tf.string:
+            hashes[name] = tensors.fingerprint(encoder.tidy(cells))
+        else:
+            numbers = tf.where(tf.math.is_nan(cells), float("inf"), cells)  # NaN has many spellings in bits.
+            hashes[name] = tf.bitcast(tf.fingerprint(numbers), tf.int64)
+    return hashes
+
+
+def keys(batch: Batch, identity: Identity) -> np.ndarray:
+    """From `compared_cells` to a hash of those that an identity compares, [rows]."""
+    return sketch.mix(np.zeros(1), [batch[name] for name in identity.columns])
+
+
+def _positions(batch: Batch, folding: Folding, file: np.ndarray, row: np.ndarray) -> np.ndarray:
+    """Evenly spread from 0 to 1, [rows]. Rows that stay in one fold have the same."""
+    hashes = keys(batch, folding.identity) if folding.identity else sketch.mix(np.ones(1), [file, row])
+    if folding.by_group and GROUP in batch:
+        hashes = np.where(batch[GROUP] % 2**31 == NO_USER, hashes, sketch.mix(np.zeros(1), [batch[GROUP]]))
+    return (hashes >> np.uint64(40)) / 2**24
 
 
 def _encode(stream: Stream, manifest: Manifest, domain: str, encoder: Encoder, serialized: tf.Tensor) -> Batch:
     """The features as records have them, and the other columns as they are given."""
     features, separator = manifest.columns[domain].features, manifest.list_separator
-    time, group = _number(serialized, stream.time), tf.fill(tf.shape(serialized), "")
+    time = _number(serialized, stream.time)
+    group = tf.fill(tf.shape(serialized), "") if manifest.task.group else None
     for least, scale in times.EPOCH_SCALES:
         time = tf.where(tf.abs(time) > least, time / scale, time)
     if stream.group:
         (cells,) = tensors.parse_examples(serialized, {stream.group[0]: stream.group[1]}).values()
         group = tensors.join_rows(cells.with_values(tensors.as_text(cells.values)), separator)
     raw = from_examples(serialized, features, separator, stream.names)
+    compared = compared_cells(raw, group, encoder)
     for feature in features:
         if stream.prefix and feature.vocabulary and not feature.shared:
             marked = tf.strings.regex_replace(raw[feature.name], re.escape(separator), separator + stream.prefix)
             raw[feature.name] = tf.where(marked == "", "", stream.prefix + marked)
-    return encoder(raw) | {
-        "label": tf.stack([_number(serialized, one) for one in stream.labels], axis=1),
-        "weight": _number(serialized, stream.weight) if stream.weight else tf.ones_like(time),
-        "time": time,
-        "group": tensors.fingerprint(group) % 2**31,
-    }
+    return (
+        encoder(raw)
+        | compared
+        | {
+            "label": tf.stack([_number(serialized, one) for one in stream.labels], axis=1),
+            "weight": _number(serialized, stream.weight) if stream.weight else tf.ones_like(time),
+            "time": time + stream.delay,
+        }
+    )

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cctl_tf import files
-from cctl_tf.dataset import outcomes, records, sketch, splits, summary
+from cctl_tf.dataset import outcomes, records, sketch, summary
 from cctl_tf.dataset.prepared import MANIFEST, Prepared
 from cctl_tf.features import tensors
 from cctl_tf.features.clicks import Clicks
@@ -131,14 +131,14 @@ class Writer:
                 "label": outcomes.labels(rows, labels),
                 "weight": rows["weight"].to_numpy(),
                 "source": rows["source"].to_numpy(),
-                "position": (rows["unit"].to_numpy() >> 40) / 2**24,
+                "position": (rows["key"].to_numpy() >> 40) / 2**24,
                 "user": outcomes.users(rows, columns),
                 "time": time,
             }
 
         names = [*(feature.staged for feature in features), *outcomes.label_names(labels), "weight", "source", "time"]
         size = min(max(_CHUNK_CELLS // sum(manifest.widths(split).values()), 1024), 2**17)
-        chunks = self.db.batches(f"SELECT {', '.join(names)}, {splits.UNIT} AS unit FROM ({query})", size)
+        chunks = self.db.batches(f"SELECT {', '.join(names)}, key FROM ({query})", size)
         for batch in map_ahead(encode, chunks):
             if split == TARGET:
                 manifest.trained_on = manifest.trained_on.add(batch["fingerprint"])

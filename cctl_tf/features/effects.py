@@ -44,6 +44,11 @@ def compact(categories: np.ndarray, size: int) -> Column:
     return Column((np.cumsum(occurs) - 1)[categories], np.flatnonzero(occurs))
 
 
+def evenly(count: int, most: int) -> np.ndarray:
+    """The indexes of at most `most` of `count` rows, at even steps. The first rows of a sorted log are its earliest."""
+    return np.arange(count) if count <= most else np.arange(most) * count // most
+
+
 def distinct(values: np.ndarray) -> np.ndarray:
     """In order. Plain `np.unique` hashes, which is many times slower than the sort that counting takes."""
     return np.unique(values, return_counts=True)[0]

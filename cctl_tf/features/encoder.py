@@ -68,7 +68,7 @@ class Encoder(tf.Module):
     def encode(self, feature: Feature, values: tf.Tensor) -> tf.Tensor:
         """One column, to [batch, width]."""
         index = functools.partial(self._index, feature.vocabulary)
-        return feature.encode(values, Lookup(self._separator, self._tidy, index))
+        return feature.encode(values, Lookup(self._separator, self.tidy, index))
 
     def fresh_clicks(self, history: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
         """From a request's history, [batch or 1], to the indexes of its items that the stored one lacks.
@@ -84,7 +84,8 @@ class Encoder(tf.Module):
         known = tf.gather(self._histories[HISTORY], self._columns.read(batch, self._columns.id_names["user"])[:, 0])
         return tf.where(tf.reduce_any(tf.expand_dims(listed, 2) == tf.expand_dims(known, 1), axis=2), 0, listed)
 
-    def _tidy(self, texts: tf.Tensor) -> tf.Tensor:
+    def tidy(self, texts: tf.Tensor) -> tf.Tensor:
+        """Respells ids as files are read."""
         for pattern, replacement in cells.TIDYING if self._tidy_ids else ():
             texts = tf.strings.regex_replace(texts, pattern, replacement)
         return texts

@@ -11,6 +11,7 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
+from cctl_tf.features.effects import evenly
 from cctl_tf.features.target_encoding import EFFECT, POPULARITY, PRECISION, ROWS, Counter
 
 _RANK = 16
@@ -31,7 +32,7 @@ class Places(NamedTuple):
 def locate(edges: Sequence[tuple[np.ndarray, np.ndarray]], shared: tuple[bool, bool]) -> list[Places]:
     """The target's users and items, in the leading singular vectors of the graph's normalised adjacency.
 
-    Of large logs it takes the first rows, and ids outside those get no place. A tiny graph gives none at all.
+    Of large logs it takes an even sample, and ids outside that get no place. A tiny graph gives none at all.
 
     Args:
         edges: Each domain's user and item indexes, the target's first.
@@ -39,7 +40,8 @@ def locate(edges: Sequence[tuple[np.ndarray, np.ndarray]], shared: tuple[bool, b
     """
     parts = []
     for domain, (users, items) in enumerate(edges if any(shared) else edges[:1]):
-        pairs = np.stack([users[:_MOST_EDGES], items[:_MOST_EDGES]], axis=1).astype(np.int64)
+        sample = evenly(len(users), _MOST_EDGES)
+        pairs = np.stack([users[sample], items[sample]], axis=1).astype(np.int64)
         parts.append(pairs[(pairs > 0).all(axis=1)] + domain * _APART * ~np.array(shared))
     nodes, ends, degrees = zip(
         *(np.unique(side, return_inverse=True, return_counts=True) for side in np.concatenate(parts).T), strict=True

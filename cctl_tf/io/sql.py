@@ -5,7 +5,7 @@ import glob
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import duckdb
@@ -27,6 +27,11 @@ def name(value: str) -> str:
 def path(value: str) -> str:
     """A literal for exactly this file, whatever characters its name holds."""
     return text(glob.escape(os.path.abspath(value)))
+
+
+def union(queries: Iterable[str]) -> str:
+    """The rows of all the queries, in order."""
+    return " UNION ALL BY NAME ".join(f"(FROM ({query}))" for query in queries)
 
 
 @contextlib.contextmanager

@@ -104,7 +104,7 @@ def _matches(manifest: Manifest, settings: Settings, interacting: Collection[tup
 
 
 def _count_values(rows: Rows, name: str) -> int:
-    return len(effects.distinct(rows.columns[name][:_SAMPLE_ROWS]))
+    return len(effects.distinct(rows.columns[name][effects.evenly(len(rows), _SAMPLE_ROWS)]))
 
 
 def _interactions(

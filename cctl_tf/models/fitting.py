@@ -206,8 +206,8 @@ class Fitter:
             return {}
         estimates, ranks = [self._architecture.estimates[block.name] for block in lent], borrowers.ranks()
         if any(one.borrowed is None for one in estimates):
-            sample = self._rows[0].take(slice(_SAMPLE_ROWS))
-            inputs = borrowers.values[:, ranks[:_SAMPLE_ROWS]].T.astype(np.float32)
+            sample = self._rows[0].sample(_SAMPLE_ROWS)
+            inputs = borrowers.values[:, ranks[effects.evenly(len(ranks), _SAMPLE_ROWS)]].T.astype(np.float32)
             expected = _BORROWED / len({block.domain for block in lent})
             found = effects.multiples(inputs, sample.observations(label), expected, _BORROWED_PRECISION)
             for one, multiple in zip(estimates, found.tolist(), strict=True):

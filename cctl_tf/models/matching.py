@@ -6,7 +6,7 @@ import numpy as np
 
 from cctl_tf.dataset.categories import Rows
 from cctl_tf.dataset.prepared import Prepared
-from cctl_tf.features import folds, match
+from cctl_tf.features import effects, folds, match
 from cctl_tf.features.folds import Folds
 from cctl_tf.features.match import Profiles
 from cctl_tf.models.counting import Readers
@@ -51,7 +51,7 @@ def fit(
     loaded = {side: _distinct_cells(data, layout, side) for side in dict.fromkeys(sides)}
     tables = {name: carried.get(name, np.zeros(shape, np.float32)) for name, shape in layout.shapes.items()}
     basis, items, profiles = tables.values()
-    sample = np.concatenate([cells[:_BASIS_ROWS] for cells, _ in loaded.values()])
+    sample = np.concatenate([cells[effects.evenly(len(cells), _BASIS_ROWS)] for cells, _ in loaded.values()])
     if not layout.feature.is_content:
         new = ~basis.any(axis=1)
         basis[new] = match.category_basis(len(basis), size, layout.number)[new]

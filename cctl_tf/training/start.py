@@ -6,6 +6,7 @@ from cctl_tf import files
 from cctl_tf.dataset import categories
 from cctl_tf.dataset.categories import Rows
 from cctl_tf.dataset.prepared import Prepared
+from cctl_tf.features import effects
 from cctl_tf.features.folds import Folds
 from cctl_tf.models import design, fitting, matching
 from cctl_tf.models.encodings import EncodingLayout
@@ -101,7 +102,8 @@ def _screen(job: Job, rows: list[Rows]) -> tuple[list[Segment], Reference]:
 def _folds(job: Job, rows: list[Rows]) -> Folds:
     """Served rows lag behind the statistics by up to the time between runs, or else by about the held-out span."""
     count = job.settings.network.folds
-    times = [own.time[:_TIME_SAMPLE] for own in rows if len(own)]  # A stream's window may lack the target.
+    # A stream's window may lack the target.
+    times = [own.time[effects.evenly(len(own), _TIME_SAMPLE)] for own in rows if len(own)]
     if not job.data.manifest.timed or not times:
         return Folds(count)
     ours = times[0] if job.earlier else job.data.steering_rows()["time"]

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cctl_tf.dataset import records, repeats, streaming
+from cctl_tf.dataset import records, stream_repeats, streaming
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.records import Batch, Records
 from cctl_tf.dataset.shuffling import Part
@@ -78,9 +78,8 @@ class Windows:
             for done in (window, window + 1)
         )
         if domain not in self._open:
-            unwanted = self._unwanted(domain)
             self._open[domain] = [
-                streaming.chunks(data, domain, stream, first, unwanted)
+                stream_repeats.sound_chunks(data, domain, stream, first, is_windowed=windows > 1)
                 for stream, first in zip(streams, starts, strict=True)
             ]
         # A stream's length is only an estimate, so the last window takes all that is left.
@@ -90,18 +89,6 @@ class Windows:
         )
         labels = len(data.manifest.task.labels)
         return records.write(prefix, batches, data.training_rows(domain) // windows, labels).shards
-
-    def _unwanted(self, domain: str) -> np.ndarray:
-        """The keys of the rows to leave out: the held-out ones and, from a source that holds it, the target's traffic.
-
-        Folds keep a row from its copy only within a window. Finding the copies takes a pass over the target.
-        """
-        data, events = self._job.data, repeats.Events(self._job.data, domain)
-        keys = events.held_out()
-        if domain == SOURCE and self._plan.windows > 1 and events.has_target_rows():
-            (stream,) = streaming.of_domain(data.manifest, TARGET)
-            keys = np.sort(np.append(keys, events.of_target(streaming.chunks(data, TARGET, stream, 0, keys[:0]))))
-        return keys
 
     def _pool(self, domain: str, older: list[Part], new: list[Part]) -> list[Part]:
         """The shards to train on: the new ones, and where those are few the latest before them."""

@@ -30,7 +30,7 @@ class Reference:
 
     @classmethod
     def fit(cls, manifest: Manifest, target: Rows) -> "Reference":
-        sizes, sample = categories.sizes(manifest, TARGET), target.take(slice(_SAMPLE_ROWS))
+        sizes, sample = categories.sizes(manifest, TARGET), target.sample(_SAMPLE_ROWS)
         columns, found = sample.compact(sizes), {}
         for name, effect in effects.fit(columns, sample.observations())[0].items():
             feature = manifest.columns[TARGET][name]
@@ -64,7 +64,7 @@ def sharpened(
     )
     sizes, target = (
         {name: len(reference.effects[name]) for name in names[:_SHARPENED_COLUMNS]},
-        target.take(slice(_SAMPLE_ROWS)),
+        target.sample(_SAMPLE_ROWS),
     )
     theirs = np.zeros((len(second), len(sizes)), np.float32)
     ours = np.zeros((len(target), len(sizes)), np.float32)

@@ -68,13 +68,17 @@ class Sample:
 
     @classmethod
     def of(cls, manifest: Manifest, sources: Sequence[Rows], reference: Reference) -> "Sample":
-        parts = [rows.take(slice(_SAMPLE_ROWS // len(sources))) for rows in sources]
+        parts = [rows.sample(_SAMPLE_ROWS // len(sources)) for rows in sources]
         columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
         columns[SOURCE_NUMBER] = np.repeat(np.arange(len(parts)), list(map(len, parts)))
         sizes = categories.sizes(manifest, SOURCE) | {SOURCE_NUMBER: len(parts)}
         label, weight, _ = map(np.concatenate, zip(*(part.observations() for part in parts), strict=True))
         ids = (columns[name] for name in manifest.columns[SOURCE].id_names.values() if name in reference.effects)
-        clusters = [one.astype(np.intp) for one in ids if len(np.unique(one[:10_000])) > _LEAST_CLUSTERS]
+        clusters = [
+            one.astype(np.intp)
+            for one in ids
+            if len(np.unique(one[effects.evenly(len(one), 10_000)])) > _LEAST_CLUSTERS
+        ]
         second = np.concatenate([part.position > 0.5 for part in parts])
         return cls(columns, sizes, label, weight, second, reference.logits(columns, len(label)), clusters, reference)
 
