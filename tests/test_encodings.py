@@ -87,11 +87,7 @@ def test_no_label_reaches_the_encodings_of_its_own_fold(small_logs, time, tmp_pa
     for domain in (0, 1):
         own_after, other_after = read([shuffled(own) if time or n == domain else own for n, own in enumerate(rows)])
         assert own_before[domain].any() and np.abs(other_before[domain] - other_after[domain]).max() > 0.3
-        own, other = np.abs(own_before[domain] - own_after[domain]), np.abs(other_before[domain] - other_after[domain])
-        if time or domain == 0:
-            assert own.max() < 0.01  # The mean of all rows aside
-        else:  # A source row reads the target's effects, whose prior is the whole source.
-            assert own.mean() < other.mean() / 5
+        assert np.abs(own_before[domain] - own_after[domain]).max() < 0.01  # The mean of all rows aside
 
 
 def with_interaction(rows, seed, kind):

@@ -163,8 +163,16 @@ class Fitter:
         log_counts = {number: np.log1p(count, dtype=np.float32) for number, count in counts.items()}
         counter = Counter(sums, {number: known[block.name] for number, block in blocks.items()}, rate, log_counts)
         by_fold = folds.group(self._folds.fold(rows.position, rows.time), self._folds.count)
-        for view, seen in enumerate(Counting(counter, indexes, observations, by_fold, lent, places).views(self._folds)):
-            self._read(label, domain, view, seen)
+        counted, reading = Counting(counter, indexes, observations, by_fold, lent, places), range(len(self.readers))
+        if lent and self._folds.edges is None and self._architecture.source_rows:
+            # In random folds, what is lent to the target's other folds holds a source row's own label. So source rows
+            # read sums that were counted with nothing lent.
+            apart = dataclasses.replace(counter, sums={number: own.copy() for number, own in sums.items()})
+            for view, seen in enumerate(dataclasses.replace(counted, counter=apart, lent={}).views(self._folds)):
+                self._read(label, domain, view, seen, reading[1:])
+            reading = reading[:1]
+        for view, seen in enumerate(counted.views(self._folds)):
+            self._read(label, domain, view, seen, reading)
             yield seen
         for number, block in blocks.items():
             self.arrays[f"sums/{block.name}"] = counter.sums[number].T
@@ -184,9 +192,10 @@ class Fitter:
         blocks = (block._replace(domain=domain) for domain in range(1, len(self._rows)))
         return [(np.float32(self._architecture.estimates[one.name].borrowed), one) for one in blocks]
 
-    def _read(self, label: int, counted: int, view: int, counter: Counter) -> None:
-        """Gives the training rows of all domains that have this view what they read of one domain's sums."""
-        for domain, readers in enumerate(self.readers):
+    def _read(self, label: int, counted: int, view: int, counter: Counter, domains: range) -> None:
+        """Gives the training rows of some domains that have this view what they read of one domain's sums."""
+        for domain in domains:
+            readers = self.readers[domain]
             rows, values = readers.by_view[view].astype(np.intp), readers.part(view)
             indexes = {number: index[rows].astype(np.intp) for number, index in self._indexes[domain].items()}
             effect_columns = {block: column for column, block, name in self.layout.columns(domain) if name == "effect"}
