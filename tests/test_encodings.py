@@ -105,7 +105,11 @@ def with_interaction(rows, seed, kind):
 
 @pytest.mark.parametrize(
     ("kind", "crosses", "embedded"),
-    [("none", [], []), ("cross", [["item", "hour"]], ["item", "hour"]), ("latent", [], ["user", "item"])],
+    [
+        ("none", [], []),
+        ("cross", [["item", "hour"]], ["item", "hour"]),
+        ("latent", [["user", "item"]], ["user", "item"]),
+    ],
 )
 def test_crosses_and_embeddings_are_for_columns_that_interact(kind, crosses, embedded, tmp_path):
     data = prepare(
