@@ -274,7 +274,7 @@ class Transfer(_Checked):
         component=True,
     )
     statistics: bool | None = _option(None, "Whether the tower reads the sources' target encodings.")
-    control: bool | None = _option(None, "Also train on the target alone, and export that unless transfer is ahead.")
+    control: bool | None = _option(None, "Also train on the target alone, and export that if it is clearly ahead.")
     credit: bool | None = _option(
         None, "Screen the source, and teach the selector, by per-row credit. Off, the paper's rule."
     )

@@ -7,6 +7,8 @@ import numpy as np
 
 from cctl_tf.evaluation.metrics import Groups, Outcomes, Ranking
 
+NEGLIGIBLE = 0.001  # A smaller difference in AUC is within what another seed gives, however many rows show it.
+
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
@@ -17,6 +19,10 @@ class Difference:
     low: float
     high: float
 
+    @classmethod
+    def of(cls, value: float, error: float) -> "Difference":
+        return cls(value, error, value - 1.96 * error, value + 1.96 * error)
+
 
 def _interval(value: float, influence: np.ndarray, user: np.ndarray) -> Difference:
     """From each row's or group's part in the value's error. It is what a bootstrap over users tends to."""
@@ -24,7 +30,7 @@ def _interval(value: float, influence: np.ndarray, user: np.ndarray) -> Differen
     # An id with a tenth of all rows is a crowd, such as "guest", and its rows count one by one.
     crowd = sizes[owner] > len(owner) / 10
     error = float(np.sqrt(np.sum(np.bincount(owner[~crowd], influence[~crowd]) ** 2) + np.sum(influence[crowd] ** 2)))
-    return Difference(value, error, value - 1.96 * error, value + 1.96 * error)
+    return Difference.of(value, error)
 
 
 def difference(outcomes: Outcomes, scores: Sequence[np.ndarray], baselines: Sequence[np.ndarray]) -> Difference | None:

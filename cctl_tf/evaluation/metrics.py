@@ -8,14 +8,13 @@ import numpy as np
 from cctl_tf.dataset import records
 
 _EPSILON = 1e-7
+_LEAST_CLICKS = 5
+LEAST_CLICKS_TO_COMPARE = 10
 
 
 def _apart(codes: np.ndarray) -> np.ndarray:
     """Rows with a blank id each get a code of their own."""
     return np.where(codes == records.NO_USER, -1 - np.arange(len(codes)), codes)
-
-
-_LEAST_CLICKS = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,16 +112,29 @@ def log_loss(outcomes: Outcomes, score: np.ndarray) -> float:
     return float(np.average(-np.log(np.where(outcomes.label > 0, score, 1 - score)), weights=outcomes.weight))
 
 
+def count_clicks(outcomes: Outcomes) -> tuple[int, int]:
+    """The clicks and the non-clicks that count: not those with no weight, or whose label was not observed."""
+    clicks = int(np.count_nonzero(outcomes.label * outcomes.weight))
+    return clicks, int(np.count_nonzero(outcomes.weight)) - clicks
+
+
 def has_enough_of_each_class(outcomes: Outcomes) -> bool:
     """For an AUC that is worth showing."""
-    return bool(_LEAST_CLICKS <= outcomes.label.sum() <= len(outcomes.label) - _LEAST_CLICKS)
+    return min(count_clicks(outcomes)) >= _LEAST_CLICKS
+
+
+def can_be_compared(outcomes: Outcomes) -> bool:
+    """Whether there are enough of each class for a difference's standard error to hold."""
+    return min(count_clicks(outcomes)) >= LEAST_CLICKS_TO_COMPARE
 
 
 def measure(outcomes: Outcomes, score: np.ndarray) -> dict[str, float | None]:
     """GAUC is the mean of the groups' AUCs, weighted by their rows, and NDCG the plain mean of theirs."""
     observed, groups = np.sum(outcomes.label * outcomes.weight, dtype=float), Groups.of(outcomes, score)
+    clicks, others = count_clicks(outcomes)
     return {
-        "rows": len(score),
+        "rows": clicks + others,
+        "clicks": clicks,
         "auc": auc(outcomes, score),
         "gauc": float(np.average(groups.auc, weights=groups.weight)) if len(groups.auc) else None,
         "ndcg": float(groups.ndcg.mean()) if len(groups.auc) else None,

@@ -10,8 +10,10 @@ from cctl_tf.features import effects, folds, graph_prior
 from cctl_tf.features.effects import Observations
 from cctl_tf.features.folds import Folds
 from cctl_tf.features.graph_prior import Places
-from cctl_tf.features.target_encoding import CLICKS, GRAPH_PRIOR, ROWS, Counter, Estimates
+from cctl_tf.features.target_encoding import CLICKS, EFFECT, GRAPH_PRIOR, ROWS, Counter, Estimates
 
+_LEVEL_ROWS = 200_000
+_LEVEL_PRECISION = 4.0  # A standard deviation of 0.5, which holds back only a label with a handful of clicks
 _NO_ROWS = Estimates(variance=0.1, spread=0.1)
 
 
@@ -41,6 +43,25 @@ def click_rate(rows: Rows, label: int, carried: Sequence[np.ndarray]) -> float:
     return (clicks + float(np.sum(values * weight, dtype=float)) + 0.5) / (
         count + float(np.sum(weight, dtype=float)) + 1
     )
+
+
+def change_of_level(
+    counter: Counter, indexes: Mapping[int, np.ndarray], rows: Observations, lent: Mapping[int, np.ndarray]
+) -> float:
+    """The shift of all logits that fits new rows, given the effects so far.
+
+    Without it, a change of the click rate would go into the effects of just those ids that the new rows have.
+    """
+    sample = effects.evenly(len(rows.label), _LEVEL_ROWS)
+    rows, shift = rows.take(sample), 0.0
+    logits = rows.offset + sum(counter.sums[number][EFFECT][index[sample]] for number, index in indexes.items())
+    for number, suggested in lent.items():
+        logits += suggested[sample] * counter.openness(number, indexes[number][sample])
+    for _ in range(8):
+        slope, curvature = effects.residuals(rows, logits + np.float32(shift))
+        step = (slope.sum(dtype=float) - _LEVEL_PRECISION * shift) / (curvature.sum(dtype=float) + _LEVEL_PRECISION)
+        shift += float(np.clip(step, -1, 1))
+    return shift
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,6 +27,7 @@ _CHUNK_ROWS = 2**22
 _IN_MEMORY_CELLS = 2**28
 # The prior on how far a source's effects hold in the target
 _BORROWED, _BORROWED_PRECISION = 0.5, 10.0
+_HIDDEN_SHARE = 0.1  # Enough rows to learn new ids from, and too few to blur the known ones
 _EFFECT = FEATURES.index("effect")
 
 
@@ -162,6 +163,8 @@ class Fitter:
         }
         log_counts = {number: np.log1p(count, dtype=np.float32) for number, count in counts.items()}
         counter = Counter(sums, {number: known[block.name] for number, block in blocks.items()}, rate, log_counts)
+        if any(own.any() for own in sums.values()):
+            observations.offset[:] += counting.change_of_level(counter, indexes, observations, lent)
         by_fold = folds.group(self._folds.fold(rows.position, rows.time), self._folds.count)
         counted, reading = Counting(counter, indexes, observations, by_fold, lent, places), range(len(self.readers))
         if lent and self._folds.edges is None and self._architecture.source_rows:
@@ -228,6 +231,21 @@ class Fitter:
             ).astype(np.float16)
         return suggested
 
+    def _hide_ids(self, values: np.ndarray, random: np.random.Generator) -> None:
+        """Lets some target rows, [rows, width], read a shared user or item id as if only the sources knew it.
+
+        A target that has seen each of its ids often would otherwise never learn what to make of a new one.
+        """
+        columns, encodings = self.layout.columns(0), self.layout.encodings
+        effect_columns = {block: column for column, block, name in columns if name == "effect"}
+        ids = self._manifest.columns[TARGET].id_names.values()
+        for name in (one.columns[0] for one in encodings if one.shared and not one.is_cross and one.columns[0] in ids):
+            hidden = np.flatnonzero(random.random(len(values)) < _HIDDEN_SHARE)
+            for column, block, feature in columns:
+                if not block.domain and name in encodings[block.encoding].columns:
+                    lenders = self._lenders(block) if feature == "effect" else []
+                    values[hidden, column] = sum(k * values[hidden, effect_columns[lender]] for k, lender in lenders)
+
     def write(self, prefix: str, shards: Mapping[str, list[int]]) -> None:
         """Writes what the rows of each domain's first `shards` have read, beside their records."""
         ranks = [readers.ranks() for readers in self.readers]
@@ -239,6 +257,8 @@ class Fitter:
                     place = self._rows[domain].place
                     part = slice(*np.searchsorted(place, np.array([start, start + count], place.dtype)))
                     values[place[part] - start] = np.take(self.readers[domain].values, ranks[domain][part], axis=1).T
+                if name == TARGET and self._architecture.source_encodings:
+                    self._hide_ids(values, np.random.default_rng(shard))
                 added = {"encodings": values[:, : self.layout.width], "offset": values[:, self.layout.width :]}
                 records.write_added(f"{prefix}-{name}", shard, added)
                 start += count

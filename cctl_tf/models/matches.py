@@ -89,8 +89,9 @@ class Matches(keras.layers.Layer):
                     read_rows(self.tables[own.name("profiles")], start[:, place] + user), 2, axis=1
                 )
             if "fresh" in batch and not place:
+                items, fresh = self.tables[own.name("items")], batch["fresh"]
                 clicked += tf.reduce_sum(
-                    read_rows(self.tables[own.name("items")], tf.maximum(batch["fresh"], 0)), axis=1
+                    read_rows(items, tf.where((fresh > 0) & (fresh < items.shape[0]), fresh, 0)), 1
                 )
             yield match.likeness(contents, clicked, passed)
         yield match.DESCRIBED_SCALE * contents[:, : own.match.described]

@@ -38,6 +38,9 @@ class RunResults:
     history: list[dict[str, float]]
     data: dict[str, Any]
     choice: dict[str, float] | None = None
+    evidence: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    validated_on: str = ""
+    keeps_source_ids: bool = False
     labels: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     sources: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     baseline: dict[str, Any] | None = None
@@ -65,9 +68,9 @@ class RunResults:
         own = {name: value for name, value in values.items() if name not in publication}
         return cls(**own, publication=Publication(**publication) if publication else None)
 
-    def calibrations(self, refitted: bool) -> list[Calibration]:
-        """The exported model's, for each label. A refit of format 1 has one of its own."""
+    def calibrations(self, name: str, refitted: bool) -> list[Calibration]:
+        """Of the "model" or the "control", for each label. A refit of format 1 has one of its own."""
         if refitted and self.refit and "calibration" in self.refit:
             return [Calibration(**self.refit["calibration"])]
         each = [label["models"] for label in self.labels.values()] or [self.models]
-        return [Calibration(**models[self.exported]["calibration"]) for models in each]
+        return [Calibration(**models[name]["calibration"]) for models in each]

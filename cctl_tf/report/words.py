@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cctl_tf.errors import Note, Say
+from cctl_tf.evaluation.intervals import NEGLIGIBLE
+from cctl_tf.evaluation.metrics import LEAST_CLICKS_TO_COMPARE
 from cctl_tf.report import tables
 from cctl_tf.report.results import Publication, RunResults
 from cctl_tf.report.tables import aligned, interval
 
 _MOST_COLUMNS = 25
-_LEAST_CLICKS = 10
 _MOST_SEGMENTS = 5
 
 
@@ -32,6 +33,8 @@ def tell_data(summary: Mapping[str, Any], say: Say) -> None:
 
 
 def _direction(gain: Mapping[str, float]) -> int:
+    if abs(gain["value"]) < NEGLIGIBLE:
+        return 0
     return 1 if gain["low"] > 0 else -1 if gain["high"] < 0 else 0
 
 
@@ -45,7 +48,7 @@ def judge(gain: Mapping[str, float] | None, ranking: Mapping[str, float] | None,
     )
     evidence = f"AUC {interval(gain)}"
     if ranking:
-        moved = {1: "better", 0: "not clearly better", -1: "worse"}[_direction(ranking)]
+        moved = {1: "better", 0: "not clearly different", -1: "worse"}[_direction(ranking)]
         evidence += f", and ranking within a {within} is {moved}: GAUC {interval(ranking)}"
     return Verdict(answer, f"{evidence}. The intervals are 95%, on {rows}.")
 
@@ -70,27 +73,28 @@ def verdict(results: RunResults, label: str | None = None) -> Verdict:
             "Not measured.", "The rows are all of one class." if has_control else "No target-only control was trained."
         )
     split = results.data["splits"][found["split"]]
-    if split["rows"] * min(split["rate"], 1 - split["rate"]) < _LEAST_CLICKS:
-        return Verdict(
-            "Not clearly.", f"The {split['rows']:,} held-out rows have too few clicks, or non-clicks, to tell."
-        )
+    figures = (
+        (results.labels[label]["models"] if label else results.models or {}).get("model", {}).get(found["split"], {})
+    )
+    rows = figures.get("rows", split["rows"])
+    clicks = figures.get("clicks", rows * split["rate"])  # Format 2 has only the rate.
+    if min(clicks, rows - clicks) < LEAST_CLICKS_TO_COMPARE:
+        return Verdict("Not clearly.", f"The {rows:,} held-out rows have too few clicks, or non-clicks, to tell.")
     answer, evidence = judge(found["gain"], found.get("ranking_gain"), _rows(results), results.ranked_within)
     answer, evidence = answer.replace("it is worse", "it hurt"), f"Against a model of the target alone, {evidence}"
     if found["split"] == "test" and results.choice and not label:
         evidence += f" Validation rows, which choose the export, gave {results.choice['value']:+.4f}."
-    if (
-        answer in (("Yes.", "Partly.") if results.exported == "control" else ("No, it hurt.",))
-        and results.choice
-        and not label
-    ):
-        return Verdict("Not clearly.", f"{evidence} That disagrees with the choice of export.")
     return Verdict(answer, evidence)
 
 
 def exported(results: RunResults) -> str:
     """Which model was chosen, and by which routes the source reaches it."""
     if results.exported == "control":
-        return "the target-only control, as transfer was behind on validation rows. It uses nothing of the source."
+        nights = " of this run and those before it" if results.routes["carried"] else ""
+        chosen = f"the target-only control, as it was ahead on the validation rows{nights}."
+        if results.keeps_source_ids:
+            return f"{chosen} The {results.models['model']['method']} model scores ids that only the source knows."
+        return f"{chosen} It uses nothing of the source."
     routes, used = results.routes, []
     if routes["rows"] == "selected" and (routes["share_taken"] or routes["carried"]):
         used.append(f"rows (mean weight {results.trust['mean']:.2f})" if results.trust else "rows")
@@ -120,8 +124,9 @@ def closing_summary(results: RunResults, report: str) -> str:
     lines.append(f"Did the source help? {verdict(results)}")
     for name, label in list(results.labels.items())[1:]:
         own = tables.figure(label["test_auc"] or label["valid_auc"])
+        rows = label["models"]["model"]["test" if label["test_auc"] else "valid"]["rows"]
         lines.append(
-            f"For {name}, with an AUC of {own}: {verdict(results, name).answer} "
+            f"For {name}, with an AUC of {own} on {rows:,} rows: {verdict(results, name).answer} "
             f"Gain {interval(label['verdict']['gain'])}."
         )
     if len(results.sources) > 1:

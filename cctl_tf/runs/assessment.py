@@ -1,4 +1,4 @@
-"""What trained models show on held-out rows, and which of them is exported."""
+"""What trained models show on held-out rows."""
 
 import dataclasses
 from typing import Any
@@ -9,7 +9,8 @@ from cctl_tf.dataset.outcomes import slice_name
 from cctl_tf.evaluation import comparisons, intervals, metrics
 from cctl_tf.report.results import RunResults
 from cctl_tf.runs import trust
-from cctl_tf.runs.folder import CONTROL, MODEL
+from cctl_tf.runs.choice import Choice
+from cctl_tf.runs.folder import CONTROL, EXPORT, MODEL
 from cctl_tf.runs.held_out import HeldOut, Scored
 from cctl_tf.spec import TARGET
 
@@ -21,20 +22,15 @@ def gain(held_out: HeldOut, split: str, model: Scored, control: Scored, label: i
     return intervals.difference(held_out.outcomes(split, label), *scores)
 
 
-def is_kept(deciding: intervals.Difference | None) -> bool:
-    """Whether to export a model rather than its control, by its gain on validation rows."""
-    return bool(deciding and deciding.value > 0)
-
-
-def assess(held_out: HeldOut, model: Scored, control: Scored | None) -> RunResults:
+def assess(held_out: HeldOut, model: Scored, control: Scored | None, choice: Choice) -> RunResults:
     split, manifest, progress = held_out.verdict_split, held_out.data.manifest, model.progress
     deciding = gain(held_out, "valid", model, control) if control else None
     scored = {MODEL: model} | ({CONTROL: control} if control else {})
-    exported = MODEL if not control or is_kept(deciding) else CONTROL
-    labels = {name: _label(held_out, scored, exported, label) for label, name in enumerate(held_out.labels)}
+    exported = choice.exported
+    labels = {name: _label(held_out, scored, choice, label) for label, name in enumerate(held_out.labels)}
     architecture = model.checkpoints.layout(manifest, model.settings).layout.architecture
     trusted = trust.measure(held_out.data, model)
-    rows, score = model.settings.transfer.rows, scored[exported].scores[split][:, 0]
+    rows, score = model.settings.transfer.rows, choice.scores[split][:, 0]
     gains = {"gain": (model.scores[split][:, 0], control.scores[split][:, 0])} if control else {}
     baseline = None
     if manifest.task.baseline:
@@ -52,6 +48,9 @@ def assess(held_out: HeldOut, model: Scored, control: Scored | None) -> RunResul
         exported=exported,
         **labels[held_out.labels[0]],
         choice=dataclasses.asdict(deciding) if deciding else None,
+        evidence={name: dataclasses.asdict(one) for name, one in choice.evidence.items()},
+        validated_on=held_out.digest,
+        keeps_source_ids=choice.keeps_source_ids,
         labels=labels,
         sources=trust.by_source(manifest, model.settings, trusted),
         routes={
@@ -77,9 +76,12 @@ def assess(held_out: HeldOut, model: Scored, control: Scored | None) -> RunResul
     )
 
 
-def _label(held_out: HeldOut, scored: dict[str, Scored], exported: str, label: int) -> dict[str, Any]:
+def _label(held_out: HeldOut, scored: dict[str, Scored], choice: Choice, label: int) -> dict[str, Any]:
     """One label's figures and verdict."""
     split, models = held_out.verdict_split, {name: _describe(held_out, one, label) for name, one in scored.items()}
+    if choice.keeps_source_ids:
+        models[EXPORT] = {"method": "the export", **_measure(held_out, choice.scores, label)}
+    exported = EXPORT if choice.keeps_source_ids else choice.exported
     found = ranking = None
     if CONTROL in scored:
         found = gain(held_out, split, scored[MODEL], scored[CONTROL], label)
@@ -100,8 +102,12 @@ def _describe(held_out: HeldOut, scored: Scored, label: int) -> dict[str, Any]:
         "steps": progress.step,
         "best_step": int(progress.history[progress.best_round - 1]["step"]) if progress.best_round else 0,
         "calibration": dataclasses.asdict(scored.calibrations[label]),
-        **{s: metrics.measure(held_out.outcomes(s, label), scores[:, label]) for s, scores in scored.scores.items()},
+        **_measure(held_out, scored.scores, label),
     }
+
+
+def _measure(held_out: HeldOut, scores: dict[str, np.ndarray], label: int) -> dict[str, Any]:
+    return {split: metrics.measure(held_out.outcomes(split, label), own[:, label]) for split, own in scores.items()}
 
 
 def _training_rows(held_out: HeldOut, token: str) -> np.ndarray | None:

@@ -15,7 +15,7 @@ from cctl_tf.errors import Say, UserError, silent
 from cctl_tf.evaluation import intervals, metrics
 from cctl_tf.io import frames, sql, writers
 from cctl_tf.report import words
-from cctl_tf.runs import assessment
+from cctl_tf.runs import assessment, choice
 from cctl_tf.runs.folder import Run
 from cctl_tf.runs.held_out import HeldOut, Scored
 from cctl_tf.runs.train import check_settings, check_source, finish, take_data
@@ -77,7 +77,8 @@ def compare(
             row.update(zip(("worth", "worth_low", "worth_high"), worth, strict=True))
         with sql.Database() as db:
             writers.write(db, iter(pa.Table.from_pylist(table).to_batches()), run.path("comparison.csv"), [])
-        results = assessment.assess(held_out, scored[lead][0], scored[CONTROL][0] if lead != CONTROL else None)
+        pair = scored[lead][0], scored[CONTROL][0] if lead != CONTROL else None
+        results = assessment.assess(held_out, *pair, choice.choose(held_out, *pair))
         finish(run, dataclasses.replace(results, comparison=table), first)
         tell(f"{words.comparison(table)}\n\nReport: {run.path('report.html')}")
         return table
@@ -115,12 +116,13 @@ def _train(run: Run, name: str, settings: Settings, seed: int, held_out: HeldOut
 
 
 def _fall_back(held_out: HeldOut, trained: list[Scored], controls: list[Scored]) -> list[Scored]:
-    def is_kept(model: Scored, control: Scored) -> bool:
-        return not model.settings.transfer.control or assessment.is_kept(
-            assessment.gain(held_out, "valid", model, control)
-        )
+    """Each model with the scores that its export would give."""
 
-    return [model if is_kept(model, control) else control for model, control in zip(trained, controls, strict=True)]
+    def exported(model: Scored, control: Scored) -> Scored:
+        chosen = choice.choose(held_out, model, control if model.settings.transfer.control else None)
+        return dataclasses.replace(model, scores=chosen.scores)
+
+    return list(map(exported, trained, controls))
 
 
 def _gain(held_out: HeldOut, models: list[Scored], others: list[Scored]) -> tuple[float, float, float]:

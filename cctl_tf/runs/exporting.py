@@ -14,9 +14,9 @@ from cctl_tf.errors import UserError
 from cctl_tf.features.columns import raw_tensors
 from cctl_tf.features.tensors import PADDING
 from cctl_tf.report.results import RunResults
-from cctl_tf.runs.folder import Run, models
-from cctl_tf.runs.held_out import calibrated
+from cctl_tf.runs.folder import MODEL, Run, models
 from cctl_tf.serving import signatures
+from cctl_tf.serving.chosen import Calibrated, Chosen, SourceOnlyIds
 from cctl_tf.serving.scoring import DESCRIPTION, Description, Export
 from cctl_tf.serving.trained import Trained
 from cctl_tf.settings import Serving
@@ -39,18 +39,32 @@ _KEPT_FLAGS = (
 )
 
 
+def chosen_model(run: Run, results: RunResults, serving: Serving, refit: bool) -> Chosen:
+    """What the run exports, from before its refit or after."""
+    data, settings = run.data(refit), models(run.settings())
+
+    def load(name: str) -> Calibrated:
+        trained = Trained(data, settings[name], run.checkpoints(name, refit), profiles=serving.histories)
+        return Calibrated(trained, results.calibrations(name, refit))
+
+    if results.keeps_source_ids:
+        source_only = SourceOnlyIds(data, settings[MODEL], run.checkpoints(MODEL, refit))
+        if source_only.tables:  # After a refit the target may know them all.
+            return Chosen(load(results.exported), load(MODEL), source_only)
+    return Chosen(load(results.exported))
+
+
 def write(run: Run, results: RunResults, serving: Serving, folder: str) -> None:
-    name, refit = results.exported, bool(results.refit)
-    data, checkpoints, calibrations = run.data(refit), run.checkpoints(name, refit), results.calibrations(refit)
-    reference = np.array(checkpoints.finished().reference_logits)
-    rows = records.take(data.steering_rows(), np.arange(len(reference)))
+    data = run.data(refit := bool(results.refit))
+    reference = np.array(run.checkpoints(results.exported, refit).finished().reference_logits)
+    rows = as_served(records.take(data.steering_rows(), np.arange(len(reference))), data.manifest, serving)
     with tf.device("CPU"):
-        trained = Trained(data, models(run.settings())[name], checkpoints, profiles=serving.histories)
-        signatures.save(trained, calibrations, serving.histories, folder)
+        chosen = chosen_model(run, results, serving, refit)
+        signatures.save(chosen, serving.histories, folder)
         files.write_json(os.path.join(folder, DESCRIPTION), _describe(run, results, data.manifest))
-        expected = calibrated(calibrations, trained(as_served(rows, data.manifest, serving)))
-        drift = np.abs(expected[:, 0] - calibrations[0](reference)).max() if serving.histories else 0
-        del trained
+        expected, calibration = chosen(rows), chosen.main.calibrations[0]
+        drift = np.abs(calibration(chosen.main.model(rows)[:, 0]) - calibration(reference)).max() * serving.histories
+        del chosen
         gc.collect()
         raw = raw_tensors(data.raw_rows("valid", rows["row"]), data.manifest.columns[TARGET].inputs)
         gap = np.abs(Export(folder)(raw) - expected).max()

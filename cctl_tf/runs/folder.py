@@ -16,9 +16,10 @@ from cctl_tf.report.results import RunResults
 from cctl_tf.settings import METHODS, Settings, bindings, from_dict, to_dict, with_bindings
 from cctl_tf.training.checkpoints import Checkpoints
 
-FORMAT: Final = 2
+FORMAT: Final = 3
 MODEL: Final = "model"
 CONTROL: Final = "control"
+EXPORT: Final = "export"  # Among a run's figures, those of the control together with the model's scores of new ids
 _MAY_CHANGE = ("Schedule.checkpoint_seconds",)
 
 
@@ -111,7 +112,7 @@ class Run:
         if set(found) - {"run.json"}:
             if "data" not in found:
                 raise UserError(f"{self.folder} holds a run whose data folder is gone. Choose another --output_dir")
-            if self.record()["format"] < FORMAT:  # A value that was left alone had an earlier release's default.
+            if self.record()["format"] == 1:  # A value that was left alone had an earlier release's default.
                 for prefix, own in entries.items():
                     default = identity(Settings(own.method if own.method in METHODS else "cctl"), prefix)
                     wanted = {k: v for k, v in wanted.items() if "Settings." in k or default.get(k, ...) != v}

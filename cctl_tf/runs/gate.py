@@ -9,11 +9,9 @@ from cctl_tf.evaluation import intervals, metrics
 from cctl_tf.features import Feature
 from cctl_tf.features.columns import raw_tensors
 from cctl_tf.report.results import Publication, RunResults
-from cctl_tf.runs.exporting import as_served
-from cctl_tf.runs.folder import Run, models
-from cctl_tf.runs.held_out import calibrated
+from cctl_tf.runs.exporting import as_served, chosen_model
+from cctl_tf.runs.folder import Run
 from cctl_tf.serving.scoring import Export
-from cctl_tf.serving.trained import Trained
 from cctl_tf.settings import Serving
 from cctl_tf.spec import HELD_OUT, TARGET, fold_name
 
@@ -97,7 +95,5 @@ def _before_refit(run: Run, results: RunResults, serving: Serving, valid: Batch)
     """A refit has seen the held-out rows, which flatters it. So the model from before it must pass as well."""
     if not results.refit:
         return {}
-    name = results.exported
-    trained = Trained(run.data(), models(run.settings())[name], run.checkpoints(name), profiles=serving.histories)
-    logits = trained(as_served(valid, run.data().manifest, serving))
-    return {"the model before its refit": calibrated(results.calibrations(refitted=False), logits)}
+    chosen = chosen_model(run, results, serving, refit=False)
+    return {"the model before its refit": chosen(as_served(valid, run.data().manifest, serving))}

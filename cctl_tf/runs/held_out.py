@@ -1,6 +1,9 @@
 """The validation and test rows, and trained models' scores of them."""
 
 import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +12,7 @@ from cctl_tf import files
 from cctl_tf.dataset import outcomes, records
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.evaluation import importance
-from cctl_tf.evaluation.calibration import Calibration, calibrate
+from cctl_tf.evaluation.calibration import Calibration, Level, calibrate, information
 from cctl_tf.evaluation.metrics import Outcomes
 from cctl_tf.io import times
 from cctl_tf.serving.trained import Trained
@@ -17,7 +20,9 @@ from cctl_tf.settings import Settings
 from cctl_tf.spec import HELD_OUT, TARGET
 from cctl_tf.training.checkpoints import Checkpoints, Progress
 
-_BRIEF_DOUBT = 19.0  # How many times more the model's own level counts than that of a few hours' validation rows
+# Standard deviations of a click rate's log-odds: from the training rows to the time that the model serves, and from
+# a few hours to their whole day. A warm start's training rows are only a day old.
+_DRIFT, _NIGHTLY_DRIFT, _HOURLY_SWING = 0.2, 0.06, 0.25
 
 
 class HeldOut:
@@ -56,19 +61,31 @@ class HeldOut:
         """Weighted to undo any down-sampling."""
         return Outcomes.of(self.rows[split], label, self.negative_rate)
 
-    def logits(self, model: Trained, split: str) -> np.ndarray:
-        """[rows, labels]"""
-        return np.concatenate(list(map(model, self.data.records(split))))[self._order[split]]
+    @property
+    def digest(self) -> str:
+        """Of the --valid files; empty if the run split its own."""
+        return str(self.data.manifest.origin.identity.get("Logs.valid", ""))
 
-    def calibrations(self, valid_logits: np.ndarray) -> list[Calibration]:
-        manifest, valid = self.data.manifest, self.rows["valid"]
+    def apply(self, function: Callable[[records.Batch], Any], split: str) -> np.ndarray:
+        """A function of records, for each of a split's rows."""
+        return np.concatenate(list(map(function, self.data.records(split))))[self._order[split]]
+
+    def calibrations(self, valid_logits: np.ndarray, progress: Progress) -> list[Calibration]:
+        """Of each label. The level is a mean of what the training rows and the validation rows say, by precision."""
+        manifest, calibrations = self.data.manifest, []
         # The last hours of one day's logs have a click rate of their own, which the next day will not keep.
         is_warm = manifest.origin.identity["--warm_start"] and manifest.timed
         is_brief = is_warm and np.ptp(self.data.steering_rows()["time"]) < times.DAY
-        prior = {"level_prior": _BRIEF_DOUBT * max(manifest.splits["valid"].clicks, 1)} if is_brief else {}
-        first = calibrate(Outcomes.of(valid), valid_logits[:, 0], self.negative_rate, **prior)
-        others = range(1, len(self.labels))
-        return [first, *(calibrate(self.outcomes("valid", n), valid_logits[:, n], **prior) for n in others)]
+        for label, logits in enumerate(valid_logits.T):
+            outcomes, prior = self.outcomes("valid", label), Level(math.log(self.negative_rate))
+            if progress.levels:
+                trained = Level(**progress.levels[label])
+                variance = trained.variance + (_NIGHTLY_DRIFT if is_brief else _DRIFT) ** 2
+                if is_brief:  # However many rows they have, those hours give the day's level only to within the swing.
+                    variance /= 1 + information(outcomes, Calibration(1, trained.shift)(logits)) * _HOURLY_SWING**2
+                prior = Level(trained.shift, variance)
+            calibrations.append(calibrate(outcomes, logits, prior))
+        return calibrations
 
 
 def calibrated(calibrations: list[Calibration], logits: np.ndarray) -> np.ndarray:
@@ -91,8 +108,8 @@ class Scored:
     def of(cls, held_out: HeldOut, settings: Settings, checkpoints: Checkpoints, explain: bool = False) -> "Scored":
         """With `explain`, each column's importance is measured too."""
         model = Trained(held_out.data, settings, checkpoints)
-        logits = {split: held_out.logits(model, split) for split in held_out.rows}
-        calibrations = held_out.calibrations(logits["valid"])
+        logits = {split: held_out.apply(model, split) for split in held_out.rows}
+        calibrations = held_out.calibrations(logits["valid"], checkpoints.finished())
         scores = {split: calibrated(calibrations, own) for split, own in logits.items()}
         columns, important = held_out.data.manifest.columns[TARGET], {}
         if explain:

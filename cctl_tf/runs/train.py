@@ -17,7 +17,7 @@ from cctl_tf.io import frames
 from cctl_tf.layers.backbones import BACKBONES
 from cctl_tf.report import page, words
 from cctl_tf.report.results import RunResults
-from cctl_tf.runs import assessment, chain, publish, scored_rows
+from cctl_tf.runs import assessment, chain, choice, publish, scored_rows
 from cctl_tf.runs.folder import CONTROL, MODEL, Run, models
 from cctl_tf.runs.held_out import HeldOut, Scored
 from cctl_tf.settings import Logs, Settings, bindings
@@ -86,7 +86,7 @@ def train(
         if not devices.is_chief:
             return {}
 
-        results, test_scores = _assess(run, refit)
+        results, test_scores = _assess(run, refit, before)
         results.resumed_from_step = resumed
         gc.collect()
         publish.export_run(run, results, export_dir)
@@ -171,14 +171,15 @@ def _refit(run: Run, devices: Devices, show_progress: bool) -> None:
         gc.collect()
 
 
-def _assess(run: Run, refit: bool) -> tuple[RunResults, np.ndarray | None]:
+def _assess(run: Run, refit: bool, before: Run | None) -> tuple[RunResults, np.ndarray | None]:
     """The results, and the chosen model's scores of any test rows."""
     held_out = HeldOut(run.data())
     scored = {
         name: Scored.of(held_out, own, run.checkpoints(name), explain=True)
         for name, own in models(run.settings()).items()
     }
-    results = assessment.assess(held_out, scored[MODEL], scored.get(CONTROL))
+    chosen = choice.choose(held_out, scored[MODEL], scored.get(CONTROL), before.results() if before else None)
+    results = assessment.assess(held_out, scored[MODEL], scored.get(CONTROL), chosen)
     if refit:  # No row is held out from it, so it keeps the calibration that unseen rows gave.
         results.refit = {"rows": run.checkpoints(results.exported, refit=True).finished().rows}
-    return results, scored[results.exported].scores.get("test")
+    return results, chosen.scores.get("test")

@@ -11,11 +11,10 @@ from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
 from cctl_tf import files
-from cctl_tf.evaluation.calibration import Calibration
 from cctl_tf.features import Feature
 from cctl_tf.features.columns import Columns, from_examples
 from cctl_tf.features.kinds.history import HISTORY, History
-from cctl_tf.serving.trained import Trained
+from cctl_tf.serving.chosen import Chosen
 from cctl_tf.spec import TARGET
 
 DEFAULT = "serving_default"
@@ -41,7 +40,7 @@ def history_input(columns: Columns) -> str:
     return name
 
 
-def save(model: Trained, calibrations: Sequence[Calibration], histories: bool, folder: str) -> None:
+def save(chosen: Chosen, histories: bool, folder: str) -> None:
     """Writes a SavedModel whose signatures all return each of `score_names`, [batch].
 
     serving_default          each raw column, [batch]
@@ -50,19 +49,19 @@ def save(model: Trained, calibrations: Sequence[Calibration], histories: bool, f
     with_history, candidates_with_history
                              the first two with a `history`, where the model has histories or matches
     """
-    manifest, columns = model.data.manifest, model.data.manifest.columns[TARGET]
+    data, layouts = chosen.main.model.data, [part.model.layout for part in chosen.parts]
+    manifest, columns = data.manifest, data.manifest.columns[TARGET]
     taken = [feature for feature in columns if feature.served]
-    encoder = model.data.encoder(TARGET, taken, histories, model.layout.layout.architecture.source_ids)
-    refreshes = bool(model.layout.matches and len(columns.ids) == 2)
+    encoder = data.encoder(TARGET, taken, histories, any(one.layout.architecture.source_ids for one in layouts))
+    refreshes = any(one.matches for one in layouts) and len(columns.ids) == 2
     taken += [History(HISTORY, "user")] if refreshes and not columns.get(HISTORY) else []
-    slopes, intercepts = np.array([[one.slope, one.intercept] for one in calibrations], np.float32).T
 
     def score_columns(given: list[tf.Tensor]) -> tf.Tensor:
         raw = {feature.name: column for feature, column in zip(taken, given, strict=True)}
         batch = encoder(raw)
         if refreshes:
             batch["fresh"] = encoder.fresh_clicks(raw[HISTORY], batch)
-        return tf.sigmoid(slopes * model.ranker(batch) + intercepts)
+        return chosen.in_graph(batch)
 
     score = tf.function(score_columns, autograph=False).get_concrete_function([feature.spec() for feature in taken])
 
@@ -90,7 +89,7 @@ def save(model: Trained, calibrations: Sequence[Calibration], histories: bool, f
         signatures["with_history"], aliases["candidates_with_history"] = signature(taken), "with_history"
     signatures |= {alias: signatures[original] for alias, original in aliases.items()}
     root = tf.Module()
-    root.encoder, root.weights = encoder, model.variables
+    root.encoder, root.weights = encoder, chosen.variables
     if ids := [one for one in columns.ids.values() if not manifest.vocabularies[one.vocabulary].hashed]:
 
         def count_unknown(given: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:

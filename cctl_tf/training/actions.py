@@ -17,6 +17,7 @@ from cctl_tf.evaluation import metrics
 from cctl_tf.features import effects
 from cctl_tf.training.checkpoints import Checkpoints, Progress
 from cctl_tf.training.controller import Action
+from cctl_tf.training.levels import Levels
 from cctl_tf.training.plan import Plan
 from cctl_tf.training.strategies import Devices
 from cctl_tf.training.trainer import Trainer
@@ -33,6 +34,7 @@ class Evaluate:
 
     trainer: Trainer
     plan: Plan
+    levels: Levels | None = None
 
     def __call__(self, progress: Progress) -> None:
         since = progress.round - self.plan.pretraining
@@ -59,6 +61,7 @@ class Evaluate:
             progress.best_auc, progress.best_loss, progress.best_round, progress.stale = auc, loss, progress.round, 0
             progress.best_epochs = self.plan.epoch(max(progress.round - 1, 0))
             progress.reference_logits = logits[:_REFERENCE_ROWS, 0].tolist()
+            progress.levels = list(map(dataclasses.asdict, self.levels.measure())) if self.levels else []
         return auc
 
 

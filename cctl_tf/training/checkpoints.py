@@ -26,7 +26,7 @@ from cctl_tf.settings import Settings
 from cctl_tf.transfer.credit import Reference
 from cctl_tf.transfer.segments import Segment
 
-FORMAT: Final = 2
+FORMAT: Final = 3
 _ARCHITECTURE = "architecture.json"
 _STATISTICS = "statistics"
 _SCREENING = "screening.json"
@@ -43,6 +43,7 @@ class Progress:
         round: The rounds done.
         stale: Evaluations since the best.
         reference_logits: The best model's first label on the first validation rows. Its export must reproduce them.
+        levels: The best model's `Level` of each label on training rows, where validation rows are not enough.
         memory: What the transfer method keeps from round to round.
         history: Figures of each round.
         rows: The training rows that were consumed.
@@ -58,6 +59,7 @@ class Progress:
     best_loss: float | None = None
     stale: int = 0
     reference_logits: list[float] = dataclasses.field(default_factory=list)
+    levels: list[dict[str, float]] = dataclasses.field(default_factory=list)
     memory: dict[str, float] = dataclasses.field(default_factory=dict)
     history: list[dict[str, float]] = dataclasses.field(default_factory=list)
     rows: int = 0

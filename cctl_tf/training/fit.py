@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 
-from cctl_tf.training import actions, start, warm_start
+from cctl_tf.training import actions, levels, start, warm_start
 from cctl_tf.training.checkpoints import Progress
 from cctl_tf.training.controller import Action, Controller
 from cctl_tf.training.feed import Feed
@@ -25,11 +25,14 @@ def fit(job: Job, devices: Devices, show_progress: bool = False, further: Sequen
     trainer, plan = set_up(job, devices)
     feed = Feed(job, trainer, plan, devices)
     settings, checkpoints = job.settings, job.checkpoints
-    progress, evaluate = saved or Progress(), actions.Evaluate(trainer, plan)
+    progress, own_levels = saved or Progress(), levels.Levels(trainer) if levels.are_needed(job) else None
+    evaluate = actions.Evaluate(trainer, plan, own_levels)
     with contextlib.ExitStack() as stack:
         save = actions.Save(trainer, checkpoints, devices, stack.enter_context(actions.noting_sigterm()))
         if progress.best_loss is None:  # A new model, or one of format 1 whose encodings have been counted anew
             feed.enter(plan.window(progress.round))
+            if own_levels and job.earlier and not saved:
+                own_levels.follow()
             evaluate.measure(progress)
             save(progress)
         todo: list[Action] = [evaluate, actions.StopEarly(settings.schedule.patience)]

@@ -75,6 +75,9 @@ class TrainingRows:
     worker: int = 0
     workers: int = 1
 
+    def widths(self, domain: str) -> dict[str, int]:
+        return self.data.manifest.widths(domain) | {"encodings": self.layout.width, "offset": self.layout.layout.labels}
+
     def rounds(self, domain: str, steps: int, batch: int, seed: int, rounds: range) -> Iterator[Batch]:
         """Shuffled rows for each of the `rounds`, as tensors of [steps, batch, ...].
 
@@ -83,9 +86,8 @@ class TrainingRows:
         manifest, parts = self.data.manifest, self.parts[domain]
         if len(parts) >= self.workers:
             parts, batch = shuffling.share(parts, self.worker, self.workers), batch // self.workers
-        widths = manifest.widths(domain) | {"encodings": self.layout.width, "offset": self.layout.layout.labels}
         size = steps * batch
-        chunks = shuffling.shuffled(parts, widths, seed, rounds.start * size, len(rounds) * size)
+        chunks = shuffling.shuffled(parts, self.widths(domain), seed, rounds.start * size, len(rounds) * size)
 
         @tf.autograph.experimental.do_not_convert
         def stack(rows: Batch) -> Batch:

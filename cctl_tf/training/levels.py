@@ -1,0 +1,64 @@
+"""How far a model's scores are, as a whole, from the click rates of its training rows."""
+
+import math
+
+import numpy as np
+
+from cctl_tf.dataset import records
+from cctl_tf.dataset.records import Batch
+from cctl_tf.evaluation.calibration import Level, measure_level
+from cctl_tf.evaluation.metrics import Outcomes
+from cctl_tf.features.effects import evenly
+from cctl_tf.spec import TARGET
+from cctl_tf.training.job import Job
+from cctl_tf.training.trainer import Trainer
+
+_SAMPLE_ROWS = 2**17
+_ENOUGH_CLICKS = 400  # So many validation clicks give the level to within 5% by themselves.
+_NIGHTLY_CHANGE = Level(0.0, 0.5**2)  # It holds back only a label with a handful of clicks.
+_VAGUE = 2.0**2
+
+
+def are_needed(job: Job) -> bool:
+    """Whether validation rows cannot settle the calibration alone. A refit keeps the one that it has."""
+    manifest = job.data.manifest
+    valid = manifest.splits["valid"]
+    is_thin = min(min(rate, 1 - rate) for rate in valid.rates) * valid.rows < _ENOUGH_CLICKS
+    return job.refit_share is None and (is_thin or bool(job.earlier))
+
+
+class Levels:
+    """Scores a sample of the target's training rows with their out-of-fold encodings, as if they were served."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, rows, ranker = trainer, trainer.rows, trainer.method.served.ranker
+        part = rows.parts[TARGET][0]
+        shard = records.read_shard(part.paths, part.rows, (*records.TRAINING_COLUMNS, "user"), rows.widths(TARGET))
+        self._sample = records.take(shard, evenly(part.rows, _SAMPLE_ROWS))
+
+        def forward(batch: Batch) -> np.ndarray:
+            return ranker.forward(batch, TARGET, training=True).logits
+
+        self._forward = trainer.everywhere(forward)
+
+    def _measure(self, priors: list[Level], negative_rate: float) -> list[Level]:
+        logits = np.asarray(self._forward(self._sample))
+        return [
+            measure_level(Outcomes.of(self._sample, label, negative_rate), logits[:, label], prior)
+            for label, prior in enumerate(priors)
+        ]
+
+    def measure(self) -> list[Level]:
+        """Of each label, among all impressions: those that down-sampling took out count too."""
+        manifest = self._trainer.rows.data.manifest
+        rate = manifest.origin.logs["negative_rate"]
+        return self._measure([Level(math.log(rate), _VAGUE)] * len(manifest.task.labels), rate)
+
+    def follow(self) -> None:
+        """Moves a carried model's offsets to tonight's click rates, or the ids of tonight would learn the change."""
+        levels = self._measure([_NIGHTLY_CHANGE] * self._trainer.ranker.layout.labels, negative_rate=1.0)
+        for learner in self._trainer.method.learners:
+            for head, level in zip(learner.ranker.heads, levels, strict=True):
+                head.offset.assign_add(level.shift)
+                if head.source:  # Theirs add to the target's, and stay where they were.
+                    head.source.offsets.assign_sub(np.full(head.source.offsets.shape, level.shift, np.float32))
