@@ -6,7 +6,7 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from cctl_tf.evaluation import intervals, metrics
-from cctl_tf.evaluation.calibration import calibrate
+from cctl_tf.evaluation.calibration import Level, calibrate
 
 ROWS = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 3), st.integers(0, 2), st.integers(0, 4)), min_size=2)
 
@@ -59,12 +59,13 @@ def test_the_interval_is_paired_and_by_user():
 def test_calibration_recovers_the_truth_and_undoes_down_sampling():
     outcomes, logits, random = simulated(200_000)
     kept = np.flatnonzero((outcomes.label > 0) | (random.random(200_000) < 0.25))
-    calibration = calibrate(outcomes[kept], 2 * logits[kept] + 1, negative_rate=0.25)
+    sampled = metrics.Outcomes(outcomes.label, np.where(outcomes.label > 0, 1, 4.0), outcomes.user)[kept]
+    calibration = calibrate(sampled, 2 * logits[kept] + 1, Level())
     assert (calibration.slope, calibration.intercept) == pytest.approx((0.5, -0.5), abs=0.04)
 
 
 def test_calibration_keeps_the_ranking_and_the_rate_of_a_useless_model():
     outcomes, logits, _ = simulated(5000)
-    calibration = calibrate(outcomes, -logits)
+    calibration = calibrate(outcomes, -logits, Level())
     assert calibration.slope > 0
     assert calibration(-logits).mean() == pytest.approx(outcomes.label.mean(), rel=0.01)

@@ -21,6 +21,7 @@ from cctl_tf.serving.trained import Trained
 
 BINDINGS = ["import outside", "Network.backbone = @Deep", "Deep.depth = 3", "Deep.l2 = 10.0"]
 BINDINGS += ["Transfer.rows = @Discounted", "Discounted.fraction = 0.25", "Optimizer.dense_rate = 0.03"]
+BINDINGS += ["Network.statistics = False"]  # Or the untrained model would be the best, and its weights the ones kept.
 TARGET, SOURCE = coin_flips(3000, 0, signal=1), coin_flips(3000, 1, signal=1)
 LOGS = cctl_tf.Logs(
     pl.from_pandas(SOURCE), TARGET, label="click", user="user", item="item", context="time:hour", shared="item"

@@ -197,7 +197,8 @@ def test_python_callers_get_every_signature(run):
 
 def test_the_export_holds_the_served_weights_once_and_nothing_else(run):
     shapes = dict(tf.train.list_variables(str(run / "export" / "1" / "variables" / "variables")))
-    weights = [name.split("/")[1].replace(".S", "/") for name in shapes if name.startswith("weights/")]
+    weights = [name.split("/")[2].replace(".S", "/") for name in shapes if name.startswith("weights/")]
+    assert len(weights) == len(set(weights))
     assert {"vectors", "biases", "encodings", "heads/0/backbone/top/kernel"} <= set(weights)
     assert not [name for name in weights if re.search("adam|slots|source|selector", name)]
     assert all(name.startswith(("weights/", "encoder/", "_CHECKPOINTABLE")) for name in shapes)

@@ -89,13 +89,21 @@ def test_compare_prepares_for_each_entry_and_picks_the_best_on_validation_rows(t
     assert f"The best method is {best}" in (tmp_path / "out" / "report.html").read_text()
 
 
-@pytest.mark.parametrize(("exported", "gain"), [("control", 0.02), ("model", -0.02)])
-def test_the_verdict_never_contradicts_the_export(exported, gain):
+@pytest.mark.parametrize(
+    ("gain", "error", "answer"),
+    [
+        (0.02, 0.01, "Yes."),
+        (-0.02, 0.01, "No, it hurt."),
+        (0.02, 0.03, "Not clearly."),
+        (-0.0008, 1e-4, "Not clearly."),
+    ],
+)
+def test_the_verdict_agrees_with_its_figures_whatever_chose_the_export(gain, error, answer):
     found = {
-        "verdict": {"split": "test", "gain": {"value": gain, "low": gain - 0.01, "high": gain + 0.01}},
+        "verdict": {"split": "test", "gain": {"value": gain, "low": gain - error, "high": gain + error}},
         "choice": {"value": -gain},
-        "exported": exported,
+        "exported": "control" if gain > 0 else "model",
         "data": {"splits": {"test": {"rows": 1000, "rate": 0.1}}},
     }
-    answer, evidence = words.verdict(results(**found))
-    assert answer == "Not clearly." and "Validation rows, which choose the export" in evidence
+    said = words.verdict(results(**found))
+    assert said.answer == answer and f"Validation rows, which choose the export, gave {-gain:+.4f}" in said.evidence

@@ -123,9 +123,10 @@ def test_ordinary_data_does_not_lose_to_a_logistic_regression(rows, columns, val
 
 
 def test_embeddings_add_to_the_encodings_where_tastes_matter(tmp_path):
-    logs = ids_only(
-        Simulation(100, 80_000, users=500, items=200, harm="none").write(tmp_path, "parquet"), source="", context=""
-    )
+    logs = Simulation(100, 140_000, users=500, items=200, harm="none").write(tmp_path, "parquet")
+    rows = pd.read_parquet(logs.target).sample(frac=1, random_state=0)
+    parts = {"target": rows[:64_000], "valid": rows[64_000:72_000], "test": rows[72_000:]}
+    logs = ids_only(logs, source="", context="", **parts)
     switched_off = ["Optimizer.vector_prior=1e6", "Network.crosses=0"]
     methods = {
         name: cctl_tf.load_settings("target_only", gin_params=own)
