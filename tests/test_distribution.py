@@ -11,14 +11,25 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import COMMAND, ENVIRONMENT, QUICK, coin_flips, ids_only, quick, write_logs
+from hypothesis import given
+from hypothesis import strategies as st
 
 import cctl_tf
 from cctl_tf import UserError
 from cctl_tf.dataset import records
+from cctl_tf.layers import tables
+from cctl_tf.layers.embeddings import Embeddings
 from cctl_tf.runs.folder import Run
+from cctl_tf.training import optimizers
 from cctl_tf.training.strategies import resolve
 
-BINDINGS = ["Transfer.control=False", "Schedule.patience=0", "Schedule.checkpoint_seconds=0"]
+# With no statistics an untrained model only guesses, so whatever a run scores its optimisers have earned.
+BINDINGS = [
+    "Network.statistics=False",
+    "Transfer.control=False",
+    "Schedule.patience=0",
+    "Schedule.checkpoint_seconds=0",
+]
 ISOLATED = ["unshare", "--net", *["--user", "--map-root-user"] * (os.geteuid() != 0)]
 TWO_CPUS = """
 import cctl_tf.cli.main, tensorflow as tf
@@ -65,6 +76,7 @@ def data(small_logs, tmp_path_factory):
 def alone(data, tmp_path_factory):
     run = Run(tmp_path_factory.mktemp("alone"))
     cctl_tf.train(data, run.folder, quick("cctl", *BINDINGS))
+    assert run.metrics()["valid_auc"] > 0.6
     return run
 
 
@@ -105,6 +117,42 @@ def test_two_mirrored_replicas_under_xla_match_one(data, alone, tmp_path):
     assert_matches(Run(tmp_path), alone)
 
 
+@pytest.mark.parametrize("scenario", ["ring_order", "shared_variables"])
+def test_replicas_learn_what_one_device_does(scenario, data, alone, tmp_path):
+    script = [sys.executable, Path(__file__).with_name("replicas.py"), scenario, data, tmp_path, *QUICK, *BINDINGS]
+    subprocess.run(script, check=True)
+    if scenario == "ring_order":
+        assert_matches(Run(tmp_path / "first"), alone)
+        assert Run(tmp_path / "second").metrics()["valid_auc"] > 0.6
+
+
+def test_overlapping_steps_of_two_workers_both_count(monkeypatch):
+    """Another worker's step lands just after each read of this one's."""
+    embeddings, rows = Embeddings(4, 2, seed=None, trainable=False), tf.constant([3])
+    priors = optimizers.Priors(np.zeros(1, np.int32), *np.zeros((2, 1), np.float32))
+    adagrad = optimizers.RowAdagrad(embeddings, 0.1, priors, static=False)
+    others = []
+
+    def read_and_be_overtaken(table, at):
+        values = tables.read_rows(table, at)
+        others.append(embeddings.biases.assign_add(tf.ones(4)))
+        adagrad.slots.assign_add(tf.ones([4, 3]))
+        return values
+
+    monkeypatch.setattr(optimizers, "read_rows", read_and_be_overtaken)
+    adagrad.apply(optimizers.RowGradients(rows, tf.ones([1, 2]), tf.ones(1), tf.ones(1)), tf.constant(1.0))
+    assert others and adagrad.slots[3, 2] == len(others) + 1
+    assert float(embeddings.biases[3]) == pytest.approx(len(others) - 0.1 / 1.1**0.5)
+
+
+@given(st.lists(st.integers(0, 2**31 - 1), min_size=1))
+def test_packed_gradients_keep_their_rows_exactly(rows):
+    values = tf.random.normal([len(rows), 5])
+    gradients = optimizers.RowGradients(tf.constant(rows), values[:, 2:], values[:, 0], values[:, 1])
+    for before, after in zip(gradients, optimizers.RowGradients.unpack(gradients.pack()), strict=True):
+        np.testing.assert_array_equal(before, after)
+
+
 def test_mixed_precision_comes_close(data, alone, tmp_path):
     found = cctl_tf.train(data, tmp_path, quick("cctl", *BINDINGS, "Network.precision='mixed_bfloat16'"))
     assert found["history"] != alone.metrics()["history"]
@@ -127,11 +175,11 @@ def test_two_workers_resume_after_one_is_killed_and_match_one(data, alone, tmp_p
 def test_a_worker_reads_half_of_the_records_where_there_are_two(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "_SHARD_ROWS", 2000)
     frames = {"source": coin_flips(120_000, 0, signal=1), "target": coin_flips(40_000, 1, signal=1)}
-    logs = write_logs(tmp_path, frames)  # With no statistics either, the model has no numbers at all.
+    logs = write_logs(tmp_path, frames)  # The model has no numbers at all.
     data, read = cctl_tf.prepare(logs, tmp_path / "data").folder, {}
     for epochs in (1, 3):  # The difference leaves out what it takes to start.
         run = tmp_path / f"run{epochs}"
-        tasks = cluster({"worker": 2}, train(data, run, f"Schedule.passes={epochs}", "Network.statistics=False"))
+        tasks = cluster({"worker": 2}, train(data, run, f"Schedule.passes={epochs}"))
         assert_ends_quietly(tasks["worker1"])
         read[epochs] = tasks["worker1"][2]
     stored = sum(path.stat().st_size for name in frames for path in Path(data).glob(f"{name}-*.tfrecord"))

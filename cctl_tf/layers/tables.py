@@ -1,7 +1,7 @@
 """Reading and writing a few rows of a table, which may be mirrored on replicas or sharded over servers."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -14,9 +14,14 @@ def _is_sharded(table: Any) -> bool:
     return hasattr(table, "variables")
 
 
+def is_mirrored(table: Any) -> bool:
+    """Whether each replica has a copy of its own. On a parameter server they all share one."""
+    return isinstance(table, tf.distribute.DistributedValues)
+
+
 def copies(table: Any) -> list[Any]:
     """Each replica's copy."""
-    return list(table.values) if isinstance(table, tf.distribute.DistributedValues) else [table]
+    return list(table.values) if is_mirrored(table) else [table]
 
 
 def chunk_rows(shape: Sequence[int]) -> int:
@@ -39,13 +44,27 @@ def read_rows(table: Any, rows: tf.Tensor) -> tf.Tensor:
 
 def write_rows(table: Any, rows: tf.Tensor, values: tf.Tensor) -> None:
     """`table[rows] = values`, for rows [n] and values [n, width], in this replica's copy of the table."""
+    _scatter(tf.raw_ops.ResourceScatterUpdate, table, rows, values)
+
+
+def add_to_rows(table: Any, rows: tf.Tensor, values: tf.Tensor) -> None:
+    """`table[rows] += values`, likewise. On a parameter server it keeps what other workers have just added."""
+    _scatter(tf.raw_ops.ResourceScatterAdd, table, rows, values)
+
+
+def scale_rows(table: Any, rows: tf.Tensor, factors: tf.Tensor) -> None:
+    """`table[rows] *= factors`, likewise."""
+    _scatter(tf.raw_ops.ResourceScatterMul, table, rows, factors)
+
+
+def _scatter(operation: Callable[..., Any], table: Any, rows: tf.Tensor, values: tf.Tensor) -> None:
     shards, start = table.variables if _is_sharded(table) else [table], 0
     for shard in shards:
         kept = rows, values
         if len(shards) > 1:
             inside = tf.where((rows >= start) & (rows < start + shard.shape[0]))[:, 0]
             kept = tf.gather(rows, inside) - start, tf.gather(values, inside)
-        tf.raw_ops.ResourceScatterUpdate(resource=shard.handle, indices=kept[0], updates=kept[1])
+        operation(resource=shard.handle, indices=kept[0], updates=kept[1])
         start += shard.shape[0]
 
 

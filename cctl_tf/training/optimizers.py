@@ -1,6 +1,7 @@
 """Adam for dense weights, and row-sparse Adagrad with a prior for embeddings.
 
-Both work on the calling replica's own copy of the variables, through ops that XLA compiles.
+Both work on the calling replica's own copy of the variables, through ops that XLA compiles. They change
+a variable in place and never write back what they have read, which would undo the overlapping steps of other workers.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,11 +12,12 @@ import tensorflow as tf
 import tf_keras as keras
 
 from cctl_tf.layers.embeddings import Embedded, Embeddings
-from cctl_tf.layers.tables import assign, read_rows, write_rows
+from cctl_tf.layers.tables import add_to_rows, read_rows, scale_rows
 from cctl_tf.models.layout import COMMON, Layout
 from cctl_tf.settings import Optimizer
 
 _FIRST_ACCUMULATOR = 0.1
+_HALF_WORD = 2**16
 
 
 class Adam:
@@ -37,7 +39,8 @@ class Adam:
 
     def apply(self, gradients: Sequence[tf.Tensor | None], rate: float | tf.Tensor) -> None:
         """Takes a gradient of each weight's shape, in the order of `weights`."""
-        assign(self._steps, steps := self._steps + 1)
+        tf.raw_ops.AssignAddVariableOp(resource=self._steps.handle, value=tf.constant(1.0))
+        steps = tf.convert_to_tensor(self._steps)
         beta_1, beta_2, epsilon, rate = map(tf.convert_to_tensor, (self._beta_1, 0.999, 1e-7, rate))
         powers = beta_1**steps, beta_2**steps
         for weight, (mean, square), gradient in zip(self.weights, self._moments, gradients, strict=True):
@@ -53,6 +56,7 @@ class Adam:
                     beta2=beta_2,
                     epsilon=epsilon,
                     grad=tf.convert_to_tensor(gradient),
+                    use_locking=True,
                 )
 
 
@@ -90,6 +94,19 @@ class RowGradients(NamedTuple):
                 )
             )
         return cls(*(tf.concat(columns, axis=0) for columns in zip(*parts, strict=True)))
+
+    def pack(self) -> tf.Tensor:
+        """All in one float tensor, [lookups, size + 4]. A row's number goes as two halves, which float32 holds exactly.
+
+        Replicas must gather them as one: `all_gather` orders integers by replica, but floats by the GPUs' ring.
+        """
+        halves = (tf.cast(half, tf.float32) for half in (self.rows // _HALF_WORD, self.rows % _HALF_WORD))
+        return tf.concat([_as_columns([*halves, self.biases, self.occurrences]), self.vectors], axis=1)
+
+    @classmethod
+    def unpack(cls, packed: tf.Tensor) -> "RowGradients":
+        high, low, biases, occurrences = tf.unstack(packed[:, :4], axis=1)
+        return cls(tf.cast(high, tf.int32) * _HALF_WORD + tf.cast(low, tf.int32), packed[:, 4:], biases, occurrences)
 
 
 def distinct(rows: tf.Tensor, static: bool) -> tuple[tf.Tensor, tf.Tensor]:
@@ -169,14 +186,13 @@ class RowAdagrad(keras.layers.Layer):
         vectors, biases, occurrences = (sum_by(g, places, tf.size(rows), self.static) for g in gradients[1:])
         real = tf.cast(rows > 0, tf.float32)
         added = real * tf.reduce_mean(tf.square(vectors), axis=1), real * tf.square(biases), real * occurrences
-        slots = read_rows(self.slots, rows) + _as_columns(added)
-        *squares, seen = tf.unstack(slots, axis=1)
+        add_to_rows(self.slots, rows, _as_columns(added))
+        *squares, seen = tf.unstack(read_rows(self.slots, rows), axis=1)
         charged = tf.math.divide_no_nan(occurrences * epoch, seen)
         rates = [real * self._rate * tf.math.rsqrt(total + _FIRST_ACCUMULATOR) for total in squares]
         kept = [1 / (1 + rate * prior * charged) for rate, prior in zip(rates, self.priors(rows), strict=True)]
-        vectors = (read_rows(self._tables.vectors, rows) - rates[0][:, None] * vectors) * kept[0][:, None]
-        biases = (read_rows(self._tables.biases, rows) - rates[1] * biases) * kept[1]
-        write_rows(self.slots, rows, slots)
-        write_rows(self._tables.vectors, rows, vectors)
-        write_rows(self._tables.biases, rows, biases)
+        add_to_rows(self._tables.vectors, rows, -rates[0][:, None] * vectors)
+        scale_rows(self._tables.vectors, rows, tf.broadcast_to(kept[0][:, None], tf.shape(vectors)))
+        add_to_rows(self._tables.biases, rows, -rates[1] * biases)
+        scale_rows(self._tables.biases, rows, kept[1])
         return rows

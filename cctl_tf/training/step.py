@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from cctl_tf.dataset.records import Batch
+from cctl_tf.layers import tables
 from cctl_tf.spec import TARGET
 from cctl_tf.training.optimizers import RowGradients
 from cctl_tf.training.strategies import Devices
@@ -68,9 +69,13 @@ class Step:
         }
         figures, gradients = self._gradients(own)
         figures, dense = replica.all_reduce("SUM", (figures, [found.dense for found in gradients]))
-        sparse = replica.all_gather([found.sparse for found in gradients], axis=0)
-        gradients = [Gradients(*pair) for pair in zip(dense, sparse, strict=True)]
-        return Figures(*(figure / count for figure in figures)), self._apply(gradients, epoch)
+        packed = replica.all_gather([found.sparse.pack() for found in gradients], axis=0)
+        gradients = [Gradients(*pair) for pair in zip(dense, map(RowGradients.unpack, packed), strict=True)]
+        figures = Figures(*(figure / count for figure in figures))
+        is_shared = not tables.is_mirrored(self._method.learners[0].sparse.slots)
+        if is_shared and tf.get_static_value(replica.replica_id_in_sync_group) != 0:  # The first applies it for all.
+            return figures, tf.zeros([0], tf.int32)
+        return figures, self._apply(gradients, epoch)
 
     def _in_microbatches(self, batches: Mapping[str, Batch]) -> tuple[Figures, list[Gradients]]:
         """As `gradients`, which each part of [batch ÷ parts, ...] goes through."""

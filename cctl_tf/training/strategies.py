@@ -5,6 +5,7 @@ gradients, and apply the same update to their own copy of the variables. Syncs a
 replica, and so need no exchange. With parameter servers the chief reads, and sends each worker its steps.
 """
 
+import functools
 import json
 import os
 import signal
@@ -57,6 +58,29 @@ def serve_if_told_to(name: str) -> None:
         tf.distribute.Server(tf.train.ClusterSpec(cluster), task["type"], task["index"], protocol="grpc").join()
 
 
+@functools.cache
+def _strategy(name: str) -> tf.distribute.Strategy:
+    """One of each for the process. A second would reuse the first's collective keys, and fail on other shapes."""
+    if name == "mirrored":
+        devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
+        return tf.distribute.MirroredStrategy([device.name for device in devices])
+    if name == "multi_worker":
+        return tf.distribute.MultiWorkerMirroredStrategy()
+    if name == "parameter_server":
+        servers = len(_cluster()[0]["ps"])
+
+        def shards(shape: tf.TensorShape, dtype: tf.DType, axis: int = 0) -> list[int]:
+            return [max(min(servers, shape[0] // _LEAST_SHARD_ROWS), 1)] + [1] * (len(shape) - 1)
+
+        resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver(rpc_layer="grpc")
+        return tf.distribute.ParameterServerStrategy(resolver, variable_partitioner=shards)
+    try:
+        resolver = tf.distribute.cluster_resolver.TPUClusterResolver.connect(os.environ.get("TPU_NAME", "local"))
+    except (tf.errors.OpError, ValueError, ImportError) as error:
+        raise UserError(f"no TPU could be reached: {str(error).splitlines()[0]}") from error
+    return tf.distribute.TPUStrategy(resolver)
+
+
 class Devices:
     """Where training runs. For a cluster or a TPU, make it before any other use of TensorFlow.
 
@@ -70,33 +94,14 @@ class Devices:
         self.name, self.is_chief, self._coordinator, self._remote_workers = resolve(name), True, None, 0
         self.worker, self.workers = 0, 1
         cluster, task = _cluster()
-        if self.name == "mirrored":
-            found = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
-            self.strategy = tf.distribute.MirroredStrategy([device.name for device in found])
-        elif self.name == "multi_worker":
-            self.strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        self.strategy = tf.distribute.get_strategy() if self.name == "single" else _strategy(self.name)
+        if self.name == "multi_worker":
             tasks = [(kind, index) for kind in ("chief", "worker") for index in range(len(cluster.get(kind, [])))]
             self.worker, self.workers = tasks.index((task["type"], task["index"])), len(tasks)
             self.is_chief = self.worker == 0
         elif self.name == "parameter_server":
-
-            def shards(shape: tf.TensorShape, dtype: tf.DType, axis: int = 0) -> list[int]:
-                return [max(min(len(cluster["ps"]), shape[0] // _LEAST_SHARD_ROWS), 1)] + [1] * (len(shape) - 1)
-
-            resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver(rpc_layer="grpc")
-            self.strategy = tf.distribute.ParameterServerStrategy(resolver, variable_partitioner=shards)
             self._coordinator = tf.distribute.coordinator.ClusterCoordinator(self.strategy)
             self._remote_workers = len(cluster["worker"])
-        elif self.name == "tpu":
-            try:
-                resolver = tf.distribute.cluster_resolver.TPUClusterResolver.connect(
-                    os.environ.get("TPU_NAME", "local")
-                )
-            except (tf.errors.OpError, ValueError, ImportError) as error:
-                raise UserError(f"no TPU could be reached: {str(error).splitlines()[0]}") from error
-            self.strategy = tf.distribute.TPUStrategy(resolver)
-        else:
-            self.strategy = tf.distribute.get_strategy()
         self.replicas = int(self.strategy.num_replicas_in_sync)
         self.asynchronous = self._coordinator is not None
         self.microbatches = 1
