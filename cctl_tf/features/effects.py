@@ -90,6 +90,12 @@ def variance(column: Column, slope: np.ndarray, curvature: np.ndarray) -> float:
     return _solve_variance(column, slope**2 - curvature, curvature**2, curvature)
 
 
+def variance_z_score(column: Column, rows: Observations, logits: np.ndarray) -> float:
+    """The score test that a column has any effects, given the `logits` without them. It is about N(0, 1) if not."""
+    slope, curvature = (total[column.values > 0] for total in derivatives(column, rows, logits))
+    return float(np.sum(slope**2 - curvature) / np.sqrt(np.sum(curvature + 2 * curvature**2) + 1e-9))
+
+
 def variance_by_pairs(column: Column, rows: Observations, logits: np.ndarray) -> float:
     """The same from pairs of different rows of a value, given the `logits` without the column's effects.
 

@@ -14,13 +14,30 @@ from cctl_tf.features.target_encoding import CLICKS, EFFECT, GRAPH_PRIOR, ROWS, 
 
 _LEVEL_ROWS = 200_000
 _LEVEL_PRECISION = 4.0  # A standard deviation of 0.5, which holds back only a label with a handful of clicks
+_HALF_RELIANT_CLICKS = 200  # They tell a column's multiple to within about 0.2.
+_HALF_TRUSTED_Z = 3.0  # Chance gives a z-score of 2 in one of a few dozen columns.
+_UNPROVEN_VARIANCE = 0.02  # So small that a value needs some hundred rows to move far
 _NO_ROWS = Estimates(variance=0.1, spread=0.1)
 
 
+def reliance(rows: Observations) -> float:
+    """How far a target must rely on the sources: about 1 with a few dozen clicks, and 0 with thousands."""
+    information = float(effects.residuals(rows, rows.offset)[1].sum())
+    return 1 / (1 + (information / _HALF_RELIANT_CLICKS) ** 2)
+
+
 def estimate(
-    indexes: Mapping[int, np.ndarray], sizes: Mapping[int, int], rows: Observations, is_thin: bool = False
+    indexes: Mapping[int, np.ndarray],
+    sizes: Mapping[int, int],
+    rows: Observations,
+    is_thin: bool = False,
+    reliance: float = 0.0,
 ) -> dict[int, Estimates]:
-    """Each encoding's priors, by empirical Bayes on a sample of rows, which `is_thin` if it has few of each id's."""
+    """Each encoding's priors, by empirical Bayes on a sample of rows, which `is_thin` if it has few of each id's.
+
+    A target with a `reliance` on the sources departs from their effects only where it shows that beyond chance. A
+    few hundred rows would otherwise drown what the sources know in their own noise.
+    """
     if not rows.weight.any():
         return {number: dataclasses.replace(_NO_ROWS) for number in indexes}
     columns = {number: effects.compact(index, sizes[number]) for number, index in indexes.items()}
@@ -28,6 +45,11 @@ def estimate(
     for number, column in columns.items() if is_thin else ():
         if len(rows.weight) > 1.2 * len(column.values):  # With hardly a pair, there is nothing to go by.
             variances[number] = effects.variance_by_pairs(column, rows, logits - found[number][column.places])
+    if reliance:
+        for number, column in columns.items():
+            z = effects.variance_z_score(column, rows, logits - found[number][column.places])
+            doubt = reliance / (1 + (max(z, 0) / _HALF_TRUSTED_Z) ** 2)
+            variances[number] -= doubt * max(variances[number] - _UNPROVEN_VARIANCE, 0)
     level = np.full_like(rows.offset, effects.log_odds(float(np.average(rows.label, weights=rows.weight))))
     slope, curvature = effects.residuals(rows, level)
     spreads = {

@@ -25,9 +25,10 @@ _SAMPLE_ROWS, _MOST_SAMPLE_ROWS = 150_000, 1_200_000
 _LARGE_ROWS = 1_000_000  # in all domains
 _CHUNK_ROWS = 2**22
 _IN_MEMORY_CELLS = 2**28
-# The prior on how far a source's effects hold in the target
-_BORROWED, _BORROWED_PRECISION = 0.5, 10.0
-_HIDDEN_SHARE = 0.1  # Enough rows to learn new ids from, and too few to blur the known ones
+# The mean and the precision of the prior on how far a source's effects hold in the target: for a target that can tell,
+# and for one that has to rely on the sources
+_BORROWED, _BORROWED_PRECISION = (0.5, 1.0), (10.0, 30.0)
+_HIDDEN_SHARE = 0.03  # Enough rows to learn new ids from, and too few to blur the known ones
 _EFFECT = FEATURES.index("effect")
 
 
@@ -156,7 +157,8 @@ class Fitter:
             for suggested in lent.values():
                 sampled.offset[:] += suggested[sample]
             taken = {number: index[sample] for number, index in indexes.items()}
-            found = counting.estimate(taken, sizes, sampled, is_thin=sum(map(len, self._rows)) > _LARGE_ROWS)
+            is_thin = sum(map(len, self._rows)) > _LARGE_ROWS
+            found = counting.estimate(taken, sizes, sampled, is_thin, counting.reliance(sampled) if lent else 0.0)
             known |= {blocks[number].name: one for number, one in found.items() if blocks[number].name not in known}
         counts = {
             n: sums[n][ROWS] + np.bincount(indexes[n], minlength=sums[n].shape[1]) for n in self._id_numbers(domain)
@@ -220,8 +222,10 @@ class Fitter:
         if any(one.borrowed is None for one in estimates):
             sample = self._rows[0].sample(_SAMPLE_ROWS)
             inputs = borrowers.values[:, ranks[effects.evenly(len(ranks), _SAMPLE_ROWS)]].T.astype(np.float32)
-            expected = _BORROWED / len({block.domain for block in lent})
-            found = effects.multiples(inputs, sample.observations(label), expected, _BORROWED_PRECISION)
+            observations = sample.observations(label)
+            reliance = counting.reliance(observations)
+            mean, precision = (float(np.interp(reliance, (0, 1), ends)) for ends in (_BORROWED, _BORROWED_PRECISION))
+            found = effects.multiples(inputs, observations, mean / len({block.domain for block in lent}), precision)
             for one, multiple in zip(estimates, found.tolist(), strict=True):
                 one.borrowed = multiple
         suggested: dict[int, np.ndarray] = {}

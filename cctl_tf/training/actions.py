@@ -23,6 +23,9 @@ from cctl_tf.training.strategies import Devices
 from cctl_tf.training.trainer import Trainer
 
 _REFERENCE_ROWS = 256
+# The log likelihood by which training must first beat the untrained model. On a few dozen validation rows, one of
+# twenty evaluations beats it by chance.
+_NATS_OVER_START = 2.0
 
 
 @dataclasses.dataclass
@@ -57,7 +60,8 @@ class Evaluate:
         auc, loss = self.trainer.agree([metrics.auc(rows, logits[:, 0]) or 0.5, loss]).tolist()
         progress.stale += 1
         takes_latest = self.trainer.refit_share is not None or self._is_counting(progress)
-        if takes_latest or progress.best_loss is None or loss < progress.best_loss:
+        margin = 0.0 if progress.best_round else _NATS_OVER_START / len(logits)
+        if takes_latest or progress.best_loss is None or loss < progress.best_loss - margin:
             progress.best_auc, progress.best_loss, progress.best_round, progress.stale = auc, loss, progress.round, 0
             progress.best_epochs = self.plan.epoch(max(progress.round - 1, 0))
             progress.reference_logits = logits[:_REFERENCE_ROWS, 0].tolist()

@@ -22,6 +22,7 @@ from cctl_tf.transfer.slopes import SURELY, Sample
 _PAIRED_COLUMNS, _PAIRED_CATEGORIES = 6, 33
 _LEAST_WEIGHT = 0.01
 _LEAST_SLOPE = 0.1  # A whole source that is surely under this teaches nothing.
+_LEAST_TARGET_CLICKS = 100  # With fewer, the reference is noise, which no source agrees with.
 _ROUNDS, _RECHECKED = 4, 6
 _COST_OF_A_CELL = 4  # In chi-squared: a finer partition must explain more. A pair must explain twice as much.
 
@@ -66,7 +67,9 @@ def screen(
         found = again
     whole = by_target.slopes((), weight := sample.remaining(found))
     is_useless = len(whole.cells) and whole.slope[0] + SURELY * math.sqrt(whole.variance[0]) < _LEAST_SLOPE
-    if is_useless and not sample.teaches((), whole.cells, weight):
+    clicks = np.count_nonzero(rows[0].observations().label)
+    can_tell = min(clicks, len(rows[0]) - clicks) >= _LEAST_TARGET_CLICKS
+    if is_useless and can_tell and not sample.teaches((), whole.cells, weight):
         found = [segment for segment in found if segment.columns] + [Segment([], [], _LEAST_WEIGHT, certain=True)]
     return found
 
