@@ -38,6 +38,7 @@ setup(
         "tensorflow-serving-api>=2.20",
         "tf-keras>=2.20,<2.23",
         "tqdm",
+        "typeguard>=4",
     ],
     extras_require={
         "gpu": ["tensorflow[and-cuda]"],

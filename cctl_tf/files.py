@@ -42,9 +42,9 @@ def remove(path: str) -> None:
 
 
 def entries(folder: str) -> list[str]:
-    """The names in a folder, but for the lock and half-written files. None if there is no such folder."""
+    """The names in a folder, but for the lock, half-written files and a disk's own. None if there is no such folder."""
     names = {name.split("/")[0] for name in (gfile.listdir(folder) if gfile.isdir(folder) else [])}
-    return sorted(name for name in names if name != LOCK and not name.endswith(PARTIAL))
+    return sorted(name for name in names if name not in (LOCK, "lost+found") and not name.endswith(PARTIAL))
 
 
 @contextlib.contextmanager
@@ -53,7 +53,8 @@ def replacing(path: str) -> Iterator[str]:
 
     Locally that is one rename. An object store cannot rename a folder, and TF Serving takes one as soon as it has a
     file. So there a folder is uploaded under another name, and its files then move within the store, with the one
-    that marks it as whole last.
+    that marks it as whole last. Files move so too into a local folder that exists, since nothing can be renamed onto
+    a mount point or the working folder.
     """
     check_scheme(path)
     final = path if is_remote(path) else os.path.realpath(path)
@@ -72,6 +73,7 @@ def replacing(path: str) -> Iterator[str]:
                 gfile.copy(partial, uploaded)
                 gfile.rename(uploaded, path, overwrite=True)
         return
+    folder = final if os.path.isdir(final) else folder
     partial, lock = (os.path.join(folder, f".{name}{part}{PARTIAL}") for part in ("", LOCK))
     with contextlib.ExitStack() as stack, _holding(lock, path):
         stack.callback(_remove_lock, lock)
@@ -80,7 +82,10 @@ def replacing(path: str) -> Iterator[str]:
             yield partial
             if os.path.isfile(final):
                 shutil.copymode(final, partial)
-            os.replace(partial, final)
+            if os.path.isdir(final) and os.path.isdir(partial):
+                _move_files(partial, partial, final)
+            else:
+                os.replace(partial, final)
         finally:
             remove(partial)
 
@@ -92,7 +97,7 @@ def _remove_lock(lock: str) -> None:
 
 
 def _move_files(original: str, source: str, destination: str) -> None:
-    """Moves the uploaded copy of a local folder."""
+    """Moves a local folder, or its uploaded copy."""
     gfile.makedirs(destination)
     for name in sorted(entries(original), key=_MARKS_WHOLE.__contains__):
         own, *paths = (os.path.join(folder, name) for folder in (original, source, destination))
@@ -171,10 +176,17 @@ def copy_folder(source: str, destination: str, link: bool = False) -> None:
         paths = os.path.join(source, name), os.path.join(destination, name)
         if gfile.isdir(paths[0]):
             copy_folder(*paths, link)
-        elif link and not is_remote(source + destination) and os.stat(source).st_dev == os.stat(destination).st_dev:
-            os.link(*paths)
-        else:
+        elif not (link and _linked(*paths)):
             gfile.copy(*paths, overwrite=True)
+
+
+def _linked(source: str, destination: str) -> bool:
+    """Only trying tells: a link also fails between two mounts of one disk, and some file systems have none."""
+    try:
+        os.link(source, destination)
+    except OSError:
+        return False
+    return True
 
 
 def first_bytes(path: str) -> bytes:

@@ -37,7 +37,7 @@ def _unescaped(escape: re.Match[str]) -> str:
 
 def is_frame(value: Any) -> bool:
     """Whether it is an Arrow table, a pandas or Polars frame, or the like."""
-    return hasattr(value, "__arrow_c_stream__")
+    return hasattr(value, "__arrow_c_stream__") or hasattr(value, "collect_schema")
 
 
 def _rows(text: str) -> Any:
@@ -53,7 +53,7 @@ def _as_rows(name: str, value: Any) -> Any:
     if name == "Logs.source" and isinstance(value, dict):
         return {str(key): _as_rows("Each source", one) for key, one in value.items()}
     if not is_frame(value):
-        raise UserError(f"{name} must be a path or a frame, got {value!r}")
+        raise UserError(f"{name} must be a path or a frame, not {type(value).__name__}")
     return value
 
 
@@ -140,7 +140,9 @@ class Logs(_Checked):
     valid: Any = _rows("Target rows to validate on. Without it, the target is split 80/10/10.")
     test: Any = _rows("Target rows to test on. They steer nothing.")
     label: str = _option("", "The column to predict, 0/1 or true/false; or several, of which the first steers.")
-    label_threshold: float | None = _option(None, "Read the label as a rating: 1 from this value up.", least=-math.inf)
+    label_threshold: float | None = _option(
+        None, "Read ratings as 1 from this value up. Labels of 0 and 1 stay.", least=-math.inf
+    )
     user: str = _option("", "User columns, as name[:kind],... The first is the user id.")
     item: str = _option("", "Item columns, likewise. Kinds: id, hashed, numeric, tags, sequence, vector, text.")
     context: str = _option("", "Other columns, likewise.")
@@ -182,9 +184,8 @@ class Logs(_Checked):
             raise UserError("--source_column splits one --source; separate its files with commas")
         if self.stream and not is_frame(self.valid) and not self.valid:
             raise UserError("--stream needs --valid")
-        if self.stream and (
-            self.domain_column or self.source_column or self.reading.user_table or self.reading.item_table
-        ):
+        joins = any(is_frame(table) or table for table in (self.reading.user_table, self.reading.item_table))
+        if self.stream and (self.domain_column or self.source_column or joins):
             raise UserError("--stream cannot split a log by --domain_column or --source_column, or join tables")
         columns = declare((self.user, self.item, self.context), self.shared, self.training_only)
         labels, slices = tuple(parse_names(self.label)), tuple(parse_names(self.slices))
@@ -193,6 +194,11 @@ class Logs(_Checked):
         for name in self.renames().keys() - map(fold_name, known):
             raise UserError(f"--source_names renames {name!r}, which is not used; {nearest(name, filter(None, known))}")
         return task
+
+    def wanted_names(self) -> list[str]:
+        """Every column that may be read, under each name that it may have."""
+        renamed = (name for names in self.renames().values() for name in names)
+        return [name for name in (*self.task().names, self.domain_column, self.source_column, *renamed) if name]
 
     @property
     def source_specs(self) -> list[str]:

@@ -22,6 +22,10 @@ _NAME = r'(?:\s*"(?:[^"]|"")*"\s*|[^",:]*)'
 _COLUMN = re.compile(rf"({_NAME})(?::([^,:=]*)(?:=({_NAME}))?)?(?:,|$)")
 
 
+# For each label, the least rating that counts as 1; None where it is logged as 0 or 1.
+Thresholds = list[float | None]
+
+
 def fold_name(name: str) -> str:
     """Column names match whatever their case and surrounding spaces."""
     return name.strip().casefold()
@@ -74,6 +78,11 @@ def parse_columns(text: str, token: str = "context") -> list[Column]:
         columns.append(Column(_unquote(match[1]), fold_name(match[2] or "id"), token, lists=_unquote(match[3] or "")))
         position = match.end()
     return columns
+
+
+def top_level_names(names: Iterable[str]) -> set[str]:
+    """The folded names of the columns that may hold these. `a.b` is a column, or a key inside the column `a`."""
+    return {fold_name(name.rsplit(".", cuts)[0]) for name in names for cuts in range(name.count(".") + 1)}
 
 
 def quote_name(name: str) -> str:

@@ -15,6 +15,7 @@ from typing import Any
 import gin
 from gin import config_parser
 
+from cctl_tf.arguments import checked
 from cctl_tf.errors import UserError, nearest
 from cctl_tf.references import Reference
 from cctl_tf.settings import METHODS, Logs, Settings, bindings, with_bindings
@@ -158,6 +159,7 @@ def load(
     return with_bindings(Logs(), values), with_bindings(Settings(), open_ones | {"Transfer._filled": ()} | values)
 
 
+@checked
 def load_settings(
     method: str | None = None, gin_files: GinFiles = (), gin_params: Sequence[str] = (), seed: int | None = None
 ) -> Settings:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import Any, Final
 
 from cctl_tf.dataset.events import Folding, Identity, Links
@@ -11,7 +12,7 @@ from cctl_tf.dataset.sources import Sources, stems
 from cctl_tf.features import Feature
 from cctl_tf.features.columns import Columns
 from cctl_tf.features.vocabulary import Vocabulary
-from cctl_tf.spec import DOMAINS, SOURCE, TARGET, Source, Task, domain_of, quote_name
+from cctl_tf.spec import DOMAINS, SOURCE, TARGET, Source, Task, Thresholds, domain_of, quote_name
 
 FORMAT: Final = 3
 
@@ -49,6 +50,7 @@ class Manifest:
         trained_on: A sketch of the target's training rows, those of earlier runs included.
         links: How the logs repeat each other. A stream's later rows are held to what its sample showed.
         clock_offsets: The seconds that were added to each source's times, because it keeps another clock.
+        thresholds: Of the labels of the "target", and of each --source under its number.
     """
 
     origin: Origin
@@ -65,6 +67,7 @@ class Manifest:
     summary: dict[str, Any] = dataclasses.field(default_factory=dict)
     links: Links = dataclasses.field(default_factory=Links)
     clock_offsets: list[float] = dataclasses.field(default_factory=list)
+    thresholds: dict[str, Thresholds] = dataclasses.field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         values: dict[str, Any] = dataclasses.asdict(self) | {"format": FORMAT}
@@ -90,6 +93,10 @@ class Manifest:
         }
         manifest = cls(**values | nested)
         manifest.links = Links.from_dict(values["links"]) if version > 2 else _links_of_format_2(manifest)
+        if version <= 2:  # One threshold held for every label.
+            manifest.thresholds = {TARGET: [manifest.origin.logs["label_threshold"]] * len(manifest.task.labels)}
+            for stream in itertools.chain(*manifest.streams.values()):
+                stream["thresholds"] = [stream.pop("threshold")] * len(manifest.task.labels)
         return manifest
 
     @functools.cached_property

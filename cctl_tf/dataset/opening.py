@@ -33,11 +33,6 @@ class Opened:
         return self.target[TARGET] if domain == TARGET else [table for parts in self.sources for table in parts]
 
 
-def wanted_names(task: Task, logs: Logs) -> list[str]:
-    others = logs.domain_column, logs.source_column, *(name for names in logs.renames().values() for name in names)
-    return task.names + [name for name in others if name]
-
-
 def new_files(spec: str, learnt: Collection[str], may_be_absent: bool) -> list[str]:
     try:
         return [path for path in readers.expand(spec) if path not in learnt]
@@ -50,7 +45,7 @@ def new_files(spec: str, learnt: Collection[str], may_be_absent: bool) -> list[s
 def open_logs(db: sql.Database, logs: Logs, learnt: Collection[str], warm: bool) -> Opened:
     """Skips the `learnt` files. In a `warm` start, a source may have no rows."""
     task = logs.task()
-    wanted = wanted_names(task, logs)
+    wanted = logs.wanted_names()
     joins = tables.load_joins(db, logs.reading, columns.id_columns(task.columns), wanted)
 
     def read(spec: str, role: str) -> list[readers.File]:

@@ -13,7 +13,7 @@ from cctl_tf.io import cells, lists, sql
 from cctl_tf.io.cells import Parsed
 from cctl_tf.io.tables import Table
 from cctl_tf.settings import Logs
-from cctl_tf.spec import Task
+from cctl_tf.spec import Task, Thresholds
 
 
 def label_names(count: int) -> list[str]:
@@ -21,15 +21,20 @@ def label_names(count: int) -> list[str]:
     return ["label", *(f"label{number}" for number in range(1, count))]
 
 
+def rating_names(count: int) -> list[str]:
+    """Those of the labels as they were logged, where a threshold makes them 0 or 1."""
+    return [name.replace("label", "rating") for name in label_names(count)]
+
+
 def slice_name(column: str) -> str:
     return f"slice_{staged_name(column)}"
 
 
 def staged_types(task: Task) -> dict[str, str]:
-    """`rating` is the first label as it was logged, where a threshold makes it 0 or 1."""
-    others = {"rating": "DOUBLE", "weight": "DOUBLE", "group": "VARCHAR", "baseline": "DOUBLE"}
+    ratings = dict.fromkeys(rating_names(len(task.labels)), "DOUBLE")
+    others = {"weight": "DOUBLE", "group": "VARCHAR", "baseline": "DOUBLE"}
     slices = dict.fromkeys(map(slice_name, task.slices), "VARCHAR")
-    return dict.fromkeys(label_names(len(task.labels)), "BOOLEAN") | others | slices
+    return dict.fromkeys(label_names(len(task.labels)), "BOOLEAN") | ratings | others | slices
 
 
 def is_weighted(parts: Iterable[Table], logs: Logs) -> bool:
@@ -37,17 +42,42 @@ def is_weighted(parts: Iterable[Table], logs: Logs) -> bool:
     return bool(logs.weight) and any(table.find(logs.weight) for table in parts)
 
 
-def parse(table: Table, task: Task, logs: Logs, weighted: bool, needed: Iterable[str]) -> dict[str, Parsed | str]:
+def find_thresholds(parts: Iterable[tuple[Table, str]], logs: Logs) -> Thresholds:
+    """--label_threshold for each label that holds ratings in some tables, each given with a condition on its rows."""
+    parts, thresholds = list(parts), []
+
+    def has_ratings(table: Table, keep: str, name: str) -> bool:
+        if not (cell := table.find(name)):
+            return False
+        value = cells.number(cell).value
+        with sql.blaming(table.file.path):
+            return bool(
+                table.db.run(
+                    f"SELECT 1 {table.rows} WHERE {keep} AND isfinite({value}) AND {value} NOT IN (0, 1) LIMIT 1"
+                )
+            )
+
+    for name in logs.task().labels:
+        is_rating = logs.label_threshold is not None and any(has_ratings(table, keep, name) for table, keep in parts)
+        thresholds.append(logs.label_threshold if is_rating else None)
+    return thresholds
+
+
+def parse(
+    table: Table, task: Task, logs: Logs, weighted: bool, needed: Iterable[str], thresholds: Thresholds
+) -> dict[str, Parsed | str]:
     """SQL for each of `staged_types`. Columns that are not `needed` are null where the file lacks them."""
     for name in filter(None, needed):
         table.need(name)
     found: dict[str, Parsed | str] = {name: f"NULL::{kind}" for name, kind in staged_types(task).items()}
-    labels = dict(zip(label_names(len(task.labels)), map(table.find, task.labels), strict=True))
-    if not any(labels.values()):
+    count = len(task.labels)
+    if not any(map(table.find, task.labels)):
         table.need(task.labels[0])
-    found |= {name: cells.label(cell, logs.label_threshold, len(labels) > 1) for name, cell in labels.items() if cell}
-    if logs.label_threshold is not None and labels["label"]:
-        found["rating"] = cells.number(labels["label"]).value
+    for number, (name, threshold) in enumerate(zip(task.labels, thresholds, strict=True)):
+        if cell := table.find(name):
+            found[label_names(count)[number]] = cells.label(cell, threshold, optional=number > 0)
+            if threshold is not None:
+                found[rating_names(count)[number]] = cells.number(cell).value
     found["weight"] = cells.weight(table.need(task.weight), logs.reading.decimal_mark) if weighted else "1::DOUBLE"
     if task.group and (cell := table.find(task.group)):
         found["group"] = cells.identifier(cell)

@@ -4,6 +4,7 @@ import dataclasses
 import os
 
 from cctl_tf import files
+from cctl_tf.arguments import checked
 from cctl_tf.dataset import continuing, origin, splits, staging, streaming
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.origin import Origin
@@ -18,6 +19,7 @@ from cctl_tf.settings import Logs, Preparation
 from cctl_tf.spec import DOMAINS, SOURCE, Source
 
 
+@checked
 def prepare(
     logs: Logs, output_dir: files.PathLike, preparation: Preparation | None = None, earlier: Prepared | None = None
 ) -> Prepared:
@@ -30,8 +32,8 @@ def prepare(
         UserError: The logs cannot be read, or the folder holds something else.
     """
     folder, preparation = os.fspath(output_dir), preparation or Preparation()
-    with frames.as_files(logs=logs) as (logs,):
-        logs.task()
+    with frames.scratch() as scratch:
+        logs = scratch.logs(logs)
         wanted = Origin.of(logs, preparation, earlier.manifest.origin if earlier else None)
         if files.gfile.exists(os.path.join(folder, MANIFEST)):
             if changed := origin.difference(Prepared(folder).manifest.origin.identity, wanted.identity):
@@ -70,6 +72,7 @@ def _prepare(
         split.source_cut,
         links=split.links,
         clock_offsets=staged.clock_offsets,
+        thresholds=staged.thresholds,
     )
     if logs.stream:
         manifest.streams = streaming.describe(logs, manifest, learnt, staged.rounded_up)

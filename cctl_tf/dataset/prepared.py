@@ -30,6 +30,9 @@ class Prepared:
             raise UserError(f"{self.folder} holds no prepared data: it has no {MANIFEST}")
         self.manifest = manifest or Manifest.from_dict(files.read_json(self.path(MANIFEST), FORMAT))
 
+    def __fspath__(self) -> str:
+        return self.folder
+
     def path(self, name: str) -> str:
         return os.path.join(self.folder, name)
 

@@ -4,11 +4,14 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
 import pyarrow as pa
+import tensorflow as tf
 
 from cctl_tf.errors import Note, Say
-from cctl_tf.features.columns import Columns
+from cctl_tf.features import Feature
+from cctl_tf.features.columns import Columns, raw_tensors
 from cctl_tf.io import readers, sql, tables
 from cctl_tf.io.cells import Parsed
+from cctl_tf.io.frames import Scratch
 from cctl_tf.io.tables import Table
 from cctl_tf.settings import Logs
 
@@ -21,20 +24,28 @@ class Request:
 
     Attributes:
         others: Further columns that may be read.
+        history: The column that may bring each row's fresher history, if the model takes one.
     """
 
     columns: Columns
     logs: Logs
     others: Sequence[str] = ()
     renames: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)
+    history: Feature | None = None
+
+    @property
+    def wanted(self) -> list[str]:
+        """Every column that may be read."""
+        renamed = (name for names in self.renames.values() for name in names)
+        return [*(feature.name for feature in self.columns), *self.others, *renamed]
+
+    def with_tables(self, scratch: Scratch) -> "Request":
+        """With files in place of a user or item table that is a frame."""
+        reading = scratch.reading(self.logs.reading, self.wanted)
+        return dataclasses.replace(self, logs=dataclasses.replace(self.logs, reading=reading))
 
     def open(self, db: sql.Database, spec: str, say: Say) -> list[Table]:
-        reading, renames = self.logs.reading, self.renames
-        wanted = [
-            *(feature.name for feature in self.columns),
-            *self.others,
-            *(n for ns in renames.values() for n in ns),
-        ]
+        reading, renames, wanted = self.logs.reading, self.renames, self.wanted
         joins = tables.load_joins(db, reading, self.columns.id_names, wanted)
         opened = [
             Table(db, file, joins, renames) for file in tables.open_all(db, readers.expand(spec), reading, wanted)
@@ -49,7 +60,13 @@ class Request:
         """SQL for each feature's staged cells."""
         for feature in self.columns:
             table.need(feature.name, " (the model reads it; a table to join must be given again)")
-        return {feature.staged: feature.parse(table, self.logs) for feature in self.columns}
+        history = [self.history] if self.history and table.find(self.history.name) else []
+        return {feature.staged: feature.parse(table, self.logs) for feature in (*self.columns, *history)}
+
+    def tensors(self, rows: pa.RecordBatch) -> dict[str, tf.Tensor]:
+        """From rows that were staged by `cells` to the model's inputs."""
+        history = [self.history] if self.history and self.history.staged in rows.schema.names else []
+        return raw_tensors(rows, [*self.columns, *history])
 
 
 def batches(table: Table, columns: Mapping[str, Parsed | str], keep: str = "true") -> Iterator[pa.RecordBatch]:

@@ -22,7 +22,7 @@ from cctl_tf.io import cells, sql
 from cctl_tf.io.cells import Parsed
 from cctl_tf.io.tables import Table
 from cctl_tf.settings import Logs
-from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, Task, domain_of, fold_name
+from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, Task, Thresholds, domain_of, fold_name
 
 _MOST_DETAILS = 8
 _PLACE = "hash(start + rowid)"
@@ -42,6 +42,7 @@ class Staged:
         absent: For a source's number, the columns that other sources have and it lacks.
         rounded_up: For a --source's number, the seconds that were added to times coarser than the target's.
         clock_offsets: The seconds that were added to each source's times, because it keeps another clock.
+        thresholds: As in `Manifest`.
     """
 
     columns: dict[str, Columns]
@@ -49,6 +50,7 @@ class Staged:
     notes: list[str]
     details: list[str]
     clock_offsets: list[float]
+    thresholds: dict[str, Thresholds]
     absent: dict[int, set[str]] = dataclasses.field(default_factory=dict)
     rounded_up: dict[int, float] = dataclasses.field(default_factory=dict)
     rows: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -73,7 +75,8 @@ def stage(db: sql.Database, logs: Logs, learnt: Collection[str] = (), earlier: M
     if not found.column and len(found.names) != len(opened.sources):
         raise UserError(f"a warm start needs the earlier run's sources, in order: {', '.join(found.names) or 'none'}")
     offsets = list(earlier.clock_offsets) if earlier and earlier.clock_offsets else [0.0] * len(found.names)
-    stager = _Stager(db, logs, Staged(columns, found, opened.notes, _details(opened, logs), offsets))
+    thresholds = _thresholds(opened, logs, earlier.thresholds if earlier else {})
+    stager = _Stager(db, logs, Staged(columns, found, opened.notes, _details(opened, logs), offsets, thresholds))
     for role in DOMAINS:
         stager.create(role)
     stager.add(TARGET, opened.target[TARGET])
@@ -96,6 +99,23 @@ def stage(db: sql.Database, logs: Logs, learnt: Collection[str] = (), earlier: M
         for table in opened.tables(domain)[:1]:
             _take_example_types(columns[domain], table)
     return stager.staged
+
+
+def _thresholds(opened: opening.Opened, logs: Logs, earlier: dict[str, Thresholds]) -> dict[str, Thresholds]:
+    """What the `earlier` data found stays, since one night's ratings or counts may all happen to be 0 or 1."""
+    logs_by_key = {TARGET: opened.target} | {
+        str(n): {SOURCE: tables} for n, tables in enumerate(opened.sources) if tables
+    }
+    thresholds = dict(earlier)
+    for key, by_role in logs_by_key.items():
+        if key not in earlier:
+            parts = [(table, sources.in_domain(table, role, logs)) for role in by_role for table in by_role[role]]
+            thresholds[key] = outcomes.find_thresholds(parts, logs)
+            for name, threshold in zip(logs.task().labels, thresholds[key], strict=True):
+                if threshold != logs.label_threshold and parts[0][0].find(name):
+                    path = parts[0][0].file.path
+                    opened.notes.append(f"{name} is all 0 or 1 in {path}, so --label_threshold is not applied to it.")
+    return thresholds
 
 
 def _rows_of(table: str) -> str:
@@ -163,7 +183,9 @@ class _Stager:
             number = self._file_numbers.setdefault(os.path.realpath(table.file.path), len(self._file_numbers))
             # Added to a row's number in the staged table, this tells the file and the row's number in that.
             start = (number << 40) - count
-            columns = outcomes.parse(table, task, self.logs, weighted, needed) | {"start": f"{start}::BIGINT"}
+            thresholds = self.staged.thresholds[str(source) if role == SOURCE else TARGET]
+            columns = outcomes.parse(table, task, self.logs, weighted, needed, thresholds)
+            columns["start"] = f"{start}::BIGINT"
             if added := self._insert(table, role, source, columns):
                 self.parts.append(clocks.Part(role, table.file.path, f"start = {start}", source))
             count += added

@@ -24,7 +24,7 @@ from cctl_tf.features.encoder import Encoder
 from cctl_tf.io import examples, times
 from cctl_tf.io.parallel import map_ahead
 from cctl_tf.settings import Logs
-from cctl_tf.spec import SOURCE, TARGET, fold_name
+from cctl_tf.spec import SOURCE, TARGET, Thresholds, fold_name
 
 CHUNK_ROWS = 8192
 _BLOCK_ROWS = 512
@@ -50,7 +50,7 @@ class Stream:
     labels: list[list[str] | None]
     weight: list[str] | None
     time: list[str] | None
-    threshold: float | None
+    thresholds: Thresholds
     prefix: str = ""
     source: int = 0
     group: list[str] | None = None
@@ -65,7 +65,9 @@ def describe(
     for domain, specs in ((TARGET, [logs.target]), (SOURCE, logs.source_specs)):
         for number, spec in enumerate(specs):
             if paths := [path for path in opening.new_files(spec, learnt, True) if files.gfile.stat(path).length]:
-                stream = _describe(paths, logs, manifest.columns[domain], logs.renames() if domain == SOURCE else {})
+                thresholds = manifest.thresholds[str(number) if domain == SOURCE else TARGET]
+                renames = logs.renames() if domain == SOURCE else {}
+                stream = _describe(paths, logs, manifest.columns[domain], renames, thresholds)
                 if domain == SOURCE:
                     prefix = manifest.source_names.prefix(number, logs)
                     delay = rounded_up.get(number, 0) + manifest.clock_offsets[number]
@@ -74,8 +76,10 @@ def describe(
     return found
 
 
-def _describe(paths: list[str], logs: Logs, columns: Columns, renames: dict[str, list[str]]) -> Stream:
-    types, wanted = dict[str, str](), opening.wanted_names(logs.task(), logs)
+def _describe(
+    paths: list[str], logs: Logs, columns: Columns, renames: dict[str, list[str]], thresholds: Thresholds
+) -> Stream:
+    types, wanted = dict[str, str](), logs.wanted_names()
     for path in (sample := opening.stream_sample(paths, logs)):
         types |= examples.feature_types(path, wanted, opening.STREAM_SAMPLE_ROWS // len(sample))
     spelt = {fold_name(name): name for name in types}
@@ -100,7 +104,7 @@ def _describe(paths: list[str], logs: Logs, columns: Columns, renames: dict[str,
         [number(label, "label") for label in logs.task().labels],
         number(logs.weight, "weight"),
         time,
-        logs.label_threshold,
+        thresholds,
         group=[group, types[group]] if (group := key(logs.group)) else None,
     )
 
@@ -146,7 +150,7 @@ def chunks(data: Prepared, domain: str, stream: Stream, first: int = 0) -> Itera
             if is_bad.any():
                 place = int(is_bad.argmax())
                 raise UserError(f"{stream.files[int(file[place])]}, row {int(row[place]) + 1}, {problem}")
-        clicked = batch["label"] >= (1 if stream.threshold is None else stream.threshold)
+        clicked = batch["label"] >= [1 if threshold is None else threshold for threshold in stream.thresholds]
         batch |= {
             "label": np.where(np.isnan(batch["label"]), np.nan, clicked),
             "position": _positions(batch, manifest.links.folding[domain], file.numpy(), row.numpy()),
@@ -178,13 +182,13 @@ def _serialized(stream: Stream) -> tf.data.Dataset:
 
 
 def _problems(batch: Batch, stream: Stream, manifest: Manifest) -> dict[str, np.ndarray]:
-    """Which rows have each, [rows]. One label of several may be missing."""
+    """Which rows have each, [rows]. Labels after the first may be missing, and a source may lack any altogether."""
     found, task = {}, manifest.task
-    for name, values in zip(task.labels, batch["label"].T, strict=True):
-        readable = np.isin(values, (0, 1)) if stream.threshold is None else np.isfinite(values)
-        found[f"column {name!r}: the label is missing or of a third value"] = ~(
-            readable | (np.isnan(values) & (len(task.labels) > 1))
-        )
+    for number, (name, values) in enumerate(zip(task.labels, batch["label"].T, strict=True)):
+        readable = np.isin(values, (0, 1)) if stream.thresholds[number] is None else np.isfinite(values)
+        if number or not stream.labels[number]:
+            readable |= np.isnan(values)
+        found[f"column {name!r}: the label is missing or of a third value"] = ~readable
     found[f"column {task.weight!r}: the weight is missing or negative"] = ~(batch["weight"] >= 0)
     found[f"column {task.time!r}: the time is missing"] = np.isnan(batch["time"]) & bool(stream.time)
     return found

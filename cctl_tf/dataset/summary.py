@@ -34,6 +34,9 @@ def summarise(db: sql.Database, data: Prepared, rows: Mapping[str, str], notes: 
         notes.append(
             "The validation rows are all of one class, so training will refuse them. Add rows, or give --valid."
         )
+    for label, rate in zip(manifest.task.labels[1:], manifest.splits[TARGET].rates[1:], strict=True):
+        if not 0 < rate < 1:
+            notes.append(f"{label} is never {0 if rate else 1} in the target's training rows.")
     rates = splits[TARGET]["rate"], splits["valid"]["rate"]
     if max(rates) > 3 * min(rates) > 0:
         notes.append("The click rates of the training and validation rows are far apart. Was either down-sampled?")

@@ -7,6 +7,7 @@ import importlib
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
@@ -156,6 +157,10 @@ class Feature(abc.ABC):
     def categories(self, vocabulary_size: int) -> int:
         """The indexes that `category` may return; 0 if it has none."""
         return 0
+
+    def is_blank(self, cells: np.ndarray) -> np.ndarray:
+        """From the encoded cells of training rows to whether each was missing, [batch]."""
+        return np.count_nonzero(cells if self.is_dense else cells > 0, axis=1) == 0
 
     def describe(self, category: int) -> str:
         """In words, one of the categories of a feature that has no vocabulary."""

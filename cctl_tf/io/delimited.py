@@ -11,7 +11,7 @@ from collections.abc import Collection
 import duckdb
 
 from cctl_tf.errors import UserError
-from cctl_tf.io import sql
+from cctl_tf.io import formulas, sql
 from cctl_tf.io.unpacking import Text
 from cctl_tf.settings import Reading
 from cctl_tf.spec import fold_name, parse_names
@@ -44,7 +44,12 @@ def query(db: sql.Database, path: str, text: Text, reading: Reading, wanted: Col
             del reads["none"]
         quoting = _fullest(db, reads, text.lines - skip)
     header = " AND ".join(f"lower(trim({sql.name(name)})) = {sql.text(name.lower())}" for name in names)
-    return f"{reads[quoting]} WHERE CASE WHEN {header} THEN false ELSE true END"
+    rows = f"{reads[quoting]} WHERE CASE WHEN {header} THEN false ELSE true END"
+    if not text.has_escapes:
+        return rows
+    plain = db.row(f"SELECT {', '.join(formulas.unescape(sql.text(name)) for name in names)}")
+    cells = (f"{formulas.unescape(sql.name(name))} AS {sql.name(to)}" for name, to in zip(names, plain, strict=True))
+    return f"SELECT {', '.join(cells)} FROM ({rows})"
 
 
 def _fullest(db: sql.Database, reads: dict[str, str], lines: int) -> str:

@@ -8,7 +8,7 @@ from cctl_tf.errors import NoRows, UserError, nearest
 from cctl_tf.io import cells, readers, sql, times
 from cctl_tf.io.cells import Cell, Parsed
 from cctl_tf.settings import Reading
-from cctl_tf.spec import fold_name
+from cctl_tf.spec import fold_name, top_level_names
 
 _BAD_CELL = "cctl-tf: bad cell"
 _ROW = sql.name(" row")
@@ -192,7 +192,7 @@ def load_joins(db: sql.Database, reading: Reading, keys: Mapping[str, str], want
             raise UserError(f"--{token}_table needs an id as the first column of --{token}")
         key, name, queries = keys[token], f"{token}s", []
         options = dataclasses.replace(reading, column_names=getattr(reading, f"{token}_table_columns"))
-        stems = {fold_name(column) for column in wanted} | {fold_name(column.split(".")[0]) for column in wanted}
+        stems = top_level_names(wanted)
         for file in open_all(db, readers.expand(spec), options, wanted):
             table = Table(db, file)
             kept = {cell.name: cell.value for cell in table.own if fold_name(cell.name) in stems}
@@ -200,7 +200,7 @@ def load_joins(db: sql.Database, reading: Reading, keys: Mapping[str, str], want
                 db.save(query, part := db.scratch("table.parquet"))
             queries.append(f"FROM read_parquet({sql.path(part)})")
         rows = " UNION ALL BY NAME ".join(queries)
-        db.run(f"""CREATE TABLE {name} AS SELECT DISTINCT * FROM ({rows}) WHERE " key" <> ''""")
+        db.run(f"""CREATE TABLE IF NOT EXISTS {name} AS SELECT DISTINCT * FROM ({rows}) WHERE " key" <> ''""")
         if repeated := db.run(f'SELECT " key", count(*) FROM {name} GROUP BY 1 HAVING count(*) > 1 ORDER BY 1 LIMIT 1'):
             value, count = repeated[0]
             raise UserError(

@@ -15,14 +15,22 @@ PLAIN_NUMBERS = "%s"  # The --time_format that takes numbers as they are.
 
 _EPOCH_SECONDS = (1e8, 2.4e9)  # 1973 to 2046
 _SERIAL_DAYS = (25_569, 60_000)  # In a spreadsheet, 1970 to 2064
-_COMPACT = {
-    r"(19|20)\d{6}": "%Y%m%d",
-    r"(19|20)\d{8}": "%Y%m%d%H",
-    r"(19|20)\d{10}": "%Y%m%d%H%M",
-    r"(19|20)\d{12}": "%Y%m%d%H%M%S",
-    r"(19|20)\d{4}": "%Y%m",
-    r"[123]\d{5}": "%y%m%d",
-    r"[123]\d{7}": "%y%m%d%H",
+# Spellings of dates in digits alone, with the pattern of each
+_YEAR_FIRST = {
+    "%Y%m%d": r"(19|20)\d{6}",
+    "%Y%m%d%H": r"(19|20)\d{8}",
+    "%Y%m%d%H%M": r"(19|20)\d{10}",
+    "%Y%m%d%H%M%S": r"(19|20)\d{12}",
+    "%Y%m": r"(19|20)\d{4}",
+    "%y%m%d": r"[123]\d{5}",
+    "%y%m%d%H": r"[123]\d{7}",
+}
+# A leading zero of these may have been lost.
+_YEAR_LAST = {
+    f"{order}{year}{clock}": rf"\d{{3,4}}{digits}\d{{{len(clock)}}}"
+    for order in ("%m%d", "%d%m")
+    for year, digits in (("%Y", r"(19|20)\d\d"), ("%y", r"\d\d"))
+    for clock in (("", "%H", "%H%M", "%H%M%S") if year == "%Y" else ("",))
 }
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _DAY_FIRST = ("%d/%m/%y", "%d/%m/%Y", "%d.%m.%y", "%d.%m.%Y", "%d-%m-%Y")
@@ -63,11 +71,19 @@ def parse(cell: Cell, time_format: str, db: sql.Database, rows: str, file: str) 
     elif time_format == PLAIN_NUMBERS:
         value = _epoch(column.number)
     elif time_format:
-        value = f"epoch(try_strptime({column.text}, {sql.text(time_format)}))"
+        value = _spelt(column.text, time_format)
     else:
         value = _guess(column)
     reason = "is not a time like the column's others; --time_format can state their spelling"
     return Parsed(cell, value, ((f"NOT coalesce(abs({value}) < 1e11, false)", reason),))
+
+
+def _spelt(text: str, spelling: str) -> str:
+    """A spelling of digits alone also reads them as a number would hold them, without a leading zero."""
+    if re.fullmatch("(%[YymdHMS])+", spelling):
+        width = len(spelling) + 2 * ("%Y" in spelling)
+        text = f"CASE WHEN length({text}) = {width - 1} THEN '0' || {text} ELSE {text} END"
+    return f"epoch(try_strptime({text}, {sql.text(spelling)}))"
 
 
 def _epoch(number: str) -> str:
@@ -100,15 +116,49 @@ def _guess(column: _Column) -> str:
     return min(day_first, month_first, key=column.unread)
 
 
+def _compact_readings(column: _Column, patterns: dict[str, str], first: str) -> dict[str, str]:
+    """SQL for each spelling of digits that reads the whole column. `first` is one of its values."""
+    digits, readings = f"TRY_CAST({column.number} AS BIGINT)::VARCHAR", {}
+    for spelling, pattern in patterns.items():
+        matches = f"{column.number} % 1 = 0 AND regexp_full_match({digits}, '{pattern}')"
+        value = f"CASE WHEN {matches} THEN {_spelt(digits, spelling)} END"
+        if re.fullmatch(pattern, first) and not column.unread(value, _SAMPLE) and not column.unread(value):
+            readings[spelling] = value
+    return readings
+
+
+def _from_compact_dates(column: _Column, first: float) -> str | None:
+    """Of several readings, one with the year first is taken if no other puts the dates closer together."""
+    year_first = _compact_readings(column, _YEAR_FIRST, f"{first:.0f}")
+    is_serial = _SERIAL_DAYS[0] <= first <= _SERIAL_DAYS[1]
+    readings = year_first | ({} if is_serial else _compact_readings(column, _YEAR_LAST, f"{first:.0f}"))
+    if not readings:
+        return None
+    if len(readings) == 1 and year_first:
+        return next(iter(readings.values()))
+    spans = {name: column.db.row(f"SELECT max({one}) - min({one}) {column.rows}")[0] for name, one in readings.items()}
+    closest = min(spans, key=spans.__getitem__)
+    if closest in year_first or (len(readings) == 1 and not _is_epoch(first) and "%Y" in closest):
+        return readings[closest]
+    raise column.refuse(
+        f"numbers such as {first:.0f} may be dates spelt {' or '.join(readings)}; "
+        f"give --time_format: their spelling, or {PLAIN_NUMBERS} to take them as they are"
+    )
+
+
+def _is_epoch(number: float) -> bool:
+    seconds = number / next((scale for least, scale in EPOCH_SCALES if number > least), 1)
+    return _EPOCH_SECONDS[0] <= seconds <= _EPOCH_SECONDS[1]
+
+
 def _from_numbers(column: _Column) -> str:
     """Numbers are compact dates, epoch times, a spreadsheet's days or a counter, whichever they look like."""
     number, db = column.number, column.db
-    digits = f"TRY_CAST({number} AS BIGINT)::VARCHAR"
-    for pattern, spelling in _COMPACT.items():
-        matches = f"{number} % 1 = 0 AND regexp_full_match({digits}, '{pattern}')"
-        compact = f"CASE WHEN {matches} THEN epoch(try_strptime({digits}, '{spelling}')) END"
-        if not column.unread(compact, _SAMPLE) and not column.unread(compact):
-            return compact
+    first = db.run(f"SELECT {number} {column.rows} WHERE isfinite({number}) LIMIT 1")
+    if not first:
+        return number
+    if compact := _from_compact_dates(column, first[0][0]):
+        return compact
     typical, seconds = db.row(
         f"SELECT median({number}), median({_epoch(number)}) FROM (SELECT * {column.rows} {_SAMPLE})"
     )
@@ -129,7 +179,10 @@ def _from_numbers(column: _Column) -> str:
 
 def is_spelt(number: float) -> bool:
     """Whether a number may be a date's digits or a spreadsheet's day, rather than an epoch time."""
-    return _SERIAL_DAYS[0] <= number <= _SERIAL_DAYS[1] or any(re.fullmatch(one, f"{number:.0f}") for one in _COMPACT)
+    patterns = list(_YEAR_FIRST.values())
+    if not _is_epoch(number):
+        patterns += [pattern for spelling, pattern in _YEAR_LAST.items() if "%Y" in spelling]
+    return _SERIAL_DAYS[0] <= number <= _SERIAL_DAYS[1] or any(re.fullmatch(one, f"{number:.0f}") for one in patterns)
 
 
 def is_date(seconds: float) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from cctl_tf.errors import NoRows, UserError
+from cctl_tf.io import formulas
 
 _UNPACKERS: dict[bytes, Callable[[str], Any]] = {  # By a file's first bytes
     b"\x1f\x8b": gzip.open,
@@ -32,6 +33,7 @@ class Text:
     start: str = ""
     lines: int = 0
     has_quotes: bool = False
+    has_escapes: bool = False
 
 
 def plain_copy(path: str, local: str, head: bytes, encoding: str, copy: str) -> Text:
@@ -46,6 +48,7 @@ def plain_copy(path: str, local: str, head: bytes, encoding: str, copy: str) -> 
                 text.start = text.start or chunk.lstrip()[:1]
                 text.lines += chunk.count("\n")
                 text.has_quotes |= '"' in chunk
+                text.has_escapes = text.has_escapes or bool(formulas.MAY_BE_ESCAPED.search(chunk))
                 plain.write(chunk)
     except UnicodeError as error:
         raise UserError(f"{path}: this is not {encoding} text; save it as UTF-8, or give --encoding") from error

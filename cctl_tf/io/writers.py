@@ -8,19 +8,10 @@ import pyarrow as pa
 
 from cctl_tf import files
 from cctl_tf.errors import UserError
-from cctl_tf.io import lists, readers, sql
+from cctl_tf.io import formulas, lists, readers, sql
 from cctl_tf.io.tables import Table
 from cctl_tf.settings import Reading
 from cctl_tf.spec import fold_name
-
-# A spreadsheet runs a cell that starts so. Numbers, plain words and base64 ids call nothing, and must still join.
-_FORMULA = r"^\s*[=+@-]|^[\t\r]"
-_HARMLESS = r"\s*[+-][\w.,]*|[+-][\d.]+[eE][+-]\d+|[+-][\w+/-]*[A-Za-z][\w+/-]{3,}={0,2}|[+-][\w+/-]{10,}={0,2}"
-
-
-def _inert(text: str) -> str:
-    runs = f"regexp_matches({text}, '{_FORMULA}') AND NOT regexp_full_match({text}, '{_HARMLESS}')"
-    return f"CASE WHEN {runs} THEN '''' || {text} ELSE {text} END"
 
 
 def _format(output: str) -> str:
@@ -80,7 +71,9 @@ def write(db: sql.Database, batches: Iterator[pa.RecordBatch], output: str, as_j
     cells = {name: sql.name(name) + "::JSON" * (name in as_json) for name in first.schema.names}
     if kind == "csv":
         cells = {
-            db.row(f"SELECT {_inert(sql.text(name))}")[0]: _inert(cell) if "string" in str(field.type) else cell
+            db.row(f"SELECT {formulas.escape(sql.text(name))}")[0]: formulas.escape(cell)
+            if "string" in str(field.type)
+            else cell
             for (name, cell), field in zip(cells.items(), first.schema, strict=True)
         }
     columns = ", ".join(f"{cell} AS {sql.name(name)}" for name, cell in cells.items())

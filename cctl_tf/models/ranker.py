@@ -74,8 +74,12 @@ class Pooling(keras.layers.Layer):
         return vectors, biases
 
 
-def _log_odds(rate: float | None) -> float:
-    return 0.0 if rate is None else effects.log_odds(rate)
+def _log_odds(rate: float | None, rows: int) -> float:
+    """Rows that are all of one class count as having half a row of the other."""
+    if rate is None:
+        return 0.0
+    half_a_row = 0.5 / (rows + 1)
+    return effects.log_odds(rate if 0 < rate < 1 else abs(rate - half_a_row))
 
 
 class Ranker(keras.Model):
@@ -109,11 +113,12 @@ class Ranker(keras.Model):
         linear = np.concatenate([np.zeros(len(numbers)), encodings.layout.own_effects]).astype(np.float32)[:, None]
         heads = []
         for label, backbone in enumerate(backbones):
-            offset, side = _log_odds(layout.manifest.splits[TARGET].rates[label]), None
+            target = layout.manifest.splits[TARGET]
+            offset, side = _log_odds(target.rates[label], target.rows), None
             if source:
                 extra = [TOKENS.index(token) for part in layout.extra.tokens(self._size) for token in part]
                 units = settings.transfer.san_units if layout.architecture.aligns else 0
-                offsets = [_log_odds(one.rates[label]) - offset for one in layout.manifest.sources]
+                offsets = [_log_odds(one.rates[label], one.rows) - offset for one in layout.manifest.sources]
                 side = SourceSide(
                     offsets, linear, SemanticAlign(tokens, extra, units, layout.sources) if units else None
                 )

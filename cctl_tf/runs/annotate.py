@@ -10,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from cctl_tf import files
+from cctl_tf.arguments import checked
 from cctl_tf.dataset import requests, sources
 from cctl_tf.dataset.requests import Request
 from cctl_tf.errors import Note, Say, UserError, nearest, silent
-from cctl_tf.features.columns import Columns, raw_tensors
+from cctl_tf.features.columns import Columns
 from cctl_tf.io import frames, readers, sql, writers
 from cctl_tf.io.cells import Parsed
 from cctl_tf.io.parallel import map_ahead
@@ -26,25 +27,30 @@ from cctl_tf.settings import Reading
 from cctl_tf.spec import SOURCE
 
 
+@checked
 def predict(
     model: files.PathLike, input: Any, output: files.PathLike, reading: Reading | None = None, *, say: Say | None = None
 ) -> int:
     """Writes the input's rows, in order, plus `score` and one for each further label. Returns how many there were."""
-    loaded, unknown = load(model), list[dict[str, int]]()
-    with frames.as_files(input=input, reading=reading) as (spec, reading):
-        request, export = loaded.request(reading), loaded.export
+    loaded, unknown, tell = load(model), list[dict[str, int]](), say or silent
+    with frames.scratch() as scratch, sql.Database() as db:
+        request, export = loaded.request(reading).with_tables(scratch), loaded.export
+        check_output(output := os.fspath(output), [spec := scratch.path(input, "input")], request.logs.reading)
 
         def score(rows: pa.RecordBatch) -> np.ndarray:
-            raw = raw_tensors(rows, request.columns)
+            raw = request.tensors(rows)
             unknown.append(export.count_unknown(raw) if say else {})
             return export(raw)
 
-        count = _annotate(request, request.cells, spec, os.fspath(output), export.score_names, score, say or silent)
+        tables = loaded.open(request, db, spec, tell)
+        count = _annotate(tables, request.cells, score, export.score_names, output, request.logs.separator)
     for name, rows in sum(map(collections.Counter, unknown), collections.Counter[str]()).items():
-        (say or silent)(Note(f"{rows:,} of {count:,} rows have an unknown or empty {name}."))
+        kind = "unknown or empty" if name in export.inputs.id_names.values() else "unknown"
+        tell(Note(f"{rows:,} of {count:,} rows have an {kind} {name}."))
     return count
 
 
+@checked
 def weights(
     model: files.PathLike,
     input: Any,
@@ -66,9 +72,10 @@ def weights(
         raise UserError(f"{run.folder} was trained by {settings.method}, which has no selector; use cctl or paper")
     selector, encoder = Trained(data, settings, run.checkpoints(MODEL), SOURCE), data.encoder(SOURCE)
     columns, known = data.manifest.columns[SOURCE], data.manifest.source_names
-    with frames.as_files(input=input, reading=reading) as (spec, reading):
+    with frames.scratch() as scratch, sql.Database() as db:
         logs = dataclasses.replace(data.manifest.origin.flags, reading=reading or Reading())
-        request = Request(Columns(columns.logged, columns.id_names), logs, renames=logs.renames())
+        request = Request(Columns(columns.logged, columns.id_names), logs, renames=logs.renames()).with_tables(scratch)
+        check_output(output := os.fspath(output), [spec := scratch.path(input, "input")], request.logs.reading)
 
         def cells(table: Table) -> dict[str, Parsed | str]:
             number = _source_number(known, table, request, source, say)
@@ -76,11 +83,10 @@ def weights(
             return own | {"source": f"{number}::INTEGER"}
 
         def weigh(rows: pa.RecordBatch) -> np.ndarray:
-            return selector(encoder(raw_tensors(rows, request.columns)) | {"source": rows["source"].to_numpy()})[
-                :, None
-            ]
+            records = encoder(request.tensors(rows)) | {"source": rows["source"].to_numpy()}
+            return selector(records)[:, None]
 
-        return _annotate(request, cells, spec, os.fspath(output), ["weight"], weigh, say)
+        return _annotate(request.open(db, spec, say), cells, weigh, ["weight"], output, logs.separator)
 
 
 def _source_number(known: sources.Sources, table: Table, request: Request, named: str | None, say: Say) -> str:
@@ -111,29 +117,25 @@ def check_output(output: str, specs: Sequence[str], reading: Reading) -> None:
 
 
 def _annotate(
-    request: Request,
+    tables: list[Table],
     cells: Callable[[Table], Mapping[str, Parsed | str]],
-    spec: str,
-    output: str,
-    added: list[str],
     function: Callable[[pa.RecordBatch], np.ndarray],
-    say: Say,
+    added: list[str],
+    output: str,
+    separator: str,
 ) -> int:
     """`function` takes rows that are staged by `cells`, and returns [rows, len(added)]."""
-    check_output(output, [spec], request.logs.reading)
-    with sql.Database() as db:
-        opened = request.open(db, spec, say)
-        staged = [cells(table) for table in opened]
-        kept, as_json = writers.kept_columns(opened, output, added, request.logs.separator)
-        own = [f"own {place}" for place in range(len(kept[0]))]  # Apart from the staged columns' names
+    staged = [cells(table) for table in tables]
+    kept, as_json = writers.kept_columns(tables, output, added, separator)
+    own = [f"own {place}" for place in range(len(kept[0]))]  # Apart from the staged columns' names
 
-        def annotated(rows: pa.RecordBatch) -> pa.RecordBatch:
-            values = function(rows) if len(rows) else np.zeros((0, len(added)), np.float32)
-            return pa.record_batch([*rows.select(own).columns, *map(pa.array, values.T)], [*kept[0], *added])
+    def annotated(rows: pa.RecordBatch) -> pa.RecordBatch:
+        values = function(rows) if len(rows) else np.zeros((0, len(added)), np.float32)
+        return pa.record_batch([*rows.select(own).columns, *map(pa.array, values.T)], [*kept[0], *added])
 
-        batches = (
-            rows
-            for table, features, columns in zip(opened, staged, kept, strict=True)
-            for rows in requests.batches(table, {**features, **dict(zip(own, columns.values(), strict=True))})
-        )
-        return writers.write(db, map_ahead(annotated, batches), output, as_json)
+    batches = (
+        rows
+        for table, features, columns in zip(tables, staged, kept, strict=True)
+        for rows in requests.batches(table, {**features, **dict(zip(own, columns.values(), strict=True))})
+    )
+    return writers.write(tables[0].db, map_ahead(annotated, batches), output, as_json)

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from cctl_tf import files
+from cctl_tf.arguments import checked
 from cctl_tf.dataset.prepare import prepare
 from cctl_tf.errors import Say, UserError, silent
 from cctl_tf.evaluation import intervals, metrics
@@ -28,6 +29,7 @@ from cctl_tf.training.strategies import Devices
 CONTROL = "target_only"
 
 
+@checked
 def compare(
     logs: Logs | files.PathLike,
     output_dir: files.PathLike,
@@ -54,7 +56,8 @@ def compare(
     methods, seeds = dict(methods) | {CONTROL: methods.get(CONTROL, first.target_only())}, list(dict.fromkeys(seeds))
     for settings in methods.values():
         check_settings(settings)
-    with files.locked(run.folder), frames.as_files(logs=logs) as (logs,):
+    with files.locked(run.folder), frames.scratch() as scratch:
+        logs = scratch.logs(logs) if isinstance(logs, Logs) else logs
         flags = {"command": "compare", "--methods": list(methods), "--seeds": seeds, "--leave_one_out": leave_one_out}
         run.claim(flags, {f"{name}: ": settings for name, settings in methods.items()})
         take_data(run, logs, first)
@@ -91,7 +94,7 @@ def _without_each_source(run: Run, settings: Settings) -> dict[str, Settings]:
     return {f"without {name}": with_bindings(settings, {"Transfer.without": quoted[name]}) for name in names}
 
 
-def _prepare_each(run: Run, logs: Logs | str, methods: Mapping[str, Settings]) -> dict[Preparation, HeldOut]:
+def _prepare_each(run: Run, logs: Logs | files.PathLike, methods: Mapping[str, Settings]) -> dict[Preparation, HeldOut]:
     """The data for each `Preparation` that a method has. All have the same rows in each split."""
     prepared = {next(iter(methods.values())).preparation: HeldOut(run.data())}
     for name, settings in methods.items():

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from cctl_tf import files
+from cctl_tf.arguments import checked
 from cctl_tf.dataset import outcomes, records, requests, sampling, sketch, sources
 from cctl_tf.dataset.requests import Request
 from cctl_tf.errors import Note, Say, UserError, silent
 from cctl_tf.evaluation import comparisons, metrics
-from cctl_tf.features.columns import raw_tensors
 from cctl_tf.io import frames, sql
 from cctl_tf.io.parallel import map_ahead
 from cctl_tf.runs.loading import Model, load
@@ -19,6 +19,7 @@ from cctl_tf.settings import Reading
 from cctl_tf.spec import Task, parse_names
 
 
+@checked
 def evaluate(
     model: files.PathLike,
     input: Any,
@@ -42,10 +43,10 @@ def evaluate(
         they were asked for. If some of the rows were trained on, also their share as "trained_on".
     """
     loaded, say = load(model), say or silent
-    with frames.as_files(input=input, reading=reading) as (spec, reading):
+    with frames.scratch() as scratch:
         flags = {"baseline": baseline, "slices": slices} | ({} if group is None else {"group": group})
-        request = loaded.request(reading, test_negative_rate=negative_rate, **flags)
-        logs = request.logs
+        request = loaded.request(reading, test_negative_rate=negative_rate, **flags).with_tables(scratch)
+        logs, spec = request.logs, scratch.path(input, "input", request.wanted)
         task = Task((), tuple(loaded.labels), "", logs.weight, logs.group, baseline, tuple(parse_names(slices)))
         rows = _score(loaded, request, task, [task.labels[0], group or "", baseline, *task.slices], spec, say)
         rate = _negative_rate(loaded, rows, negative_rate, spec, say)
@@ -71,7 +72,7 @@ def _score(loaded: Model, request: Request, task: Task, needed: list[str], spec:
     logs = request.logs
 
     def score(rows: pa.RecordBatch) -> records.Batch:
-        raw = raw_tensors(rows, request.columns)
+        raw = request.tensors(rows)
         others = {name: rows[name].to_numpy(False) for name in ("baseline", *map(outcomes.slice_name, task.slices))}
         return others | {
             "group": outcomes.codes(rows["group"]),
@@ -84,9 +85,10 @@ def _score(loaded: Model, request: Request, task: Task, needed: list[str], spec:
 
     parts: list[records.Batch] = []
     with sql.Database() as db:
-        opened = request.open(db, spec, say)
+        opened = loaded.open(request, db, spec, say)
         for table in opened:
-            cells = request.cells(table) | outcomes.parse(table, task, logs, outcomes.is_weighted(opened, logs), needed)
+            weighted, thresholds = outcomes.is_weighted(opened, logs), loaded.export.description.label_thresholds
+            cells = request.cells(table) | outcomes.parse(table, task, logs, weighted, needed, thresholds)
             if logs.time and table.find(logs.time):
                 with contextlib.suppress(UserError):  # The times serve only to know training rows again.
                     cells["time"] = f"coalesce({table.time(logs.time, logs.reading.time_format).value}, 0)::DOUBLE"

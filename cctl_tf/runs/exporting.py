@@ -2,7 +2,9 @@
 
 import dataclasses
 import gc
+import math
 import os
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -20,12 +22,13 @@ from cctl_tf.serving.chosen import Calibrated, Chosen, SourceOnlyIds
 from cctl_tf.serving.scoring import DESCRIPTION, Description, Export
 from cctl_tf.serving.trained import Trained
 from cctl_tf.settings import Serving
-from cctl_tf.spec import TARGET
+from cctl_tf.spec import HELD_OUT, TARGET
 
 # The export must match the checkpoint closely when both run on the CPU in float32. Training may have multiplied in
 # TF32 or bfloat16, so its own scores are matched loosely.
 _TOLERANCE = 1e-4
 _TRAINING_TOLERANCE = 5e-2
+_DESCRIBED_ROWS = 20_000  # They give a share to within 1%.
 _KEPT_FLAGS = (
     "label",
     "label_threshold",
@@ -74,6 +77,8 @@ def write(run: Run, results: RunResults, serving: Serving, folder: str) -> None:
 
 def _describe(run: Run, results: RunResults, manifest: Manifest) -> Description:
     columns, training, flags = manifest.columns[TARGET], run.data().manifest.splits[TARGET], manifest.origin.flags
+    rows = run.data().sample(TARGET, _DESCRIBED_ROWS)
+    cells = {feature.name: columns.read(rows, feature.name) for feature in columns.inputs}
     return Description(
         [feature.to_dict() for feature in columns.inputs],
         columns.id_names,
@@ -83,7 +88,21 @@ def _describe(run: Run, results: RunResults, manifest: Manifest) -> Description:
         or {manifest.task.labels[0]: results.valid_auc},
         [training.rows * training.rate, training.rows * (1 - training.rate)],
         dataclasses.asdict(manifest.trained_on),
+        {name: _least_aucs(label["models"][results.exported]) for name, label in results.labels.items()},
+        manifest.thresholds[TARGET],
+        {feature.name: float(feature.is_blank(cells[feature.name]).mean()) for feature in columns.inputs},
+        {name: float(np.bincount(cells[name][:, 0]).max() / len(cells[name])) for name in columns.id_names.values()},
     )
+
+
+def _least_aucs(figures: dict[str, Any]) -> dict[str, float]:
+    """From one model's figures. An AUC's variance is at most about 1 / (12 · the rows of the rarer class)."""
+    least = {}
+    for split in filter(figures.get, HELD_OUT):
+        if "clicks" in (own := figures[split]):  # Format 2 lacks them.
+            rarer = min(own["clicks"], own["rows"] - own["clicks"])
+            least[split] = max(own["auc"] - 2 / math.sqrt(12 * rarer), 0.5) if rarer else 0.5
+    return least
 
 
 def as_served(rows: records.Batch, manifest: Manifest, serving: Serving) -> records.Batch:

@@ -1,17 +1,22 @@
 """An export, loaded once to score many rows."""
 
+import itertools
 import os
+import warnings
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from cctl_tf import files
+from cctl_tf.arguments import checked
 from cctl_tf.dataset import requests
 from cctl_tf.dataset.requests import Request
-from cctl_tf.errors import UserError, nearest, silent
-from cctl_tf.features.columns import raw_tensors
+from cctl_tf.errors import Note, Say, UserError, nearest, silent
+from cctl_tf.features.kinds.lists import Sequence
 from cctl_tf.io import frames, sql
 from cctl_tf.io.parallel import map_ahead
+from cctl_tf.io.tables import Table
 from cctl_tf.runs.folder import Run
 from cctl_tf.serving.scoring import DESCRIPTION, Export, live_version
 from cctl_tf.settings import Logs, Reading
@@ -27,35 +32,55 @@ class Model:
     def request(self, reading: Reading | None, **flags: Any) -> Request:
         """How to read rows for it."""
         logs = Logs(**self.export.description.logs | flags, reading=reading or Reading())
-        others = [
-            *self.labels,
-            logs.weight,
-            logs.time,
-            logs.group,
-            logs.baseline,
-            logs.domain_column,
-            *parse_names(logs.slices),
-        ]
-        return Request(self.export.inputs, logs, [name for name in others if name])
+        history = self.export.history_input
+        others = [*self.labels, logs.weight, logs.time, logs.group, logs.baseline, logs.domain_column, history]
+        return Request(
+            self.export.inputs,
+            logs,
+            [name for name in (*others, *parse_names(logs.slices)) if name],
+            history=Sequence(history, "user") if self.export.takes_history else None,
+        )
 
+    def open(self, request: Request, db: sql.Database, spec: str, say: Say) -> list[Table]:
+        """Opens rows to score, and says what becomes of a column of histories in them."""
+        tables, history = request.open(db, spec, say), self.export.history_input
+        if any(table.find(history) for table in tables):
+            if self.export.takes_history:
+                say(Note(f"The column {history} is taken as the items that each row's user has just clicked."))
+            else:
+                say(Note(f"The column {history} is not read, as this model has no histories."))
+        return tables
+
+    @checked
     def predict(self, rows: Any, reading: Reading | None = None, label: str | None = None) -> np.ndarray:
-        """The score of each row, [rows], in order.
+        """The score of each row, [rows], in order. It warns of a column whose values it mostly does not know.
 
         Args:
-            rows: An Arrow table, a pandas or Polars frame, or files.
+            rows: Files; a pandas, Polars or Arrow frame; a dict of columns; or one dict for each row. A `history`
+                column is used as the signature `with_history` uses it.
             label: One of `labels`; the first by default.
         """
         if label is not None and label not in self.labels:
             raise UserError(f"the model has no label {label!r}; {nearest(label, self.labels)}")
-        with frames.as_files(rows=rows, reading=reading) as (spec, reading), sql.Database() as db:
-            request = self.request(reading)
-            batches = (
-                b for table in request.open(db, spec, silent) for b in requests.batches(table, request.cells(table))
-            )
-            scores = list(map_ahead(lambda batch: self.export(raw_tensors(batch, request.columns)), batches))
-        return np.concatenate(scores)[:, self.labels.index(label) if label else 0]
+        with frames.scratch() as scratch, sql.Database() as db:
+            request, history = self.request(reading).with_tables(scratch), self.export.history_input
+            tables = request.open(db, scratch.path(rows, "rows", request.wanted), silent)
+            if not self.export.takes_history and any(table.find(history) for table in tables):
+                raise UserError(f"this model has no histories, so it cannot use the column {history!r}; drop it")
+            batches = (batch for table in tables for batch in requests.batches(table, request.cells(table)))
+            self._warn_of_unknown_values(first := next(batches), request)
+            scores = map_ahead(lambda batch: self.export(request.tensors(batch)), itertools.chain([first], batches))
+            return np.concatenate(list(scores))[:, self.labels.index(label) if label else 0]
+
+    def _warn_of_unknown_values(self, rows: pa.RecordBatch, request: Request) -> None:
+        """The text holds no figure, so that Python shows it once, however often a server calls."""
+        for name, count in self.export.count_unknown(request.tensors(rows)).items():
+            if count > len(rows) / 2:
+                message = f"Most rows have a {name} that the model does not know. Is it spelt as in the logs?"
+                warnings.warn(message, stacklevel=4)  # The caller of `predict`
 
 
+@checked
 def load(model: files.PathLike) -> Model:
     """The newest export of a run folder or under a base path, or one version's folder."""
     folder = os.fspath(model)

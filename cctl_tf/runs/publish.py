@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cctl_tf import files
+from cctl_tf.arguments import checked
 from cctl_tf.errors import UserError
 from cctl_tf.report.results import Publication, RunResults
 from cctl_tf.runs import exporting, gate
@@ -16,6 +17,7 @@ from cctl_tf.serving.scoring import DESCRIPTION, Description, Export, live_versi
 from cctl_tf.settings import Serving
 
 
+@checked
 def export(
     model: files.PathLike,
     export_dir: files.PathLike | None = None,

@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import tensorflow as tf
 import tqdm
 
 from cctl_tf import files
+from cctl_tf.arguments import checked
 from cctl_tf.dataset import requests
 from cctl_tf.dataset.requests import Request
-from cctl_tf.errors import Say, UserError, silent
-from cctl_tf.features.columns import Columns, raw_tensors
+from cctl_tf.errors import Note, Say, UserError, silent
+from cctl_tf.features import Feature
+from cctl_tf.features.columns import Columns
 from cctl_tf.io import frames, sql, writers
 from cctl_tf.io.parallel import map_ahead
 from cctl_tf.io.tables import Table
@@ -44,6 +47,7 @@ class _Side:
         return {name: rows[f"own {place}"].take(places) for place, name in enumerate(self.kept[0])}
 
 
+@checked
 def recommend(
     model: files.PathLike,
     users: Any,
@@ -62,10 +66,11 @@ def recommend(
     if top < 1:
         raise UserError(f"--top must be at least 1, got {top}")
     loaded, output = load(model), os.fspath(output)
-    with frames.as_files(users=users, items=items, reading=reading) as (users, items, reading), sql.Database() as db:
-        request, export = loaded.request(reading), loaded.export
+    with frames.scratch() as scratch, sql.Database() as db:
+        request, export, tell = loaded.request(reading).with_tables(scratch), loaded.export, say or silent
+        users, items = scratch.path(users, "users"), scratch.path(items, "items")
         check_output(output, [users, items], request.logs.reading)
-        user_tables, item_tables = (request.open(db, spec, say or silent) for spec in (users, items))
+        user_tables, item_tables = loaded.open(request, db, users, tell), request.open(db, items, tell)
         of_items = [
             f
             for f in export.inputs
@@ -73,7 +78,9 @@ def recommend(
         ]
 
         def side(tables: list[Table], features: list[Any], taken: list[str]) -> _Side:
-            own = dataclasses.replace(request, columns=Columns(features, export.inputs.id_names))
+            history = request.history if any(table.find(export.history_input) for table in user_tables) else None
+            columns = Columns(features, export.inputs.id_names)
+            own = dataclasses.replace(request, columns=columns, history=history if tables is user_tables else None)
             return _Side(own, tables, *writers.kept_columns(tables, output, taken, request.logs.separator))
 
         added = ["rank", *export.score_names]
@@ -81,12 +88,12 @@ def recommend(
         item_side = side(item_tables, of_items, [*added, *user_side.kept[0]])
         if not len(catalogue := pa.concat_batches(list(item_side.batches()))):
             raise UserError(f"{items}: there are no items")
-        offered, group = raw_tensors(catalogue, of_items), max(_PAIRS // len(catalogue), 1)
+        if item_id := export.inputs.ids.get("item"):
+            catalogue = _each_item_once(catalogue, item_id, tell)
+        offered, group = item_side.request.tensors(catalogue), max(_PAIRS // len(catalogue), 1)
 
         def best(rows: pa.RecordBatch) -> pa.RecordBatch:
-            places, scores = _best(
-                export, raw_tensors(rows, user_side.request.columns), len(rows), offered, len(catalogue), top
-            )
+            places, scores = _best(export, user_side.request.tensors(rows), len(rows), offered, len(catalogue), top)
             user, rank = np.divmod(np.arange(places.size), places.shape[1])
             found = user_side.output(rows, user) | item_side.output(catalogue, places.ravel()) | {"rank": rank + 1}
             bar.update(len(rows))
@@ -100,6 +107,17 @@ def recommend(
                 rows.slice(start, group) for rows in user_side.batches() for start in range(0, max(len(rows), 1), group)
             )
             return writers.write(db, map_ahead(best, groups), output, user_side.as_json + item_side.as_json)
+
+
+def _each_item_once(catalogue: pa.RecordBatch, item_id: Feature, say: Say) -> pa.RecordBatch:
+    """Keeps the last row of each id, which in a log is the newest. Rows with no id all stay."""
+    ids = catalogue[item_id.staged]
+    codes = pc.dictionary_encode(ids).indices.to_numpy()
+    kept = np.array(pc.equal(ids, ""))
+    kept[len(codes) - 1 - np.unique(codes[::-1], return_index=True)[1]] = True
+    if repeats := np.count_nonzero(~kept):
+        say(Note(f"{repeats:,} rows of the items repeat a value of {item_id.name}; the last row of each is used."))
+    return catalogue.filter(kept)
 
 
 def _best(

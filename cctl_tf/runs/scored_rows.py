@@ -40,10 +40,9 @@ def _named(rows: pa.RecordBatch, manifest: Manifest) -> dict[str, pa.Array]:
     task = manifest.task
     staged = {feature.name: feature.staged for feature in manifest.columns[TARGET].logged}
     others = {task.time: "time", task.weight: "weight", task.group: "group", task.baseline: "baseline"}
-    others |= dict(zip(task.labels, outcomes.label_names(len(task.labels)), strict=True))
-    others |= (
-        {task.labels[0]: "rating"} if "rating" in rows.schema.names and rows["rating"].null_count < len(rows) else {}
-    )
+    labels, ratings = outcomes.label_names(len(task.labels)), outcomes.rating_names(len(task.labels))
+    for name, label, rating, threshold in zip(task.labels, labels, ratings, manifest.thresholds[TARGET], strict=True):
+        others[name] = rating if threshold is not None and rating in rows.schema.names else label
     others = {name: outcomes.slice_name(name) for name in task.slices} | others
     taken = set(map(fold_name, staged))
     staged |= {name: column for name, column in others.items() if name and fold_name(name) not in taken}

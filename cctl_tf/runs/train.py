@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cctl_tf import files
+from cctl_tf.arguments import checked
 from cctl_tf.dataset.prepare import prepare, prepare_refit
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.errors import Say, UserError, silent
@@ -28,6 +29,7 @@ from cctl_tf.training.strategies import Devices
 from cctl_tf.transfer.base import METHODS
 
 
+@checked
 def train(
     logs: Logs | files.PathLike,
     output_dir: files.PathLike,
@@ -111,7 +113,8 @@ def check_source(logs: Logs, settings: Settings) -> None:
 def take_data(run: Run, logs: Logs | files.PathLike, settings: Settings, earlier: Prepared | None = None) -> None:
     """Prepares the run's data, or makes sure that what it has is this."""
     if isinstance(logs, Logs):
-        with frames.as_files(logs=logs) as (logs,):
+        with frames.scratch() as scratch:
+            logs = scratch.logs(logs)
             check_source(logs, settings)
             data = prepare(logs, run.path("data"), settings.preparation, earlier)
     else:
@@ -124,12 +127,6 @@ def take_data(run: Run, logs: Logs | files.PathLike, settings: Settings, earlier
             raise UserError(
                 f"{given[name] or given[TARGET]}, column {data.manifest.task.labels[0]!r}: the {split.rows:,} {rows} "
                 f"rows hold {split.clicks:,} clicks; training needs both classes there. Add rows, or give --valid"
-            )
-    for label, rate in zip(data.manifest.task.labels, data.manifest.splits[TARGET].rates, strict=True):
-        if not 0 < rate < 1:
-            files.remove(run.path("data"))
-            raise UserError(
-                f"{data.manifest.origin.logs[TARGET]}, column {label!r}: the training rows do not hold both classes"
             )
     if not run.finished:
         run.write_config(settings)

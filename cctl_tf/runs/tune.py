@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from cctl_tf import files
+from cctl_tf.arguments import checked
 from cctl_tf.errors import Say, UserError, silent
 from cctl_tf.evaluation import metrics
 from cctl_tf.report import tables, words
@@ -32,6 +33,7 @@ SPACE: dict[str, Any] = {
 }
 
 
+@checked
 def tune(
     logs: Logs | files.PathLike,
     output_dir: files.PathLike,

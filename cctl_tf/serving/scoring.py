@@ -14,10 +14,10 @@ from cctl_tf.dataset.sketch import Sketch
 from cctl_tf.errors import UserError
 from cctl_tf.features import Feature
 from cctl_tf.features.columns import Columns
-from cctl_tf.serving.signatures import DEFAULT, argument_name, score_names
-from cctl_tf.spec import parse_names
+from cctl_tf.serving.signatures import DEFAULT, WITH_HISTORY, argument_name, history_input, score_names
+from cctl_tf.spec import Thresholds, parse_names
 
-FORMAT: Final = 2
+FORMAT: Final = 3
 DESCRIPTION: Final = "assets.extra/cctl_tf.json"
 
 
@@ -33,6 +33,10 @@ class Description:
         valid_aucs: Each label's AUC on that run's validation rows. Format 1 lacks this and what follows.
         counts: The clicks and non-clicks among the target's training rows.
         trained_on: A `sketch.Sketch` of those rows.
+        least_aucs: For each label and held-out split, the AUC less two standard errors. Format 2 lacks it and the rest.
+        thresholds: Those of the target's labels.
+        blank_shares: For each input, the share of the training rows in which it was missing.
+        top_shares: For the user and the item id, the share of the training rows with their commonest value.
     """
 
     columns: list[dict[str, Any]]
@@ -42,6 +46,10 @@ class Description:
     valid_aucs: dict[str, float | None] = dataclasses.field(default_factory=dict)
     counts: list[float] = dataclasses.field(default_factory=lambda: [0, 0])
     trained_on: dict[str, Any] = dataclasses.field(default_factory=dict)
+    least_aucs: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    thresholds: Thresholds = dataclasses.field(default_factory=list)
+    blank_shares: dict[str, float] = dataclasses.field(default_factory=dict)
+    top_shares: dict[str, float] = dataclasses.field(default_factory=dict)
     format: int = FORMAT
 
     @property
@@ -51,6 +59,15 @@ class Description:
     @property
     def labels(self) -> list[str]:
         return parse_names(self.logs["label"]) if self.format > 1 else [self.logs["label"]]
+
+    @property
+    def label_thresholds(self) -> Thresholds:
+        return self.thresholds or [self.logs["label_threshold"]] * len(self.labels)
+
+    def least_auc(self, label: str, split: str) -> float | None:
+        """What the export can be trusted to reach on rows like its own "valid" or "test" rows."""
+        by_split = self.least_aucs.get(label, {})
+        return by_split.get(split) or by_split.get("valid") or self.valid_aucs.get(label)
 
     @property
     def sketch(self) -> Sketch:
@@ -71,7 +88,12 @@ def live_version(base: str) -> str | None:
 
 
 class Export:
-    """An export's `serving_default`: from raw columns to scores, [rows, labels]."""
+    """An export's `serving_default`: from raw columns to scores, [rows, labels].
+
+    Attributes:
+        history_input: The name of the input that brings a fresher history.
+        takes_history: Whether it has that input. Columns that include it go to `with_history`.
+    """
 
     def __init__(self, folder: str) -> None:
         self.description = Description.read(folder)
@@ -80,13 +102,21 @@ class Export:
             self._loaded = tf.saved_model.load(folder)
         except (tf.errors.OpError, OSError, ValueError, IndexError, DecodeError) as error:
             raise UserError(f"{folder}: the export is damaged: {str(error).strip().splitlines()[0][:300]}") from error
+        self.history_input = history_input(self.inputs)
+        self.takes_history = WITH_HISTORY in self._loaded.signatures
 
     def __call__(self, raw: Mapping[str, tf.Tensor]) -> np.ndarray:
-        found = self._loaded.signatures[DEFAULT](**{argument_name(one.name): raw[one.name] for one in self.inputs})
+        names, signature = [feature.name for feature in self.inputs], DEFAULT
+        if self.takes_history and self.history_input in raw:
+            names, signature = [*names, self.history_input], WITH_HISTORY
+        found = self._loaded.signatures[signature](**{argument_name(name): raw[name] for name in names})
         return np.stack([found[name].numpy() for name in self.score_names], axis=1)
 
     def count_unknown(self, raw: Mapping[str, tf.Tensor]) -> dict[str, int]:
-        """By the names of the user and the item id, the rows whose id it does not know. Format 1 cannot tell."""
+        """For each column of ids, the rows with one that it does not know, or with no user or item id.
+
+        Hashed columns cannot tell. Format 2 counts only the user and the item id, and format 1 nothing.
+        """
         if not (count := getattr(self._loaded, "count_unknown", None)):
             return {}
         return {name: int(rows) for name, rows in count({name: raw[name] for name in count.input_signature[0]}).items()}

@@ -18,6 +18,7 @@ from cctl_tf.serving.chosen import Chosen
 from cctl_tf.spec import TARGET
 
 DEFAULT = "serving_default"
+WITH_HISTORY = "with_history"
 
 
 def score_names(labels: Sequence[str]) -> list[str]:
@@ -86,14 +87,21 @@ def save(chosen: Chosen, histories: bool, folder: str) -> None:
     # The encoder lets any column of one row stand for all rows, so `candidates` is the same function.
     signatures, aliases = {DEFAULT: signature(columns.inputs), "examples": serve_examples}, {"candidates": DEFAULT}
     if HISTORY in keys:
-        signatures["with_history"], aliases["candidates_with_history"] = signature(taken), "with_history"
+        signatures[WITH_HISTORY], aliases["candidates_with_history"] = signature(taken), WITH_HISTORY
     signatures |= {alias: signatures[original] for alias, original in aliases.items()}
     root = tf.Module()
     root.encoder, root.weights = encoder, chosen.variables
-    if ids := [one for one in columns.ids.values() if not manifest.vocabularies[one.vocabulary].hashed]:
+    listed = [one for one in columns.inputs if one.vocabulary and not one.is_content]
+    if ids := [one for one in listed if not manifest.vocabularies[one.vocabulary].hashed]:
 
         def count_unknown(given: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-            return {one.name: tf.math.count_nonzero(encoder.encode(one, given[one.name]) == 0) for one in ids}
+            counts = {}
+            for feature in ids:
+                is_unknown = tf.reduce_any(encoder.encode(feature, given[feature.name]) == 0, axis=1)
+                if given[feature.name].dtype == tf.string and feature not in columns.ids.values():
+                    is_unknown &= given[feature.name] != ""
+                counts[feature.name] = tf.math.count_nonzero(is_unknown)
+            return counts
 
         root.count_unknown = tf.function(count_unknown, [{one.name: one.spec() for one in ids}], autograph=False)
     tf.saved_model.save(root, folder, signatures)

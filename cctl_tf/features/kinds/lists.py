@@ -28,7 +28,7 @@ class Tags(Feature):
 
     def survey(self, table: Table, logs: Logs) -> Self:
         """Refuses cells that may be lists with another separator, unless one is stated."""
-        if logs.list_separator or self.is_content or table.need(self.name).element:
+        if logs.list_separator or table.need(self.name).element:
             return self
         written = as_text(table.need(self.name))
         plain = f"SELECT {written} {table.rows} WHERE {written} = nullif({self.parse(table, logs).value}, '')"

@@ -67,6 +67,9 @@ class Numeric(Feature):
     def categories(self, vocabulary_size: int) -> int:
         return _BINS + 2
 
+    def is_blank(self, cells: np.ndarray) -> np.ndarray:
+        return cells[:, 1] > 0
+
     def describe(self, category: int) -> str:
         low, high = np.interp([(category - 1) / _BINS, category / _BINS], self.quantiles[1], self.quantiles[0])
         return f"{low:.4g} to {high:.4g}" if category <= _BINS else ""

@@ -1,6 +1,8 @@
 """A column of titles or descriptions."""
 
 import dataclasses
+import functools
+import unicodedata
 from typing import Self
 
 import numpy as np
@@ -15,9 +17,37 @@ from cctl_tf.io.tables import Table
 from cctl_tf.settings import Logs
 
 # Scripts that put no spaces between words. Each character of theirs is a word, and so is each two in a row.
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}][\x{3099}\x{309A}]?"
+_LAST_DECOMPOSED = 0x2FA1D  # No later character has another form.
 _MOST_TEXTS = 200_000
 _MOST_WORDS = 50_000
+
+
+@functools.cache
+def _normal_forms() -> tuple[np.ndarray, list[str]]:
+    """The rising code points of the letters, marks and digits that NFKD or case folding changes, and their forms."""
+    forms = {0: "", ord("\N{LATIN SMALL LETTER DOTLESS I}"): "i"}
+    for character in map(chr, range(0x80, _LAST_DECOMPOSED + 1)):
+        form = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).casefold())
+        if form != character and unicodedata.category(character)[0] in "LMN":
+            forms[ord(character)] = form
+    return np.array(sorted(forms), np.int32), [forms[code] for code in sorted(forms)]
+
+
+def normalise(texts: tf.Tensor) -> tf.Tensor:
+    """Spells [batch] texts one way, whatever their case, width or composition. TensorFlow has no such op."""
+    codes, forms = _normal_forms()
+    rows = tf.where(~tf.strings.regex_full_match(texts, r"[\x00-\x7f]*"))  # ASCII is left to `split_words`.
+    decoded = tf.raw_ops.UnicodeDecode(input=tf.gather_nd(texts, rows), input_encoding="UTF-8", Tsplits=tf.int32)
+    characters = decoded.char_values
+    unchanged = tf.raw_ops.UnicodeEncode(
+        input_values=characters, input_splits=tf.range(tf.size(characters) + 1), output_encoding="UTF-8"
+    )
+    index = tf.searchsorted(codes, characters, side="right") - 1
+    spelt = tf.where((tf.gather(codes, index) == characters) & (index > 0), tf.gather(forms, index), unchanged)
+    joined = tensors.join_rows(tf.RaggedTensor.from_row_splits(spelt, decoded.row_splits, validate=False), "")
+    # The Turkish capital İ folds to an i with a second dot.
+    return tf.tensor_scatter_nd_update(texts, rows, tf.strings.regex_replace(joined, r"[iI]\x{307}", "i"))
 
 
 def split_words(texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -34,11 +64,21 @@ def split_words(texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     )
 
 
+@dataclasses.dataclass(frozen=True)
 class Text(Tags):
-    """A text, as its first `width` words. They are embedded like tags, and `features.match` gives them a meaning."""
+    """A text, as its first `width` words. They are embedded like tags, and `features.match` gives them a meaning.
+
+    Attributes:
+        normalised: Whether texts go through `normalise`. The vocabularies of formats 1 and 2 were made without.
+    """
 
     kind = "text"
     is_content = True
+
+    normalised: bool = False
+
+    def survey(self, table: Table, logs: Logs) -> Self:
+        return dataclasses.replace(self, normalised=True)
 
     def parse(self, table: Table, logs: Logs) -> cells.Parsed:
         return cells.free_text(table.need(self.name))
@@ -46,7 +86,7 @@ class Text(Tags):
     def _words(self, db: sql.Database, rows: str) -> tuple[np.ndarray, np.ndarray]:
         distinct = f"SELECT DISTINCT {self.staged} AS text FROM ({rows})"
         texts = db.table(f"FROM ({distinct}) ORDER BY md5(text) LIMIT {_MOST_TEXTS}")["text"]
-        words, text_of_word = split_words(tensors.from_texts(texts))
+        words, text_of_word = self._split(tensors.from_texts(texts))
         return words.numpy(), text_of_word.numpy()
 
     def fit(self, fitting: Fitting) -> Self:
@@ -62,7 +102,10 @@ class Text(Tags):
         return f"FROM {name}"
 
     def split(self, values: tf.Tensor, lookup: Lookup) -> tuple[tf.Tensor, tf.Tensor]:
-        return split_words(values)
+        return self._split(values)
+
+    def _split(self, texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return split_words(normalise(texts) if self.normalised else texts)
 
     def encode(self, values: tf.Tensor, lookup: Lookup) -> tf.Tensor:
         texts, text_of_row = tf.unique(values)
