@@ -40,7 +40,9 @@ class Job:
 
     def plan(self, architecture: Architecture, replicas: int = 1) -> Plan:
         rows = self.data.training_rows(TARGET), self.data.training_rows(SOURCE)
-        plan = make_plan(self.settings, *rows, replicas, architecture.learns_ids)
+        # A stream's rows are an estimate from before any are left out. If none of its sample is left, it is only counted.
+        source_rows = rows[1] if self.data.manifest.splits[SOURCE].rows else 0
+        plan = make_plan(self.settings, rows[0], source_rows, replicas, architecture.learns_ids)
         if not self.data.manifest.streams:
             return plan
         # Each window goes over whole tables, which only pays if it has as many rows.
