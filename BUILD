@@ -31,10 +31,14 @@ filegroup(
 SIZES = {
     "tests/test_distribution.py": "large",
     "tests/test_evaluation.py": "small",
+    "tests/test_events.py": "large",
     "tests/test_layers.py": "small",
     "tests/test_settings.py": "small",
     "tests/test_transfer.py": "large",
 }
+
+# These check what is learnt from simulated logs, which no version of a library changes.
+STATISTICAL = ["choice", "content", "gate", "labels", "leaks", "nightly", "scores", "screening", "transfer"]
 
 [
     pytest_test(
@@ -45,6 +49,7 @@ SIZES = {
             ":cctl_tf",
             ":test_support",
         ],
+        tags = ["statistical"] if path[len("tests/test_"):-len(".py")] in STATISTICAL else [],
     )
     for path in glob(["tests/test_*.py"])
 ]
