@@ -166,6 +166,6 @@ def test_a_stream_matches_the_prepared_encoding_and_can_start_anywhere(logs, tmp
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_source_of_nothing_but_the_targets_rows_leaves_a_model_of_the_target(stream, logs, tmp_path):
-    only_copies = dataclasses.replace(logs, source=logs.target, stream=stream)
+    only_copies = dataclasses.replace(logs, source=logs.target, context="", stream=stream)
     found = cctl_tf.train(only_copies, tmp_path, quick("cctl", *WINDOWS))
     assert found["valid_auc"] > 0.6 and found["sources"]["target"]["rows"] == 0
