@@ -58,6 +58,7 @@ SET_UPS = {
     "on a clock that is behind": SetUp(TARGET, holding(TARGET).assign(time=lambda rows: rows.time - 5 * 3600), TIMED),
     "on one that is ahead": SetUp(TARGET, holding(TARGET).assign(time=lambda rows: rows.time + 19_800), TIMED),
     "seconds apart": SetUp(TARGET, holding(TARGET.assign(time=TARGET.time - TARGET.page % 9)), TIMED),
+    "hours apart": SetUp(TARGET, holding(TARGET.assign(time=TARGET.time - TARGET.page * 300)), TIMED),
     "with dates": SetUp(TARGET, holding(TARGET).assign(time=lambda rows: rows.time // DAY * DAY), TIMED),
     "logged twice": SetUp(pd.concat([TARGET, TARGET]).sample(frac=1, random_state=0), OTHER),
     "in other requests": SetUp(pd.concat([TARGET, TARGET.assign(request=-TARGET.request)]), OTHER),
@@ -136,6 +137,13 @@ def test_a_source_on_another_clock_is_set_right_for_good(tmp_path):
     later = log(4, day=2)
     frames = {"target": log(3, day=2), "source": later.assign(time=later.time - 5 * 3600)}
     assert later.time.min() in in_order(prepare(tmp_path / "second", frames, TIMED, first), "source")["time"]
+
+
+def test_copies_are_found_in_a_source_that_has_only_a_further_label(tmp_path):
+    source = holding(TARGET.assign(page=99)).rename(columns={"click": "like"})
+    frames = {"target": TARGET.assign(like=TARGET.click), "source": source}
+    rows = prepare(tmp_path / "logs", frames, {"label": "click,like"}).manifest.splits["source"].rows
+    assert 0.99 * ROWS < rows <= ROWS
 
 
 def test_labels_that_never_change_do_not_move_a_clock(tmp_path):

@@ -45,6 +45,11 @@ def test_a_lasting_change_of_click_rate_costs_one_night_which_is_still_learnt(tm
     held = night(tmp_path, 1, day(1, -1.2))
     assert not held["published"] and not held["spoiled"] and "clicks where there are" in held["note"]
     assert not cctl_tf.export(tmp_path / "runs" / "1", tmp_path / "served")["published"]  # It cannot confirm itself.
+    late = pd.concat([day(1, -1.2), day(1, -1.2, rows=20)])  # Nor can the same night with a few more rows.
+    logs = cctl_tf.Logs(target=late, label="click", user="user", item="item", time="time")
+    assert not cctl_tf.train(logs, tmp_path / "again", quick("target_only"), export_dir=tmp_path / "served")[
+        "published"
+    ]
     assert "has lasted" in night(tmp_path, 2, day(2, -1.2))["note"]
     assert Run(tmp_path / "runs" / "2").record()["warm_start"].endswith("1")
     fresh = day(9, -1.2, rows=20_000)
@@ -75,8 +80,22 @@ def test_labels_are_suspect_only_if_both_models_fail_or_the_live_one_is_upside_d
     random = np.random.default_rng(0)
     label = random.integers(2, size=5000).astype(float)
     scores = (skill * label + random.normal(size=5000) for skill in (new, live))
-    found = findings.in_ranking(Outcomes(label, np.ones(5000), np.arange(5000)), *scores, 0.84, "click", "test")
+    found = findings.in_ranking(
+        Outcomes(label, np.ones(5000), np.arange(5000)), *scores, 0.84, "click", findings.ALL_ROWS
+    )
     assert [finding.change for finding in found] == ([] if change is None else [change])
+
+
+def test_a_few_rows_on_which_the_new_model_is_merely_unproven_condemn_nothing():
+    random = np.random.default_rng(0)
+    label = np.arange(200) % 2.0
+    new = 0.3 * label + random.normal(size=200)
+    assert not findings.in_ranking(Outcomes(label, np.ones(200), np.arange(200)), new, 0 * new, 0.66, "click", "test")
+
+
+def test_lost_ids_are_a_fault_also_against_an_export_that_records_no_shares():
+    new = Description([], {}, {}, "", top_shares={"u": 1.0}, blank_shares={"u": 0.0})
+    assert [finding.change for finding in findings.in_columns(new, Description([], {"user": "u"}, {}, ""))] == [""]
 
 
 def test_another_column_that_goes_blank_is_a_change_and_one_that_always_was_is_nothing():

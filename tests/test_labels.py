@@ -43,6 +43,16 @@ def test_a_threshold_is_for_ratings_alone_in_each_log_and_every_command(tmp_path
     assert cctl_tf.evaluate(run, target.assign(stars=1))["labels"]["stars"]["clicks"] == 0
 
 
+def test_sources_in_one_file_may_differ_in_that_but_held_out_files_may_not(tmp_path):
+    clicked = rated(1000, 2).assign(stars=lambda rows: (rows.stars > 2).astype(int))
+    source = pd.concat([rated(1000, 1).assign(site="a"), clicked.assign(site="b")])
+    flags = {"label": "stars", "label_threshold": 4, **IDS}
+    data = cctl_tf.prepare(Logs(source, rated(500, 0), source_column="site", **flags), tmp_path / "data")
+    assert [one.rates[0] for one in data.manifest.sources] == pytest.approx([0.4, 0.6], abs=0.04)
+    with pytest.raises(UserError, match="the frame test, column 'stars': it is all 0 or 1"):
+        cctl_tf.prepare(Logs(target=rated(500, 0), test=clicked, **flags), tmp_path / "other")
+
+
 def test_a_warm_start_keeps_which_labels_are_ratings(tmp_path):
     def prepare(rows, name, earlier=None):
         logs = Logs(target=rows, label="click,stars", label_threshold=4, **IDS)

@@ -87,6 +87,7 @@ def test_training_reads_no_unused_column_but_can_suggest_one(tmp_path):
     [
         lambda run, model: model.predict(ROWS.to_numpy()),
         lambda run, model: model.predict(None),
+        lambda run, model: model.predict(pl.Series([1])),
         lambda run, model: model.predict([]),
         lambda run, model: model.predict(["a.csv"]),
         lambda run, model: model.predict({"user": [1, 2], "item": [1]}),

@@ -164,4 +164,6 @@ def load_settings(
     method: str | None = None, gin_files: GinFiles = (), gin_params: Sequence[str] = (), seed: int | None = None
 ) -> Settings:
     """A method's settings (cctl's by default), changed by gin files and bindings such as "Network.backbone = 'dcn'"."""
+    gin_files = [gin_files] if isinstance(gin_files, str) else gin_files
+    gin_params = [gin_params] if isinstance(gin_params, str) else gin_params
     return load(method, gin_files, gin_params, {} if seed is None else {"seed": seed})[1]

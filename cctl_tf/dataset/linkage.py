@@ -45,6 +45,7 @@ class Fields:
         others: Further columns, which tell rows apart only where the labels say so.
         precision: The seconds that the coarser log's times are rounded to; None without times.
         is_complete: Whether the features are enough to name an event. One column of several is not.
+        labels: Their staged names. The first that both logs have is the one that is compared.
     """
 
     ids: list[str]
@@ -52,6 +53,7 @@ class Fields:
     others: list[str]
     precision: int | None
     is_complete: bool = True
+    labels: tuple[str, ...] = ("label",)
 
     @property
     def block(self) -> str:
@@ -89,7 +91,9 @@ def identify(db: sql.Database, fields: Fields, originals: str, others: str | Non
     Returns None if they do not.
     """
     pairs, within_logs = _sample_pairs(db, fields, originals, others)
-    if copies := _find_copies(pairs, fields, is_one_log=others is None):
+    is_lagged = others and fields.precision is not None and len(pairs.block)
+    span = db.row(f"SELECT max(time) - min(time) FROM ({originals})")[0] if is_lagged else 0.0
+    if copies := _find_copies(pairs, fields, span, is_one_log=others is None):
         return copies
     if not fields.is_complete:
         return None
@@ -101,11 +105,20 @@ def identify(db: sql.Database, fields: Fields, originals: str, others: str | Non
     return None
 
 
+def _common_label(db: sql.Database, fields: Fields, queries: list[str]) -> str:
+    for name in fields.labels[:-1]:
+        if all(db.run(f"SELECT 1 FROM ({query}) WHERE {name} NOT NULL LIMIT 1") for query in queries):
+            return name
+    return fields.labels[-1]
+
+
 def _sample_pairs(db: sql.Database, fields: Fields, originals: str, others: str | None) -> tuple[_Pairs, _Pairs]:
     """The pairs that are in question and, if there are two logs, those whose rows are in the same one."""
     columns = fields.features + fields.others
     every = 1 + db.count(originals) // _SAMPLE_ROWS
-    logs = [f"SELECT *, {fields.block} AS block FROM ({query}) WHERE label NOT NULL" for query in (originals, others)]
+    queries = [originals, others] if others else [originals]
+    label_name = _common_label(db, fields, queries)
+    logs = [f"SELECT *, {fields.block} AS block FROM ({query}) WHERE {label_name} NOT NULL" for query in queries]
     sampled = f"SELECT block FROM ({logs[0]}) WHERE block % {every} = 0"
     blocks = f"{sampled} UNION ALL SELECT block FROM ({logs[1]}) WHERE block IN ({sampled})" if others else sampled
     budget = min(_MOST_PAIRS, _MOST_CELLS // len(columns))
@@ -115,9 +128,9 @@ def _sample_pairs(db: sql.Database, fields: Fields, originals: str, others: str 
     )
     cells = ", ".join(f"(hash({column}) >> 32)::UINTEGER AS cell{n}" for n, column in enumerate(columns))
     selected = " UNION ALL ".join(
-        f"SELECT block, {side} AS side, label, coalesce(time, 0) AS time, place, {cells} FROM ({log})"
+        f"SELECT block, {side} AS side, {label_name} AS label, coalesce(time, 0) AS time, place, {cells} FROM ({log})"
         " WHERE block IN (FROM blocks)"
-        for side, log in enumerate(logs[: 2 if others else 1])
+        for side, log in enumerate(logs)
     )
     rows = db.table(f"FROM ({selected}) ORDER BY block, side, time, place")
     side, label, time = (rows[name].to_numpy() for name in ("side", "label", "time"))
@@ -147,8 +160,8 @@ def _equal_in(pairs: _Pairs, columns: int, fields: Fields) -> _Pairs:
     return pairs.take(_is_same_time(pairs, fields) & ~pairs.differs[:, :columns].any(axis=1))
 
 
-def _find_copies(pairs: _Pairs, fields: Fields, is_one_log: bool) -> Identity | None:
-    """The identity that covers all patterns whose labels agree as those of copies do."""
+def _find_copies(pairs: _Pairs, fields: Fields, span: float, is_one_log: bool) -> Identity | None:
+    """The identity of all patterns whose labels agree as those of copies do. The log spans `span` seconds."""
     if not len(pairs.block):
         return None
     step = max(fields.precision or 0, _LAG_STEP)
@@ -165,16 +178,21 @@ def _find_copies(pairs: _Pairs, fields: Fields, is_one_log: bool) -> Identity | 
 
     columns = np.array(fields.features + fields.others)
     differs, lagged_steps, has_copies = np.zeros(len(columns), bool), set[int](), False
+    spread_steps = set[int]()  # Of copies whose lag varies, as in a log that has only the start of each session
     for start, count in zip(starts[is_testable], counts[is_testable], strict=True):
         sample = telling[start : start + min(count, _ENOUGH_PAIRS)]
         agreeing, pair = int(rare[sample].all(axis=1).sum()), sample[0]
         p_value = scipy.special.bdtrc(agreeing - 1, len(sample), _VISIT_AGREEMENT)
         if agreeing < _COPY_AGREEMENT * len(sample) or p_value > _COPY_P_VALUE:
             continue
-        if not is_same_time[pair] and not _is_spike(steps[~is_same_time], steps[pair]):
-            continue
+        if not is_same_time[pair]:
+            if _is_spike(steps[~is_same_time], steps[pair]):
+                lagged_steps.add(int(steps[pair]))
+            elif _is_common_lag(steps, steps[pair], reach=int(min(span / 2, _MOST_LAG) / step)):
+                spread_steps.add(int(steps[pair]))
+            else:
+                continue
         has_copies, differs = True, differs | pairs.differs[pair]
-        lagged_steps |= set() if is_same_time[pair] else {int(steps[pair])}
     # A user alone, say, names no event: a time must go with it, or a column that differs between their other rows.
     is_specific = fields.is_complete or fields.precision is not None or pairs.differs[:, ~differs].any()
     if not (has_copies and is_specific):
@@ -183,6 +201,8 @@ def _find_copies(pairs: _Pairs, fields: Fields, is_one_log: bool) -> Identity | 
     offset = -float(np.median(pairs.lag[steps == earliest])) if earliest < 0 else 0.0
     lagged_steps |= {-number for number in lagged_steps} if is_one_log else set()
     lags = [[(number - 0.5) * step, (number + 0.5) * step] for number in sorted(lagged_steps)]
+    if spread_steps:
+        lags.append([(min(spread_steps) - 1.5) * step, (max(spread_steps) + 1.5) * step])
     return Identity(columns[~differs].tolist(), fields.same_time + lags, True, True, offset)
 
 
@@ -190,6 +210,12 @@ def _is_spike(steps: np.ndarray, number: int) -> bool:
     """Whether many more pairs have one lag than those around it. Labels that never change agree at every lag."""
     around = max(np.count_nonzero(steps == number + distance) for distance in (-2, 2))
     return bool(np.count_nonzero(steps == number) > 3 * around)
+
+
+def _is_common_lag(steps: np.ndarray, number: int, reach: int) -> bool:
+    """Whether many more pairs have one lag than have most of those within `reach` steps either way."""
+    usual = np.median(np.bincount(steps[np.abs(steps) <= reach] + reach, minlength=2 * reach + 1))
+    return bool(reach and np.count_nonzero(steps == number) > 5 * usual)
 
 
 def _correlation(pairs: _Pairs) -> tuple[float, float] | None:

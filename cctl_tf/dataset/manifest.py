@@ -50,7 +50,7 @@ class Manifest:
         trained_on: A sketch of the target's training rows, those of earlier runs included.
         links: How the logs repeat each other. A stream's later rows are held to what its sample showed.
         clock_offsets: The seconds that were added to each source's times, because it keeps another clock.
-        thresholds: Of the labels of the "target", and of each --source under its number.
+        thresholds: Of the labels of the "target", and of each source under its number.
     """
 
     origin: Origin

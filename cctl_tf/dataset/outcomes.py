@@ -1,6 +1,6 @@
 """The columns of a row that are no features: its labels, its weight, and what figures are broken down by."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -64,7 +64,12 @@ def find_thresholds(parts: Iterable[tuple[Table, str]], logs: Logs) -> Threshold
 
 
 def parse(
-    table: Table, task: Task, logs: Logs, weighted: bool, needed: Iterable[str], thresholds: Thresholds
+    table: Table,
+    task: Task,
+    logs: Logs,
+    weighted: bool,
+    needed: Iterable[str],
+    thresholds: Sequence[float | str | None],
 ) -> dict[str, Parsed | str]:
     """SQL for each of `staged_types`. Columns that are not `needed` are null where the file lacks them."""
     for name in filter(None, needed):

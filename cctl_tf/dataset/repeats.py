@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from cctl_tf.dataset import clocks, linkage, staging
+from cctl_tf.dataset import clocks, linkage, outcomes, staging
 from cctl_tf.dataset.events import GROUP, Events, Identity
 from cctl_tf.dataset.linkage import Fields
 from cctl_tf.dataset.staging import Staged
@@ -35,7 +35,9 @@ class Repeats:
         precisions = self._staged.precision
         precision = precisions[domain] if source is None else max(precisions.values())
         is_complete = len(features) > 1 or len(features) == len(columns.inputs)
-        return Fields(ids if len(ids) == 2 else [], features, others, precision if logs.time else None, is_complete)
+        labels = tuple(outcomes.label_names(len(logs.task().labels)))
+        block_ids = ids if len(ids) == 2 else []
+        return Fields(block_ids, features, others, precision if logs.time else None, is_complete, labels)
 
     def _in_common(self, source: int) -> list[Feature]:
         theirs, absent = self._staged.columns[SOURCE], self._staged.absent.get(source, ())

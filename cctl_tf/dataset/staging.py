@@ -11,7 +11,7 @@ Staged rows have a column for each feature, those of `dataset.outcomes`, and the
 
 import dataclasses
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from cctl_tf.dataset import clocks, opening, outcomes, sources
 from cctl_tf.dataset.manifest import Manifest
@@ -75,7 +75,7 @@ def stage(db: sql.Database, logs: Logs, learnt: Collection[str] = (), earlier: M
     if not found.column and len(found.names) != len(opened.sources):
         raise UserError(f"a warm start needs the earlier run's sources, in order: {', '.join(found.names) or 'none'}")
     offsets = list(earlier.clock_offsets) if earlier and earlier.clock_offsets else [0.0] * len(found.names)
-    thresholds = _thresholds(opened, logs, earlier.thresholds if earlier else {})
+    thresholds = _thresholds(opened, found, logs, earlier.thresholds if earlier else {})
     stager = _Stager(db, logs, Staged(columns, found, opened.notes, _details(opened, logs), offsets, thresholds))
     for role in DOMAINS:
         stager.create(role)
@@ -101,20 +101,39 @@ def stage(db: sql.Database, logs: Logs, learnt: Collection[str] = (), earlier: M
     return stager.staged
 
 
-def _thresholds(opened: opening.Opened, logs: Logs, earlier: dict[str, Thresholds]) -> dict[str, Thresholds]:
+def _thresholds(
+    opened: opening.Opened, known: Sources, logs: Logs, earlier: dict[str, Thresholds]
+) -> dict[str, Thresholds]:
     """What the `earlier` data found stays, since one night's ratings or counts may all happen to be 0 or 1."""
-    logs_by_key = {TARGET: opened.target} | {
-        str(n): {SOURCE: tables} for n, tables in enumerate(opened.sources) if tables
-    }
-    thresholds = dict(earlier)
-    for key, by_role in logs_by_key.items():
+
+    def parts(role: str, tables: list[Table], source: int = 0) -> list[tuple[Table, str]]:
+        def keep(table: Table) -> str:
+            is_own = f"{known.number(table, logs, source)} = {source}" if role == SOURCE else "true"
+            return f"{sources.in_domain(table, role, logs)} AND {is_own}"
+
+        return [(table, keep(table)) for table in tables]
+
+    logged = {TARGET: (logs.target, parts(TARGET, opened.target[TARGET]))}
+    for number, name in enumerate(known.names):
+        if tables := opened.sources[0 if known.column else number]:
+            logged[str(number)] = f"the source {name}", parts(SOURCE, tables, number)
+    labels, thresholds = logs.task().labels, dict(earlier)
+    for key, (where, own) in logged.items():
         if key not in earlier:
-            parts = [(table, sources.in_domain(table, role, logs)) for role in by_role for table in by_role[role]]
-            thresholds[key] = outcomes.find_thresholds(parts, logs)
-            for name, threshold in zip(logs.task().labels, thresholds[key], strict=True):
-                if threshold != logs.label_threshold and parts[0][0].find(name):
-                    path = parts[0][0].file.path
-                    opened.notes.append(f"{name} is all 0 or 1 in {path}, so --label_threshold is not applied to it.")
+            thresholds[key] = outcomes.find_thresholds(own, logs)
+            for label, threshold in zip(labels, thresholds[key], strict=True):
+                if threshold != logs.label_threshold and own[0][0].find(label):
+                    opened.notes.append(f"{label} is all 0 or 1 in {where}, so --label_threshold is not applied to it.")
+    for role in filter(opened.target.get, HELD_OUT):
+        if (
+            thresholds[TARGET][0] is not None
+            and outcomes.find_thresholds(parts(role, opened.target[role]), logs)[0] is None
+        ):
+            opened.target[role][0].need(labels[0])
+            raise UserError(
+                f"{spec_of(logs, role)}, column {labels[0]!r}: it is all 0 or 1, "
+                "while the target has ratings; give both alike"
+            )
     return thresholds
 
 
@@ -183,7 +202,7 @@ class _Stager:
             number = self._file_numbers.setdefault(os.path.realpath(table.file.path), len(self._file_numbers))
             # Added to a row's number in the staged table, this tells the file and the row's number in that.
             start = (number << 40) - count
-            thresholds = self.staged.thresholds[str(source) if role == SOURCE else TARGET]
+            thresholds = self._thresholds(table, role, source)
             columns = outcomes.parse(table, task, self.logs, weighted, needed, thresholds)
             columns["start"] = f"{start}::BIGINT"
             if added := self._insert(table, role, source, columns):
@@ -192,6 +211,17 @@ class _Stager:
         if tables and count == before and not may_be_empty:
             spec = self.logs.source_specs[source] if role == SOURCE else spec_of(self.logs, role)
             raise UserError(f"{spec}: there are no rows{self._values_found(tables[0], role)}")
+
+    def _thresholds(self, table: Table, role: str, source: int) -> Sequence[float | str | None]:
+        """Of each label. Where the sources in one file differ, it is SQL, which gives 1 for labels of 0 or 1."""
+        known, thresholds = self.staged.sources, self.staged.thresholds
+        if role != SOURCE or not known.column:
+            return thresholds[str(source) if role == SOURCE else TARGET]
+        merged: list[float | str | None] = []
+        for each in zip(*(thresholds[str(number)] for number in range(len(known.names))), strict=True):
+            by_source = f"{[1.0 if one is None else one for one in each]}[{known.number(table, self.logs, source)} + 1]"
+            merged.append(each[0] if len(set(each)) == 1 else by_source)
+        return merged
 
     def _insert(self, table: Table, role: str, source: int, columns: dict[str, Parsed | str]) -> int:
         logs, staged, keep = self.logs, self.staged, sources.in_domain(table, role, self.logs)

@@ -136,8 +136,8 @@ def number(cell: Cell, decimal_mark: str = "") -> Parsed:
     return Parsed(cell, value, ((f"{value} IS NULL AND {text} NOT IN {MISSING}", reason),))
 
 
-def label(cell: Cell, threshold: float | None, optional: bool = False) -> Parsed:
-    """True or false. If `optional`, an empty cell is null, for "not observed"."""
+def label(cell: Cell, threshold: float | str | None, optional: bool = False) -> Parsed:
+    """True or false. If `optional`, an empty cell is null, for "not observed". The `threshold` may be SQL."""
     value, text = number(cell).value, f"lower(trim({as_text(cell)}))"
     given = f"coalesce({text}, '') NOT IN {MISSING}" if optional else "true"
     if threshold is not None:

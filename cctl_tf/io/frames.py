@@ -81,8 +81,12 @@ def _save(frame: Any, path: str, name: str, wanted: Collection[str] | None) -> N
     if hasattr(frame, "collect"):  # A Polars LazyFrame
         empty = [one for one in frame.collect_schema().names() if used is not None and fold_name(one) not in used]
         frame = frame.drop(empty).collect()
+    try:
+        columns = _columns(frame)
+    except pa.ArrowException as error:  # Such as one column alone
+        raise UserError(f"the frame {name} cannot be read as a table: {error}") from error
     arrays: dict[str, Any] = {}
-    for column, convert in _columns(frame):
+    for column, convert in columns:
         if used is not None and fold_name(column) not in used:
             empty.append(column)
             continue

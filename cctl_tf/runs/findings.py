@@ -13,10 +13,15 @@ from cctl_tf.serving.scoring import Description
 
 # A model's *lift* is its AUC less 0.5.
 _KEPT_LIFT = 0.5  # The least part of the live version's own lift that sound rows allow
-_SURELY = 3.0  # Standard errors. Scrambled labels pass for sound on one night in 700.
+_SURELY = 3.0  # standard errors
+_LEARNT_ERRORS = 2.5  # Standard errors of lift, which a model of scrambled labels reaches on one night in 160
 _MOST_RATE_CHANGE = 2.0  # Weekends and holidays move a click rate by less.
 _MOST_BLANK_RISE = 0.3  # In the share of rows that lack a column
 _MOST_TOP_RISE = 0.5  # In the share of rows with one id. No campaign takes so much; "null" or "0" for a lost id does.
+_UNRECORDED_TOP_SHARE = 0.25  # Formats 1 and 2 record none. Few logs have more in one user or item.
+
+ALL_ROWS = "held-out"
+BLANK = "blank"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,16 +35,13 @@ class Finding:
 def in_columns(new: Description, live: Description) -> list[Finding]:
     """Columns that have gone blank, and ids that have become one value."""
     findings = []
-    for name, before in live.top_shares.items():
+    for name, before in (live.top_shares or dict.fromkeys(live.ids.values(), _UNRECORDED_TOP_SHARE)).items():
         if (share := new.top_shares.get(name, 0)) > before + _MOST_TOP_RISE:
             value = "is empty" if new.blank_shares[name] > share - 1e-9 else "has one value"
-            findings.append(
-                Finding(f"{name} {value} in {share:.0%} of the training rows, against {before:.0%} before.")
-            )
-    # Formats 1 and 2 record no shares, but their ids are taken to have been there.
-    for name, before in (live.blank_shares or dict.fromkeys(live.ids.values(), 0.5)).items():
+            findings.append(Finding(f"{name} {value} in {share:.0%} of the training rows."))
+    for name, before in live.blank_shares.items():
         if (share := new.blank_shares.get(name, 0)) > before + _MOST_BLANK_RISE:
-            findings.append(Finding(f"{name} is now empty in {share:.0%} of the training rows.", f"blank {name}"))
+            findings.append(Finding(f"{name} is now empty in {share:.0%} of the training rows.", f"{BLANK} {name}"))
     return findings
 
 
@@ -53,24 +55,29 @@ def in_ranking(
     Args:
         new, live: The two models' scores of held-out rows.
         live_auc: What the live version had on held-out rows of its own. Format 1 does not record it.
-        where: The rows, in words.
+        where: "validation", "test" or ALL_ROWS. A part of the rows is suspect only if both models clearly fail on it.
     """
-    if not metrics.can_be_compared(outcomes):
+    if not metrics.can_be_compared(outcomes) or (live_auc is not None and live_auc <= 0.5):
         return []
-    ours, theirs = lift(outcomes, new), lift(outcomes, live)
-    needed = _KEPT_LIFT * max(live_auc - 0.5, 0) if live_auc else 0.0
-    usual = f", against at least {live_auc:.4f} on its own {where} rows" if live_auc else ""
-    figures = f"On the {where} rows the live version has an AUC of {0.5 + theirs.value:.4f} for {label}{usual}"
+    ours = lift(outcomes, new)
+    theirs = lift(outcomes, live)
+    needed = _KEPT_LIFT * (live_auc - 0.5) if live_auc else 0.0
+    figures = f"On the {where} rows the live version has an AUC of {0.5 + theirs.value:.4f} for {label}"
+    if live_auc:
+        figures += f", against at least {live_auc:.4f} on its own {'test' if where == 'test' else 'validation'} rows"
     if theirs.value < -max(needed, _SURELY * theirs.error):
         return [Finding(f"{figures}: are the labels inverted?")]
+
     live_fails = theirs.high < needed if live_auc else theirs.value < theirs.error
-    has_learnt = ours.value > _SURELY * ours.error
-    if not live_fails or not (needed or live_auc is None) or (has_learnt and ours.value >= needed):
+    has_learnt = ours.value > _LEARNT_ERRORS * ours.error
+    if not live_fails or (has_learnt and ours.value >= needed):
         return []
     figures += f", and the new model has {0.5 + ours.value:.4f}"
-    if has_learnt:
+    if where == ALL_ROWS and has_learnt:
         return [Finding(f"{figures}: are some of the labels scrambled?", f"lift {label}")]
-    return [Finding(f"{figures}: are the labels scrambled?")]
+    if where == ALL_ROWS or (ours.high < needed and ours.value < ours.error):
+        return [Finding(f"{figures}: are the labels scrambled?")]
+    return []
 
 
 def in_click_rate(outcomes: metrics.Outcomes, live: np.ndarray, label: str, where: str) -> list[Finding]:

@@ -7,7 +7,7 @@ from typing import Final
 import numpy as np
 
 from cctl_tf import files
-from cctl_tf.dataset import sketch
+from cctl_tf.dataset import records, sketch
 from cctl_tf.evaluation import intervals, metrics
 from cctl_tf.features import Feature
 from cctl_tf.features.columns import raw_tensors
@@ -16,7 +16,7 @@ from cctl_tf.runs import findings
 from cctl_tf.runs.exporting import as_served, chosen_model
 from cctl_tf.runs.findings import Finding
 from cctl_tf.runs.folder import Run
-from cctl_tf.serving.scoring import Export
+from cctl_tf.serving.scoring import Description, Export
 from cctl_tf.settings import Serving
 from cctl_tf.spec import HELD_OUT, fold_name
 
@@ -25,15 +25,16 @@ _HELD_BACK = ".held-back.json"  # In a base path, where TF Serving looks only at
 _CHECKED_ROWS = 200_000
 _CLEARLY_WORSE_AUC = 0.002  # Behind by more than this, with the whole interval below zero
 _CLEARLY_WORSE_LOSS = 1.25  # Times the live version's. Scores that are off by a factor of three give about that.
+_SAME_NIGHT_SHARE = 0.15  # A random split holds out a fifth of the rows that another one did.
 _LEARNT_SHARE = 0.1  # Of the validation rows. A live version that has learnt more has an unfair lead on them.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Trial:
-    """One label of one held-out split, with the scores of the live version and of the new model before any refit."""
+    """One label of some held-out rows, with the scores of the live version and of the new model before any refit."""
 
     label: str
-    split: str
+    where: str
     outcomes: metrics.Outcomes
     live: np.ndarray
     new: np.ndarray
@@ -41,9 +42,8 @@ class _Trial:
     live_auc: float | None
 
     def findings(self) -> list[Finding]:
-        where = "validation" if self.split == "valid" else self.split
-        ranking = findings.in_ranking(self.outcomes, self.new, self.live, self.live_auc, self.label, where)
-        return ranking + findings.in_click_rate(self.outcomes, self.live, self.label, where)
+        ranking = findings.in_ranking(self.outcomes, self.new, self.live, self.live_auc, self.label, self.where)
+        return ranking + findings.in_click_rate(self.outcomes, self.live, self.label, self.where)
 
 
 def compare(outcomes: metrics.Outcomes, new: np.ndarray, live: np.ndarray) -> tuple[bool, str]:
@@ -65,20 +65,22 @@ def check(run: Run, results: RunResults, serving: Serving, export: str, live: st
     ours, theirs = Export(export), Export(live)
     if name := _first_difference(ours, theirs):
         return Publication(None, f"{live} uses {name!r} as this run does not, so it cannot be compared.")
-    trials, learnt = _trials(run, results, serving, ours, theirs)
+    rows = _scored_rows(run, results, serving, ours, theirs)
+    trials = _trials(rows, ours.description, theirs.description)
+    learnt = theirs.description.sketch.share_seen(rows["fingerprint"][rows["is_valid"]])
     suspect = findings.in_columns(ours.description, theirs.description)
     suspect += [finding for trial in trials for finding in trial.findings()]
     if faults := [finding for finding in suspect if not finding.change]:
         return Publication(None, faults[0].text, spoiled=True)
 
-    is_worse, figures = _against_live([trial for trial in trials if trial.split == "valid"], learnt)
+    is_worse, figures = _against_live([trial for trial in trials if trial.where == "validation"], learnt)
     model = "the model before its refit" if results.refit else "the export"
     note = f"Against {live} on this run's validation rows, {model} has {figures}."
     if learnt > _LEARNT_SHARE:
         note += f" The live version has learnt about {learnt:.0%} of those rows, which flatters it."
     if is_worse:
         return Publication(None, f"It is clearly worse. {note}", spoiled=True)
-    if suspect and not _is_confirmed(suspect, run, live):
+    if suspect and not _is_confirmed(suspect, rows["fingerprint"], run, live):
         advice = "If the next run's logs show the same, the change has lasted and that run is published."
         return Publication(None, f"{suspect[0].text} {advice}")
     lasting = " Its logs differ from the live version's as those of the run before did, so that change has lasted."
@@ -99,31 +101,43 @@ def _first_difference(ours: Export, theirs: Export) -> str | None:
     return lacking[0] if lacking else None
 
 
-def _trials(
-    run: Run, results: RunResults, serving: Serving, ours: Export, theirs: Export
-) -> tuple[list[_Trial], float]:
-    """Those of each label of the live version, and the share of the validation rows that it has learnt."""
-    data, live = run.data(), theirs.description
-    manifest, labels = data.manifest, list(map(fold_name, ours.description.labels))
+def _scored_rows(run: Run, results: RunResults, serving: Serving, ours: Export, theirs: Export) -> records.Batch:
+    """Held-out records, with the "live" and the "new" scores, any "refitted" ones, "fingerprint" and "is_valid"."""
+    data = run.data()
     before_refit = chosen_model(run, results, serving, refit=False) if results.refit else None
-    trials, learnt = [], 0.0
-    for split in filter(manifest.splits.get, HELD_OUT):
-        records = data.sample(split, _CHECKED_ROWS)
-        staged = data.raw_rows(split, records["row"])
+    parts = []
+    for split in filter(data.manifest.splits.get, HELD_OUT):
+        rows = data.sample(split, _CHECKED_ROWS)
+        staged = data.raw_rows(split, rows["row"])
         raw = raw_tensors(staged, ours.inputs)
-        live_scores, exported = theirs(raw), ours(raw)
-        new_scores = before_refit(as_served(records, manifest, serving)) if before_refit else exported
-        if split == "valid":
-            learnt = live.sketch.share_seen(sketch.fingerprints(staged, theirs.inputs.features, manifest.timed))
+        rows |= {
+            "live": theirs(raw),
+            "new": ours(raw),
+            "fingerprint": sketch.fingerprints(staged, theirs.inputs.features, data.manifest.timed),
+            "is_valid": np.full(len(staged), split == "valid"),
+        }
+        if before_refit:
+            rows |= {"refitted": rows["new"], "new": before_refit(as_served(rows, data.manifest, serving))}
+        parts.append(rows)
+    return records.concatenate(parts)
+
+
+def _trials(rows: records.Batch, ours: Description, live: Description) -> list[_Trial]:
+    """For each label of the live version, one of the validation rows, one of the test rows and one of both."""
+    labels = list(map(fold_name, ours.labels))
+    parts = {"validation": rows["is_valid"], "test": ~rows["is_valid"], findings.ALL_ROWS: slice(None)}
+    trials = []
+    for where, part in parts.items():
+        own = records.take(rows, part)
         for index, name in enumerate(live.labels):
             label = labels.index(fold_name(name))
-            outcomes = metrics.Outcomes.of(records, label, manifest.origin.logs["negative_rate"])
-            refitted = exported[:, label] if before_refit else None
-            live_auc = live.least_auc(name, split)
+            outcomes = metrics.Outcomes.of(own, label, ours.logs["negative_rate"])
+            refitted = own["refitted"][:, label] if "refitted" in own else None
+            live_auc = live.least_auc(name, "test" if where == "test" else "valid")
             trials.append(
-                _Trial(name, split, outcomes, live_scores[:, index], new_scores[:, label], refitted, live_auc)
+                _Trial(name, where, outcomes, own["live"][:, index], own["new"][:, label], refitted, live_auc)
             )
-    return trials, learnt
+    return trials
 
 
 def _against_live(trials: list[_Trial], learnt: float) -> tuple[bool, str]:
@@ -140,14 +154,22 @@ def _against_live(trials: list[_Trial], learnt: float) -> tuple[bool, str]:
     return any_worse, "; ".join(figures)
 
 
-def _is_confirmed(suspect: list[Finding], run: Run, live: str) -> bool:
-    """Whether other logs showed these changes against the same live version. If not, notes them for the next run."""
+def _is_confirmed(suspect: list[Finding], fingerprints: np.ndarray, run: Run, live: str) -> bool:
+    """Whether other rows showed these changes against the same live version. If not, notes them for the next run.
+
+    Args:
+        fingerprints: Of the held-out rows. A night that is run again with a few late rows is no second night.
+    """
     base, version = os.path.split(live)
-    path, changes = os.path.join(base, _HELD_BACK), {finding.change for finding in suspect}
+    path = os.path.join(base, _HELD_BACK)
+    changes = {finding.change for finding in suspect}
     logs = run.data().manifest.origin.identity["Logs.target"]
-    if files.gfile.exists(path):
-        before = files.read_json(path, FORMAT)
-        if before["live"] == version and before["logs"] != logs and changes <= set(before["changes"]):
-            return True
-    files.write_json(path, {"format": FORMAT, "live": version, "logs": logs, "changes": sorted(changes)})
+    before = files.read_json(path, FORMAT) if files.gfile.exists(path) else None
+    if before and before["live"] == version and changes <= set(before["changes"]):
+        # A blank column shows in the training rows, which may be new beside the same --valid files.
+        is_in_training = all(change.startswith(findings.BLANK) for change in changes)
+        is_new = sketch.Sketch(**before["rows"]).share_seen(fingerprints) < _SAME_NIGHT_SHARE
+        return before["logs"] != logs and (is_new or is_in_training)
+    noted = {"live": version, "logs": logs, "changes": sorted(changes), "rows": sketch.Sketch().add(fingerprints)}
+    files.write_json(path, {"format": FORMAT, **noted})
     return False

@@ -40,7 +40,7 @@ class Job:
 
     def plan(self, architecture: Architecture, replicas: int = 1) -> Plan:
         rows = self.data.training_rows(TARGET), self.data.training_rows(SOURCE)
-        # A stream's rows are an estimate from before any are left out. If none of its sample is left, it is only counted.
+        # A stream's estimate includes rows that are left out. If none of its sample is left, it is only counted.
         source_rows = rows[1] if self.data.manifest.splits[SOURCE].rows else 0
         plan = make_plan(self.settings, rows[0], source_rows, replicas, architecture.learns_ids)
         if not self.data.manifest.streams:
