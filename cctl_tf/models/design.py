@@ -27,6 +27,8 @@ _MOST_PAIRS = 4_000_000
 _PROFILE_CELLS, _LEAST_MATCH_SIZE = 2**24, 16
 _CATEGORY_SIZE, _DESCRIBED = 32, 16
 _WORTH_EMBEDDING = 0.05  # The variance of the logit that an interaction must explain
+# With this many rows for each id, embeddings learn about half of a low-rank product. With a handful they learn noise.
+_HALF_LEARNT_ROWS = 20
 _MANY_VALUES = 60  # With fewer, a column's effect says it all, and its lift and count are left out.
 
 
@@ -118,9 +120,9 @@ def _interactions(
     )
     user, ids = target.id_names.get("user"), list(target.id_names.values())
 
-    def note(pair: tuple[str, ...], evidence: float, left: Observations, second: np.ndarray) -> None:
+    def note(pair: tuple[str, ...], evidence: float, left: Observations, second: np.ndarray, part: float = 1.0) -> None:
         if evidence > interactions.BEYOND_CHANCE:
-            explained = evidence**2 / float(effects.residuals(left, left.offset)[1][second].sum())
+            explained = part * evidence**2 / float(effects.residuals(left, left.offset)[1][second].sum())
             interacting[pair] = max(explained, interacting.get(pair, 0))
 
     for domain, own in enumerate(rows):
@@ -152,7 +154,9 @@ def _interactions(
             pair = sample.compact({name: sizes[name] for name in ids})
             left = sample.observations()._replace(offset=effects.fit(pair, sample.observations())[2])
             second = sample.position > 0.8
-            note(tuple(ids), interactions.latent_evidence(pair[ids[0]], pair[ids[1]], left, second), left, second)
+            evidence = interactions.latent_evidence(pair[ids[0]], pair[ids[1]], left, second)
+            rows_per_id = len(sample) / max(len(effects.distinct(column.places)) for column in pair.values())
+            note(tuple(ids), evidence, left, second, rows_per_id / (rows_per_id + _HALF_LEARNT_ROWS))
     return sorted(found.values(), key=lambda cross: -cross.evidence)[: settings.network.crosses], interacting
 
 
