@@ -251,6 +251,7 @@ class Network(_Checked):
         512, "The most numbers that a text or vector is reduced to for its match. 0 has no matches.", most=1024
     )
     crosses: int = _option(6, "The most pairs of columns that get target encodings of their own.", most=100)
+    extra_statistics: str = _option("", "Statistics of your own, by their layers: 'package.module:Class,...'.")
     precision: str = _option(
         "float32", "Or mixed_bfloat16, for the backbone in training.", choices=("float32", "mixed_bfloat16")
     )

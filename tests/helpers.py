@@ -126,8 +126,8 @@ def score(run, rows):
 
 def start_trainer(data, settings, earlier=None):
     """A trainer as it stands before its first round."""
+    from cctl_tf.storage.checkpoints import Checkpoints
     from cctl_tf.training import fit
-    from cctl_tf.training.checkpoints import Checkpoints
     from cctl_tf.training.job import Job
     from cctl_tf.training.strategies import Devices
 

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from cctl_tf.dataset.prepared import Prepared
+from cctl_tf.storage.checkpoints import Checkpoints
 from cctl_tf.training import fit, strategies
-from cctl_tf.training.checkpoints import Checkpoints
 from cctl_tf.training.job import Job
 
 scenario, data, folder, *bindings = sys.argv[1:]

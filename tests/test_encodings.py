@@ -5,6 +5,8 @@ import dataclasses
 import numpy as np
 import pandas as pd
 import pytest
+from cctl_tf.features.folds import Folds
+from cctl_tf.features.target_encoding import SUMS, Counter, Estimates
 from helpers import coin_flips, in_order, quick, start_trainer, write_logs
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,10 +14,7 @@ from hypothesis import strategies as st
 from cctl_tf import prepare
 from cctl_tf.dataset import categories
 from cctl_tf.features import effects
-from cctl_tf.features.folds import Folds
-from cctl_tf.features.target_encoding import SUMS, Counter, Estimates
 from cctl_tf.models import design, fitting
-from cctl_tf.models.encodings import EncodingLayout
 from cctl_tf.models.layout import Layout
 
 
@@ -72,7 +71,7 @@ def test_no_label_reaches_the_encodings_of_its_own_fold(small_logs, time, tmp_pa
     )
 
     def read(rows):
-        layout = EncodingLayout(Layout(data.manifest, architecture))
+        layout = Layout(Layout(data.manifest, architecture))
         fitter = fitting.Fitter(layout, rows, folds, pairs, {}, {"target": 10**6, "source": 10**6})
         fitter.fit()
         return [[readers.part(view).astype(float) for readers in fitter.readers] for view in (2, 3)]

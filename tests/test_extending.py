@@ -15,9 +15,9 @@ from helpers import coin_flips, quick
 import cctl_tf
 from cctl_tf import UserError
 from cctl_tf.layers import tables
-from cctl_tf.models import storage
 from cctl_tf.runs.folder import Run
 from cctl_tf.serving.trained import Trained
+from cctl_tf.storage import bundles
 
 BINDINGS = ["import outside", "Network.backbone = @Deep", "Deep.depth = 3", "Deep.l2 = 10.0"]
 BINDINGS += ["Transfer.rows = @Discounted", "Discounted.fraction = 0.25", "Optimizer.dense_rate = 0.03"]
@@ -74,7 +74,7 @@ def test_frames_go_wherever_files_do(run, tmp_path):
 def test_weights_are_stored_by_name_in_chunks_and_never_truncated(tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "CHUNK_ROWS", 4)
     values = np.arange(20, dtype=np.float32).reshape(10, 2)
-    storage.write(prefix := str(tmp_path / "a"), {"table": tf.Variable(values), "b/kernel": np.ones(3, np.float32)})
+    bundles.write(prefix := str(tmp_path / "a"), {"table": tf.Variable(values), "b/kernel": np.ones(3, np.float32)})
     stored, first = storage.Stored(prefix, {}), tf.Variable(tf.zeros([6, 2]), trainable=False)
     stored.load_first_rows({"table": first})
     assert (first.numpy() == values[:6]).all() and [len(chunk) for _, chunk in stored.chunks("table")] == [4, 4, 2]

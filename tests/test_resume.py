@@ -16,7 +16,7 @@ from cctl_tf import UserError, files
 from cctl_tf.errors import Preempted
 from cctl_tf.runs.folder import Run
 from cctl_tf.serving import signatures
-from cctl_tf.training.checkpoints import Checkpoints
+from cctl_tf.storage.checkpoints import Checkpoints
 from cctl_tf.training.fit import fit
 from cctl_tf.training.job import Job
 from cctl_tf.training.strategies import Devices
@@ -28,14 +28,14 @@ SETTINGS = quick("cctl", *BINDINGS)
 KILLED = """
 import os, signal
 from cctl_tf.cli import main
-from cctl_tf.models import storage
-write = storage.write
+from cctl_tf.storage import bundles
+write = bundles.write
 def dying(prefix, variables):
     write(prefix, variables)
     if prefix.endswith("round-3"):
         os.truncate(prefix + ".index", 9)
         os.kill(os.getpid(), signal.SIGKILL)
-storage.write = dying
+bundles.write = dying
 main.run()
 """
 

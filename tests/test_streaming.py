@@ -11,10 +11,10 @@ import cctl_tf
 from cctl_tf import UserError
 from cctl_tf.dataset import opening, records, stream_repeats, streaming
 from cctl_tf.evaluation import metrics
-from cctl_tf.models.storage import Stored
 from cctl_tf.runs.folder import Run
+from cctl_tf.storage.bundles import Stored
+from cctl_tf.storage.checkpoints import Checkpoints
 from cctl_tf.training import fit
-from cctl_tf.training.checkpoints import Checkpoints
 from cctl_tf.training.feed import Feed
 from cctl_tf.training.job import Job
 from cctl_tf.training.strategies import Devices

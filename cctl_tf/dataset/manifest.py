@@ -2,17 +2,17 @@
 
 import dataclasses
 import functools
-import itertools
 from typing import Any, Final
 
-from cctl_tf.dataset.events import Folding, Identity, Links
+from cctl_tf.dataset.events import Links
 from cctl_tf.dataset.origin import Origin
 from cctl_tf.dataset.sketch import Sketch
 from cctl_tf.dataset.sources import Sources, stems
 from cctl_tf.features import Feature
 from cctl_tf.features.columns import Columns
 from cctl_tf.features.vocabulary import Vocabulary
-from cctl_tf.spec import DOMAINS, SOURCE, TARGET, Source, Task, Thresholds, domain_of, quote_name
+from cctl_tf.migrations import prepared_data
+from cctl_tf.spec import Source, Task, Thresholds, domain_of
 
 FORMAT: Final = 3
 
@@ -77,8 +77,7 @@ class Manifest:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Manifest":
-        version = values.pop("format")
-        values = _from_format_1(values) if version == 1 else values
+        values = prepared_data.upgrade(values, name_source=lambda spec: stems([spec])[0])
         columns = {
             domain: Columns([Feature.from_dict(feature) for feature in one["features"]], one["id_names"])
             for domain, one in values["columns"].items()
@@ -90,14 +89,9 @@ class Manifest:
             "vocabularies": {key: Vocabulary(**value) for key, value in values["vocabularies"].items()},
             "splits": {name: Split(**value) for name, value in values["splits"].items()},
             "trained_on": Sketch(**values["trained_on"]),
+            "links": Links.from_dict(values["links"]),
         }
-        manifest = cls(**values | nested)
-        manifest.links = Links.from_dict(values["links"]) if version > 2 else _links_of_format_2(manifest)
-        if version <= 2:  # One threshold held for every label.
-            manifest.thresholds = {TARGET: [manifest.origin.logs["label_threshold"]] * len(manifest.task.labels)}
-            for stream in itertools.chain(*manifest.streams.values()):
-                stream["thresholds"] = [stream.pop("threshold")] * len(manifest.task.labels)
-        return manifest
+        return cls(**values | nested)
 
     @functools.cached_property
     def task(self) -> Task:
@@ -119,51 +113,3 @@ class Manifest:
     def widths(self, split: str) -> dict[str, int]:
         """The cells in a row of each record column that has several."""
         return self.columns[domain_of(split)].widths | {"label": len(self.task.labels)}
-
-
-def _links_of_format_2(manifest: Manifest) -> Links:
-    """Up to format 2, an event was known by its time and its user and item, or without those by all its columns."""
-
-    def identity(*domains: str) -> Identity | None:
-        ours, theirs = manifest.columns[domains[0]], manifest.columns[domains[-1]]
-        common = [feature for feature in ours.inputs if theirs.get(feature.name)]
-        ids = [feature for feature in ours.ids.values() if feature in common]
-        if not common or len(common) < min(len(ours.inputs), 2):
-            return None
-        lags = [[-0.5, 0.5]] if manifest.timed else []
-        return Identity([feature.staged for feature in (ids if len(ids) == 2 else common)], lags, is_seen=True)
-
-    folding = {domain: Folding(by_group=True, identity=identity(domain)) for domain in DOMAINS}
-    return Links(identity(TARGET), [identity(TARGET, SOURCE)] * len(manifest.sources), folding)
-
-
-def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 has one source and one label, and other names for some things."""
-
-    def feature(field: dict[str, Any]) -> dict[str, Any]:
-        kind = "history" if field["name"].startswith(" ") else field["kind"]
-        return field | {"kind": kind, "shared": field["vocabulary"].startswith("shared")}
-
-    def stream(one: dict[str, Any]) -> dict[str, Any]:
-        roles = one.pop("roles")
-        return one | {
-            "labels": [roles["label"]],
-            "weight": roles.get("weight"),
-            "time": roles.get("time"),
-            "prefix": "",
-        }
-
-    fields, ids, logs, source = old.pop("fields"), old.pop("ids"), old["origin"]["logs"], old["splits"][SOURCE]
-    if "," in logs["label"] or '"' in logs["label"]:
-        logs["label"] = quote_name(logs["label"])
-    sources = [
-        {"name": stems([logs["source"] or logs["target"]])[0], "rows": source["rows"], "rates": [source["rate"]]}
-    ]
-    for split in old["splits"].values():
-        split["rates"] = [split.pop("rate")]
-    for vocabulary in old["vocabularies"].values():
-        vocabulary["low_cardinality"] = vocabulary.pop("few")
-        del vocabulary["shared"]
-    columns = {domain: {"features": list(map(feature, fields[domain])), "id_names": ids[domain]} for domain in fields}
-    streams = {domain: [stream(one)] for domain, one in old["streams"].items()}
-    return old | {"columns": columns, "sources": sources, "streams": streams, "trained_on": {}}

@@ -13,6 +13,7 @@ from cctl_tf.dataset.records import Batch
 from cctl_tf.features import Feature, Slot
 from cctl_tf.io import sql, times
 from cctl_tf.spec import DOMAINS, SOURCE, TARGET
+from cctl_tf.statistics.auc import auc
 
 _SAMPLE_ROWS = 50_000
 _LOOKS_SHARED = 0.5  # The share of the target's ids that the source has too.
@@ -123,6 +124,4 @@ def _auc_alone(data: Prepared, rows: Batch, feature: Feature) -> float:
         return 0.0
     sums, counts = (np.bincount(values[:half], weights, len(values)) for weights in (label[:half], None))
     score = ((sums + label.mean()) / (counts + 1))[values[half:]]
-    clicks, others = score[label[half:] > 0], np.sort(score[label[half:] == 0])
-    below = np.searchsorted(others, clicks, "left") + np.searchsorted(others, clicks, "right")
-    return float(below.mean() / (2 * len(others)))
+    return auc(label[half:], score, np.ones_like(score)) or 0.0

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cctl_tf.dataset import records
+from cctl_tf.statistics.auc import auc as area_under_roc
 
 _EPSILON = 1e-7
 _LEAST_CLICKS = 5
@@ -41,22 +42,6 @@ class Outcomes:
     def __getitem__(self, rows: np.ndarray) -> "Outcomes":
         group = None if self.group is None else self.group[rows]
         return Outcomes(self.label[rows], self.weight[rows], self.user[rows], group)
-
-
-class Ranking:
-    """Rows sorted by score. Tied scores count a half."""
-
-    def __init__(self, label: np.ndarray, score: np.ndarray) -> None:
-        self._label, self._rank = label, np.unique(score, return_inverse=True)[1]
-
-    def placements(self, weight: np.ndarray) -> np.ndarray:
-        """For a click, the part of the non-clicks that score below it; for a non-click, of the clicks above. [rows]"""
-        clicks, others = (np.bincount(self._rank, weight * side) for side in (self._label, 1 - self._label))
-        below, above = (
-            (np.cumsum(others) - others / 2) / others.sum(),
-            1 - (np.cumsum(clicks) - clicks / 2) / clicks.sum(),
-        )
-        return np.where(self._label > 0, below[self._rank], above[self._rank])
 
 
 class Groups(NamedTuple):
@@ -101,10 +86,7 @@ class Groups(NamedTuple):
 
 def auc(outcomes: Outcomes, score: np.ndarray) -> float | None:
     """None unless both classes have weight."""
-    clicks = outcomes.weight.astype(float) * outcomes.label
-    if not (clicks.any() and (outcomes.weight * (1 - outcomes.label)).any()):
-        return None
-    return float(np.average(Ranking(outcomes.label, score).placements(outcomes.weight), weights=clicks))
+    return area_under_roc(outcomes.label, score, outcomes.weight)
 
 
 def log_loss(outcomes: Outcomes, score: np.ndarray) -> float:

@@ -5,10 +5,10 @@ from typing import Any
 
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.features import Feature
-from cctl_tf.features.match import Match
-from cctl_tf.features.target_encoding import Estimates, TargetEncoding
 from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, TARGET
+from cctl_tf.statistics.encodings import Encoding, Priors, TargetEncodings
+from cctl_tf.statistics.matches import Match
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Architecture:
         aligns: Whether source rows go through SAN.
         distinct_ids: Whether REN pushes an id's per-domain parts apart.
         learns_ids: Whether a column of many ids has embeddings that are worth a long training.
+        extra_statistics: The names of the layers of further statistics.
     """
 
     slots: list[str]
@@ -39,21 +40,26 @@ class Architecture:
     extra: list[str]
     unserved: list[str]
     empty_tokens: list[str]
-    encodings: list[TargetEncoding]
+    encodings: list[Encoding]
     source_ids: bool
     source_rows: bool
     source_encodings: bool = False
-    estimates: dict[str, Estimates] = dataclasses.field(default_factory=dict)
+    estimates: dict[str, Priors] = dataclasses.field(default_factory=dict)
     priors: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     matches: list[Match] = dataclasses.field(default_factory=list)
     aligns: bool = True
     distinct_ids: bool = True
     learns_ids: bool = True
+    extra_statistics: list[str] = dataclasses.field(default_factory=list)
+
+    def with_encodings(self, fitted: TargetEncodings) -> "Architecture":
+        """With the sizes of the crosses, and the priors, that fitting has found."""
+        return dataclasses.replace(self, encodings=list(fitted.encodings), estimates=dict(fitted.priors))
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Architecture":
-        nested: dict[str, Any] = {"encodings": [TargetEncoding(**one) for one in values["encodings"]]}
-        nested["estimates"] = {name: Estimates(**one) for name, one in values["estimates"].items()}
+        nested: dict[str, Any] = {"encodings": [Encoding(**one) for one in values["encodings"]]}
+        nested["estimates"] = {name: Priors(**one) for name, one in values["estimates"].items()}
         nested["matches"] = [Match(**one) for one in values["matches"]]
         return cls(**values | nested)
 

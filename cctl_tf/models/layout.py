@@ -1,4 +1,4 @@
-"""Where each id lives in the one embedding table, and how records become a tower's inputs."""
+"""Where each id lives in the one embedding table, and how records and statistics become a tower's inputs."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -7,17 +7,19 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from cctl_tf.dataset import training_rows
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.records import Batch
 from cctl_tf.features import Feature, Slot
 from cctl_tf.features.kinds.history import HISTORY, SOURCE_HISTORY
 from cctl_tf.models.architecture import Architecture
+from cctl_tf.models.statistics import StatisticLayers, Statistics, declare, encodings_of
 from cctl_tf.spec import DOMAINS, SOURCE, TARGET
 
 COMMON = "common"
 
 
-class Table(NamedTuple):
+class TableBlock(NamedTuple):
     """A block of the embedding table: a vocabulary's COMMON part, or its part for a domain."""
 
     part: str
@@ -50,11 +52,19 @@ class Layout:
         tables: The rows of each block. Row 0 stands for nothing.
         rows: The rows in all.
         served_rows: The first rows, which are all that the target's rows use.
+        schema: The columns, with room for as many ids as the model has.
+        encodings: The target encodings. Each label's head reads its own part of them.
+        statistics_width: The columns of all statistics. Those after the target encodings are read by every head.
     """
 
     def __init__(self, manifest: Manifest, architecture: Architecture) -> None:
         self.manifest, self.architecture = manifest, architecture
         self.labels, self.sources = len(manifest.task.labels), len(manifest.sources)
+        self.schema = training_rows.schema(manifest, architecture.source_ids)
+        self._declared = declare(self.schema, architecture)
+        self.encodings = encodings_of(self.statistics)
+        self.statistics_width = sum(statistic.width for statistic in self.statistics.values())
+
         target, source = (manifest.columns[domain] for domain in DOMAINS)
         served = [target[name] for name in architecture.slots]
         self.slots, self.extra = Slots.of(served), Slots.of([source[name] for name in architecture.extra])
@@ -62,7 +72,7 @@ class Layout:
         self._unserved = [target.get(name) or source[name] for name in architecture.unserved]
         read = {*architecture.slots, *architecture.extra, *architecture.unserved}
 
-        self.tables: dict[Table, range] = {}
+        self.tables: dict[TableBlock, range] = {}
         self.rows = 1
         trained_on = [*target, *source] if architecture.source_rows else target.features
         self._place(COMMON, [feature for feature in target if feature in served])
@@ -73,16 +83,31 @@ class Layout:
             self._place(SOURCE, self.per_domain)
             self._place(COMMON, (feature for feature in source if feature.name in read))
 
-    def indexes(self, vocabulary: str) -> int:
-        """How many of a vocabulary's indexes the model has rows for."""
-        if not (found := self.manifest.vocabularies.get(vocabulary)):
-            return 0
-        return found.size if self.architecture.source_ids else found.target_size
+    @property
+    def statistics(self) -> Statistics:
+        """The model's statistics, with no rows counted."""
+        return {key: declared.statistic for key, declared in self._declared.items()}
+
+    def statistic_layers(self, served: bool = False, with_histories: bool = True) -> StatisticLayers:
+        """New layers, whose tables are yet to be loaded."""
+        return StatisticLayers(self._declared, self.manifest.columns, served, with_histories)
+
+    @property
+    def statistic_tokens(self) -> list[str]:
+        """The token of each statistic's column that one head reads."""
+        _, *others = self.statistics.values()
+        return self.encodings.layout.tokens + [other.token for other in others for _ in range(other.width)]
+
+    @property
+    def is_own_effect(self) -> np.ndarray:
+        """For each of those columns, whether it is a term of the additive model."""
+        return np.pad(self.encodings.layout.is_own_effect, (0, self.statistics_width - self.encodings.width))
 
     def _place(self, part: str, features: Iterable[Feature]) -> None:
-        for table in (Table(part, feature.vocabulary) for feature in features if feature.vocabulary):
+        for table in (TableBlock(part, feature.vocabulary) for feature in features if feature.vocabulary):
             if table not in self.tables:
-                self.tables[table] = range(self.rows, self.rows + self.indexes(table.vocabulary))
+                size = training_rows.count_indexes(self.manifest, table.vocabulary, self.architecture.source_ids)
+                self.tables[table] = range(self.rows, self.rows + size)
                 self.rows = self.tables[table].stop
 
     def lookups(self, batch: Batch, domain: str, unserved: bool, extra: bool) -> dict[str, tf.Tensor]:
@@ -131,7 +156,7 @@ class Layout:
                 for cell in self._cells(domain, slot):
                     vocabulary = self.manifest.columns[domain][slot.name].vocabulary if cell >= 0 else ""
                     cells.append(max(cell, 0))
-                    blocks.append(self.tables[Table(part, vocabulary)] if vocabulary else range(0))
+                    blocks.append(self.tables[TableBlock(part, vocabulary)] if vocabulary else range(0))
                     widths[name] = widths.get(name, 0) + 1
         if not any(blocks):
             return {name: tf.zeros([tf.shape(ids)[0], width], tf.int32) for name, width in widths.items()}

@@ -8,16 +8,18 @@ import tensorflow as tf
 import tf_keras as keras
 
 from cctl_tf.dataset.records import Batch
-from cctl_tf.features import Feature, Slot, effects
+from cctl_tf.features import Feature, Slot
 from cctl_tf.layers.attention import HistoryAttention, masked_mean
 from cctl_tf.layers.backbones import BACKBONES
 from cctl_tf.layers.embeddings import Embedded, Embeddings
 from cctl_tf.layers.san import SemanticAlign
-from cctl_tf.models.encodings import Encodings
 from cctl_tf.models.head import Head, HeadInputs, SourceSide
+from cctl_tf.models.layout import Layout
 from cctl_tf.models.naming import named_weights
+from cctl_tf.models.statistics import StatisticLayers
 from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, TARGET, TOKENS
+from cctl_tf.statistics.logistic import log_odds
 
 
 class Inputs(NamedTuple):
@@ -26,7 +28,7 @@ class Inputs(NamedTuple):
     Attributes:
         lookups: Groups of embedding-table rows, each [batch, cells].
         numbers: [batch, width], those in the target's slots.
-        encodings: [batch, width], each label's target encodings and then the matches.
+        encodings: [batch, width], each label's target encodings and then the other statistics.
         extra_numbers: [batch, width], those that only sources have.
         source: [batch, sources], one-hot for a source row and zero for a target row.
         offset: [batch, labels], the part of a training row's logit that columns with no slot explain.
@@ -79,7 +81,7 @@ def _log_odds(rate: float | None, rows: int) -> float:
     if rate is None:
         return 0.0
     half_a_row = 0.5 / (rows + 1)
-    return effects.log_odds(rate if 0 < rate < 1 else abs(rate - half_a_row))
+    return log_odds(rate if 0 < rate < 1 else abs(rate - half_a_row))
 
 
 class Ranker(keras.Model):
@@ -91,26 +93,29 @@ class Ranker(keras.Model):
     the first label, and the vectors all.
 
     Args:
-        encodings: The table of target encodings, which training does not change and towers may share.
+        statistics: The layout's, which training does not change and towers may share.
         source: Whether it takes source rows too.
         trains: False for a ranker that is about to be loaded to score. It has only the table rows that it needs.
     """
 
-    def __init__(self, encodings: Encodings, settings: Settings, source: bool = False, trains: bool = True) -> None:
+    def __init__(
+        self, layout: Layout, statistics: StatisticLayers, settings: Settings, source: bool = False, trains: bool = True
+    ) -> None:
         super().__init__()
-        self.encodings, self.layout = encodings, encodings.layout.layout
-        layout, self._size = self.layout, settings.network.embedding_size
+        self.layout = layout
+        self.statistics = statistics
+        self._size = settings.network.embedding_size
         rows = layout.rows if source else layout.served_rows
         self.embeddings = Embeddings(rows, self._size, settings.seed if trains else None, trainable=False)
         self.pooling = Pooling(layout.slots.lists, "list", self._size)
         embedded, numbers = layout.slots.tokens(self._size)
         embedded += [token for token in layout.architecture.empty_tokens for _ in range(self._size)]
-        tokens = [TOKENS.index(token) for token in embedded + numbers + encodings.layout.tokens]
+        tokens = [TOKENS.index(token) for token in embedded + numbers + layout.statistic_tokens]
         self.width = len(tokens)
         precision = settings.network.precision if trains else "float32"
         backbones = [self._backbone(settings, len(embedded) // self._size, precision) for _ in range(layout.labels)]
         self.source_pooling = Pooling(layout.extra.lists, "extra_list", self._size) if source else None
-        linear = np.concatenate([np.zeros(len(numbers)), encodings.layout.own_effects]).astype(np.float32)[:, None]
+        linear = np.concatenate([np.zeros(len(numbers)), layout.is_own_effect]).astype(np.float32)[:, None]
         heads = []
         for label, backbone in enumerate(backbones):
             target = layout.manifest.splits[TARGET]
@@ -161,7 +166,7 @@ class Ranker(keras.Model):
         if training and "encodings" in batch:
             encodings, offset = tf.cast(batch["encodings"], tf.float32), batch["offset"]
         else:
-            encodings, offset = self.encodings(batch, domain), tf.zeros([count, layout.labels])
+            encodings, offset = self.statistics(batch, domain), tf.zeros([count, layout.labels])
         source = tf.one_hot(batch["source"], layout.sources) if domain == SOURCE else tf.zeros([count, layout.sources])
         return Inputs(
             layout.lookups(batch, domain, unserved=training, extra=mixed),
@@ -204,10 +209,10 @@ class Ranker(keras.Model):
         ]
 
         found = []
-        widths = [len(self.encodings.layout.inputs)] * layout.labels
-        *each, matches = tf.split(inputs.encodings, [*widths, -1], axis=1)
+        widths = [len(layout.encodings.layout.inputs)] * layout.labels
+        *each, other_statistics = tf.split(inputs.encodings, [*widths, -1], axis=1)
         for head, encodings in zip(self.heads, each, strict=True):
-            dense = joined([inputs.numbers, encodings, matches])
+            dense = joined([inputs.numbers, encodings, other_statistics])
             found.append(head(HeadInputs(vectors, dense, extra, inputs.source), training=training))
         logits = [logit for logit, _ in found]
         logits[0] += tf.reduce_sum(joined(biases), axis=1)

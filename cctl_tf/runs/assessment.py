@@ -28,7 +28,7 @@ def assess(held_out: HeldOut, model: Scored, control: Scored | None, choice: Cho
     scored = {MODEL: model} | ({CONTROL: control} if control else {})
     exported = choice.exported
     labels = {name: _label(held_out, scored, choice, label) for label, name in enumerate(held_out.labels)}
-    architecture = model.checkpoints.layout(manifest, model.settings).layout.architecture
+    architecture = model.checkpoints.layout(manifest, model.settings).architecture
     trusted = trust.measure(held_out.data, model)
     rows, score = model.settings.transfer.rows, choice.scores[split][:, 0]
     gains = {"gain": (model.scores[split][:, 0], control.scores[split][:, 0])} if control else {}

@@ -14,6 +14,7 @@ _SHAPING = (
     "Network.embedding_size",
     "Network.units",
     "Network.statistics",
+    "Network.extra_statistics",
     "Transfer.rows",
     "Transfer.statistics",
     "Transfer.control",

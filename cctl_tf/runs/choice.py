@@ -85,7 +85,7 @@ def _carried(held_out: HeldOut, earlier: RunResults | None) -> dict[str, Differe
     """The earlier evidence, unless it is of the same --valid files, which would then count twice."""
     if not earlier or (earlier.validated_on and earlier.validated_on == held_out.digest):
         return {}
-    stored = earlier.evidence or ({"auc": earlier.choice} if earlier.choice else {})  # Format 2 has only the choice.
+    stored = earlier.evidence
     return {name: Difference.of(one["value"], math.hypot(one["error"], _NIGHTLY_DRIFT)) for name, one in stored.items()}
 
 

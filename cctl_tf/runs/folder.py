@@ -11,10 +11,11 @@ from cctl_tf import files
 from cctl_tf.dataset import origin
 from cctl_tf.dataset.prepared import MANIFEST, Prepared
 from cctl_tf.errors import UserError
+from cctl_tf.migrations import runs as migrations
 from cctl_tf.references import Reference
 from cctl_tf.report.results import RunResults
 from cctl_tf.settings import METHODS, Settings, bindings, from_dict, to_dict, with_bindings
-from cctl_tf.training.checkpoints import Checkpoints
+from cctl_tf.storage.checkpoints import Checkpoints
 
 FORMAT: Final = 3
 MODEL: Final = "model"
@@ -77,7 +78,7 @@ class Run:
         return dict(files.read_json(self.path("metrics.json")))
 
     def results(self) -> RunResults:
-        return RunResults.from_dict(self.metrics())
+        return RunResults.from_dict(migrations.upgrade_metrics(self.metrics()))
 
     def write_results(self, results: RunResults) -> None:
         files.write_json(self.path("metrics.json"), results.to_dict())
@@ -112,10 +113,10 @@ class Run:
         if set(found) - {"run.json"}:
             if "data" not in found:
                 raise UserError(f"{self.folder} holds a run whose data folder is gone. Choose another --output_dir")
-            if self.record()["format"] == 1:  # A value that was left alone had an earlier release's default.
-                for prefix, own in entries.items():
-                    default = identity(Settings(own.method if own.method in METHODS else "cctl"), prefix)
-                    wanted = {k: v for k, v in wanted.items() if "Settings." in k or default.get(k, ...) != v}
+            defaults: dict[str, Any] = {}
+            for prefix, own in entries.items():
+                defaults |= identity(Settings(own.method if own.method in METHODS else "cctl"), prefix)
+            wanted = migrations.comparable_identity(self.record(), wanted, defaults)
             if changed := origin.difference(self.record()["identity"], wanted):
                 raise UserError(f"{self.folder} holds another run: {changed}. Choose another --output_dir")
         else:

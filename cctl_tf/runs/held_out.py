@@ -18,7 +18,7 @@ from cctl_tf.io import times
 from cctl_tf.serving.trained import Trained
 from cctl_tf.settings import Settings
 from cctl_tf.spec import HELD_OUT, TARGET
-from cctl_tf.training.checkpoints import Checkpoints, Progress
+from cctl_tf.storage.checkpoints import Checkpoints, Progress
 
 # Standard deviations of a click rate's log-odds: from the training rows to the time that the model serves, and from
 # a few hours to their whole day. A warm start's training rows are only a day old.

@@ -16,13 +16,14 @@ from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.errors import Say, UserError, silent
 from cctl_tf.io import frames
 from cctl_tf.layers.backbones import BACKBONES
+from cctl_tf.layers.statistics import STATISTIC_LAYERS
 from cctl_tf.report import page, words
 from cctl_tf.report.results import RunResults
 from cctl_tf.runs import assessment, chain, choice, publish, scored_rows
 from cctl_tf.runs.folder import CONTROL, MODEL, Run, models
 from cctl_tf.runs.held_out import HeldOut, Scored
 from cctl_tf.settings import Logs, Settings, bindings
-from cctl_tf.spec import TARGET
+from cctl_tf.spec import TARGET, parse_names
 from cctl_tf.training.fit import fit
 from cctl_tf.training.job import Earlier, Job
 from cctl_tf.training.strategies import Devices
@@ -103,6 +104,8 @@ def check_settings(settings: Settings) -> None:
     """Finds the classes that they name, before any work is done."""
     BACKBONES.find(settings.network.backbone)
     METHODS.find(settings.transfer.rows or "")
+    for name in parse_names(settings.network.extra_statistics):
+        STATISTIC_LAYERS.find(name)
 
 
 def check_source(logs: Logs, settings: Settings) -> None:

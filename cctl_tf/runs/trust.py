@@ -12,8 +12,8 @@ from cctl_tf.runs.held_out import Scored
 from cctl_tf.serving.trained import Trained
 from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, parse_names
+from cctl_tf.statistics.screening import SOURCE_NUMBER, Segment
 from cctl_tf.transfer.base import method_class
-from cctl_tf.transfer.segments import SOURCE_NUMBER, Segment
 from cctl_tf.transfer.weighing import selector_columns
 
 _SAMPLE_ROWS = 50_000

@@ -13,7 +13,7 @@ from cctl_tf.runs.folder import Run
 from cctl_tf.runs.held_out import HeldOut, Scored
 from cctl_tf.runs.train import check_settings, take_data
 from cctl_tf.settings import Logs, Settings, bindings, with_bindings
-from cctl_tf.training.checkpoints import Progress
+from cctl_tf.storage.checkpoints import Progress
 from cctl_tf.training.fit import fit
 from cctl_tf.training.job import Job
 from cctl_tf.training.strategies import Devices

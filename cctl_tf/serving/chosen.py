@@ -10,13 +10,13 @@ import tensorflow as tf
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.records import Batch
 from cctl_tf.evaluation.calibration import Calibration
-from cctl_tf.features.target_encoding import ROWS
 from cctl_tf.layers.tables import read_rows
-from cctl_tf.models.encodings import Block
 from cctl_tf.serving.trained import Trained
 from cctl_tf.settings import Settings
 from cctl_tf.spec import TARGET
-from cctl_tf.training.checkpoints import Checkpoints
+from cctl_tf.statistics.encodings import Block
+from cctl_tf.statistics.encodings.sums import ROWS
+from cctl_tf.storage.checkpoints import Checkpoints
 
 
 class SourceOnlyIds:
@@ -32,10 +32,12 @@ class SourceOnlyIds:
         for feature in (feature for feature in self._columns.inputs if feature.is_id and feature.shared):
             vocabulary = data.manifest.vocabularies[feature.vocabulary]
             is_source_only = np.arange(vocabulary.size) >= vocabulary.target_size
-            numbers = [n for n, encoding in enumerate(layout.encodings) if encoding.columns == [feature.name]]
-            if vocabulary.hashed and numbers and layout.layout.architecture.source_encodings:
+            numbers = [
+                n for n, encoding in enumerate(layout.architecture.encodings) if encoding.columns == [feature.name]
+            ]
+            if vocabulary.hashed and numbers and layout.architecture.source_encodings:
                 stored = checkpoints.statistics(layout)
-                blocks = (Block(0, domain, numbers[0]) for domain in range(1 + layout.layout.sources))
+                blocks = (Block(0, domain, numbers[0]) for domain in range(1 + layout.sources))
                 target, *sources = (stored.array(f"sums/{block.name}")[:, ROWS] for block in blocks)
                 is_source_only = (target == 0) & (sum(sources) > 0)
                 is_source_only[0] = False

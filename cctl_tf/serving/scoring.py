@@ -14,6 +14,7 @@ from cctl_tf.dataset.sketch import Sketch
 from cctl_tf.errors import UserError
 from cctl_tf.features import Feature
 from cctl_tf.features.columns import Columns
+from cctl_tf.migrations import exports as migrations
 from cctl_tf.serving.signatures import DEFAULT, WITH_HISTORY, argument_name, history_input, score_names
 from cctl_tf.spec import Thresholds, parse_names
 
@@ -58,11 +59,11 @@ class Description:
 
     @property
     def labels(self) -> list[str]:
-        return parse_names(self.logs["label"]) if self.format > 1 else [self.logs["label"]]
+        return parse_names(self.logs["label"])
 
     @property
     def label_thresholds(self) -> Thresholds:
-        return self.thresholds or [self.logs["label_threshold"]] * len(self.labels)
+        return self.thresholds
 
     def least_auc(self, label: str, split: str) -> float | None:
         """What the export can be trusted to reach on rows like its own "valid" or "test" rows."""
@@ -77,7 +78,7 @@ class Description:
     def read(cls, folder: str) -> "Description":
         if not files.gfile.exists(path := os.path.join(folder, DESCRIPTION)):
             raise UserError(f"{folder} is not an export of cctl-tf: it has no {DESCRIPTION}")
-        return cls(**files.read_json(path, FORMAT))
+        return cls(**migrations.upgrade(files.read_json(path, FORMAT)))
 
 
 def live_version(base: str) -> str | None:

@@ -53,8 +53,8 @@ def save(chosen: Chosen, histories: bool, folder: str) -> None:
     data, layouts = chosen.main.model.data, [part.model.layout for part in chosen.parts]
     manifest, columns = data.manifest, data.manifest.columns[TARGET]
     taken = [feature for feature in columns if feature.served]
-    encoder = data.encoder(TARGET, taken, histories, any(one.layout.architecture.source_ids for one in layouts))
-    refreshes = any(one.matches for one in layouts) and len(columns.ids) == 2
+    encoder = data.encoder(TARGET, taken, histories, any(one.architecture.source_ids for one in layouts))
+    refreshes = any(one.architecture.matches for one in layouts) and len(columns.ids) == 2
     taken += [History(HISTORY, "user")] if refreshes and not columns.get(HISTORY) else []
 
     def score_columns(given: list[tf.Tensor]) -> tf.Tensor:

@@ -7,12 +7,11 @@ import tensorflow as tf
 
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.records import Batch
-from cctl_tf.models.encodings import Encodings
 from cctl_tf.models.ranker import Ranker
 from cctl_tf.models.scoring import in_chunks
 from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, TARGET
-from cctl_tf.training.checkpoints import Checkpoints
+from cctl_tf.storage.checkpoints import Checkpoints
 from cctl_tf.transfer.weighing import Weigher
 
 
@@ -30,7 +29,8 @@ class Trained:
         self, data: Prepared, settings: Settings, checkpoints: Checkpoints, domain: str = TARGET, profiles: bool = True
     ) -> None:
         self.data, self.layout, source = data, checkpoints.layout(data.manifest, settings), domain == SOURCE
-        self.ranker = ranker = Ranker(Encodings(self.layout, not source, profiles), settings, source, trains=False)
+        statistics = self.layout.statistic_layers(served=not source, with_histories=profiles)
+        self.ranker = ranker = Ranker(self.layout, statistics, settings, source, trains=False)
         stored, dense = checkpoints.best(ranker), ranker.named_dense()
         forward: Callable[[Batch], tf.Tensor] = ranker
         if source:
@@ -38,8 +38,8 @@ class Trained:
             dense |= weigher.named_weights()
         stored.load(dense)
         stored.load_first_rows(ranker.named_tables())
-        checkpoints.statistics(self.layout).load_first_rows(ranker.encodings.named_weights())
-        self.variables = dense | ranker.named_tables() | ranker.encodings.named_weights()
+        checkpoints.statistics(self.layout).load_first_rows(statistics.named_weights())
+        self.variables = dense | ranker.named_tables() | statistics.named_weights()
         widths = data.manifest.columns[domain].widths
         signature = {
             "ids": tf.TensorSpec([None, widths["ids"]], tf.int32),

@@ -14,8 +14,8 @@ import tqdm
 
 from cctl_tf.errors import Preempted, UserError
 from cctl_tf.evaluation import metrics
-from cctl_tf.features import effects
-from cctl_tf.training.checkpoints import Checkpoints, Progress
+from cctl_tf.statistics import logistic
+from cctl_tf.storage.checkpoints import Checkpoints, Progress
 from cctl_tf.training.controller import Action
 from cctl_tf.training.levels import Levels
 from cctl_tf.training.plan import Plan
@@ -56,7 +56,7 @@ class Evaluate:
                 "the scores stopped being finite; the last good checkpoint is kept. Lower the learning rates"
             )
         rows = metrics.Outcomes.of(self.trainer.steering)
-        loss = np.average(effects.centred_losses(rows.label, rows.weight, logits[:, 0]), weights=rows.weight)
+        loss = np.average(logistic.centred_losses(rows.label, rows.weight, logits[:, 0]), weights=rows.weight)
         auc, loss = self.trainer.agree([metrics.auc(rows, logits[:, 0]) or 0.5, loss]).tolist()
         progress.stale += 1
         takes_latest = self.trainer.refit_share is not None or self._is_counting(progress)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Sequence
 
 from cctl_tf.dataset.records import Batch
 from cctl_tf.spec import SOURCE
-from cctl_tf.training.checkpoints import Progress
+from cctl_tf.storage.checkpoints import Progress
 from cctl_tf.training.plan import Plan
 from cctl_tf.training.trainer import Trainer
 

@@ -25,7 +25,7 @@ class Feed:
         if not (windows := self._windows):
             return rows
         self._devices.on_chief(lambda: windows.count_through(window))
-        checkpoints.statistics(rows.layout).load_first_rows(self._trainer.encodings.named_weights())
+        checkpoints.statistics(rows.layout).load_first_rows(self._trainer.statistics.named_weights())
         pool = checkpoints.stream_position().pool
         # The sample's rows stand in for a domain that has had none yet.
         return dataclasses.replace(rows, parts={domain: pool[domain] or own for domain, own in rows.parts.items()})

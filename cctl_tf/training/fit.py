@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Sequence
 
-from cctl_tf.training import actions, levels, start, warm_start
-from cctl_tf.training.checkpoints import Progress
+from cctl_tf.storage.checkpoints import Progress
+from cctl_tf.training import actions, levels, warm_start
 from cctl_tf.training.controller import Action, Controller
 from cctl_tf.training.feed import Feed
 from cctl_tf.training.inputs import TrainingRows, encoded_parts, left_out, trained_shards
 from cctl_tf.training.job import Job
 from cctl_tf.training.plan import Plan
+from cctl_tf.training.statistics import fit_statistics
 from cctl_tf.training.strategies import Devices
 from cctl_tf.training.trainer import Trainer
 
@@ -46,9 +47,9 @@ def fit(job: Job, devices: Devices, show_progress: bool = False, further: Sequen
 def set_up(job: Job, devices: Devices) -> tuple[Trainer, Plan]:
     """A trainer that is ready for its next round."""
     data, checkpoints, saved = job.data, job.checkpoints, job.checkpoints.progress()
-    devices.on_chief(lambda: start.settle(job, trains_here=not devices.asynchronous))
+    devices.on_chief(lambda: fit_statistics(job, trains_here=not devices.asynchronous))
     layout = checkpoints.layout(data.manifest, job.settings)
-    architecture = layout.layout.architecture
+    architecture = layout.architecture
     plan = job.plan(architecture, devices.replicas)
     shards = trained_shards(data, job.plan(architecture), architecture)
     parts = encoded_parts(data, layout, checkpoints.encoded_prefix, shards)

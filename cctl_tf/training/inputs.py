@@ -14,7 +14,7 @@ from cctl_tf.dataset.shuffling import Part
 from cctl_tf.errors import UserError, nearest
 from cctl_tf.io import examples
 from cctl_tf.models.architecture import Architecture
-from cctl_tf.models.encodings import EncodingLayout
+from cctl_tf.models.layout import Layout
 from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, TARGET, parse_names
 from cctl_tf.training.plan import Plan
@@ -46,13 +46,13 @@ def trained_shards(data: Prepared, plan: Plan, architecture: Architecture) -> di
     }
 
 
-def encoded_parts(
-    data: Prepared, layout: EncodingLayout, prefix: str, shards: dict[str, list[int]]
-) -> dict[str, list[Part]]:
+def encoded_parts(data: Prepared, layout: Layout, prefix: str, shards: dict[str, list[int]]) -> dict[str, list[Part]]:
     """Each domain's `trained_shards`, with the files at `prefix` that hold their out-of-fold encodings."""
     return {
         domain: shuffling.parts_of(
-            dataclasses.replace(data.records(domain), shards=rows, added=f"{prefix}-{domain}" if layout.width else "")
+            dataclasses.replace(
+                data.records(domain), shards=rows, added=f"{prefix}-{domain}" if layout.statistics_width else ""
+            )
         )
         for domain, rows in shards.items()
     }
@@ -69,14 +69,17 @@ class TrainingRows:
     """
 
     data: Prepared
-    layout: EncodingLayout
+    layout: Layout
     parts: dict[str, list[Part]]
     left_out: list[int]
     worker: int = 0
     workers: int = 1
 
     def widths(self, domain: str) -> dict[str, int]:
-        return self.data.manifest.widths(domain) | {"encodings": self.layout.width, "offset": self.layout.layout.labels}
+        return self.data.manifest.widths(domain) | {
+            "encodings": self.layout.statistics_width,
+            "offset": self.layout.labels,
+        }
 
     def rounds(self, domain: str, steps: int, batch: int, seed: int, rounds: range) -> Iterator[Batch]:
         """Shuffled rows for each of the `rounds`, as tensors of [steps, batch, ...].

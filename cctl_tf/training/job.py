@@ -5,10 +5,10 @@ import math
 
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.models.architecture import Architecture
-from cctl_tf.models.encodings import EncodingLayout
+from cctl_tf.models.layout import Layout
 from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, TARGET
-from cctl_tf.training.checkpoints import Checkpoints
+from cctl_tf.storage.checkpoints import Checkpoints
 from cctl_tf.training.plan import Plan, make_plan
 
 _WINDOW_ROWS = 2**21
@@ -19,7 +19,7 @@ class Earlier:
     """A finished model to go on from, with its layout."""
 
     checkpoints: Checkpoints
-    layout: EncodingLayout
+    layout: Layout
 
 
 @dataclasses.dataclass(frozen=True)

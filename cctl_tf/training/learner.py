@@ -4,8 +4,9 @@ from typing import Any
 
 import tf_keras as keras
 
-from cctl_tf.models.encodings import Encodings
+from cctl_tf.models.layout import Layout
 from cctl_tf.models.ranker import Ranker
+from cctl_tf.models.statistics import StatisticLayers
 from cctl_tf.settings import Settings
 from cctl_tf.training.optimizers import Adam, RowAdagrad, table_priors
 
@@ -18,9 +19,11 @@ class Learner:
         static: Whether every shape in a step must be known beforehand, as XLA needs.
     """
 
-    def __init__(self, encodings: Encodings, settings: Settings, source: bool, static: bool) -> None:
+    def __init__(
+        self, layout: Layout, statistics: StatisticLayers, settings: Settings, source: bool, static: bool
+    ) -> None:
         keras.utils.set_random_seed(settings.seed)
-        self.ranker = Ranker(encodings, settings, source)
+        self.ranker = Ranker(layout, statistics, settings, source)
         self._dense = self.ranker.named_dense()
         priors = table_priors(self.ranker.layout, settings.optimizer)
         self.sparse = RowAdagrad(self.ranker.embeddings, settings.optimizer.embedding_rate, priors, static)

@@ -8,8 +8,8 @@ from cctl_tf.dataset import records
 from cctl_tf.dataset.records import Batch
 from cctl_tf.evaluation.calibration import Level, measure_level
 from cctl_tf.evaluation.metrics import Outcomes
-from cctl_tf.features.effects import evenly
 from cctl_tf.spec import TARGET
+from cctl_tf.statistics.arrays import evenly
 from cctl_tf.training.job import Job
 from cctl_tf.training.trainer import Trainer
 

@@ -8,10 +8,9 @@ import tensorflow as tf
 
 from cctl_tf.dataset.records import Batch
 from cctl_tf.errors import UserError
-from cctl_tf.models.encodings import Encodings
 from cctl_tf.models.scoring import in_chunks
-from cctl_tf.models.storage import Stored
 from cctl_tf.spec import SOURCE, TARGET
+from cctl_tf.storage.bundles import Stored
 from cctl_tf.training.inputs import TrainingRows
 from cctl_tf.training.job import Job
 from cctl_tf.training.learner import Learner
@@ -34,7 +33,7 @@ class Trainer:
         settings, self.distrusted, self.reference = (
             job.settings,
             job.checkpoints.distrusted(),
-            job.checkpoints.reference(),
+            job.checkpoints.target_model(),
         )
         self.everywhere, self.agree = devices.everywhere, devices.agree
         xla = settings.schedule.xla and not devices.asynchronous
@@ -42,9 +41,9 @@ class Trainer:
         self.steering = rows.data.steering_rows()
         self.valid = {name: self.steering[name] for name in _STEERING_COLUMNS}
         with devices.strategy.scope():
-            self.encodings = Encodings(rows.layout)
+            self.statistics = rows.layout.statistic_layers()
             self.method: Method = METHODS.find(settings.transfer.rows or "")(self)
-        job.checkpoints.statistics(rows.layout).load_first_rows(self.encodings.named_weights())
+        job.checkpoints.statistics(rows.layout).load_first_rows(self.statistics.named_weights())
         self.ranker = self.method.learners[0].ranker
         is_long = plan.rounds * plan.steps >= _LONG_STEPS
         sizes = {TARGET: plan.target_batch, SOURCE: plan.source_batch}
@@ -53,7 +52,7 @@ class Trainer:
         self._logits = devices.everywhere(self.method.served.ranker)
 
     def learner(self, source: bool) -> Learner:
-        return Learner(self.encodings, self.settings, source, self._static)
+        return Learner(self.rows.layout, self.statistics, self.settings, source, self._static)
 
     def adam(self, weights: Mapping[str, Any], beta_1: float) -> Adam:
         return Adam(weights, beta_1)

@@ -8,19 +8,23 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 
-import numpy as np
+import tensorflow as tf
 
 from cctl_tf.dataset import records, stream_repeats, streaming
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.records import Batch, Records
 from cctl_tf.dataset.shuffling import Part
-from cctl_tf.models.encodings import EncodingLayout
+from cctl_tf.models.layout import Layout
+from cctl_tf.models.statistics import ENCODINGS, Statistics, encodings_of
 from cctl_tf.spec import DOMAINS, SOURCE, TARGET
-from cctl_tf.training import start, warm_start
-from cctl_tf.training.checkpoints import StreamPosition
+from cctl_tf.statistics import screening
+from cctl_tf.statistics.encodings.statistic import pairs_name
+from cctl_tf.storage.checkpoints import StreamPosition
+from cctl_tf.training import warm_start
 from cctl_tf.training.inputs import encoded_parts, trained_shards
 from cctl_tf.training.job import Job
 from cctl_tf.training.plan import Plan
+from cctl_tf.training.statistics import count, load_rows
 
 _LEAST_POOL_ROWS = 2**18
 
@@ -42,7 +46,7 @@ class _Window(Prepared):
 class Windows:
     """Reads and counts a job's streams. What it has done is stored beside the checkpoints."""
 
-    def __init__(self, job: Job, layout: EncodingLayout, plan: Plan) -> None:
+    def __init__(self, job: Job, layout: Layout, plan: Plan) -> None:
         self._job, self._layout, self._plan = job, layout, plan
         self._domains = DOMAINS if job.settings.uses_source else (TARGET,)
         self._open: dict[str, list[Iterator[Batch]]] = {}
@@ -53,21 +57,30 @@ class Windows:
             number = position.window + 1
             prefix = f"{checkpoints.encoded_prefix}-{number}"
             shards = {domain: self._write(domain, number, f"{prefix}-{domain}") for domain in self._domains}
-            data, architecture = _Window(self._job.data, prefix, shards), self._layout.layout.architecture
+            data, architecture = _Window(self._job.data, prefix, shards), self._layout.architecture
             trained = trained_shards(data, self._plan, architecture)
-            rows = start.weighed(start.load_rows(self._job, data), checkpoints.distrusted())
-            stored = checkpoints.statistics(self._layout)
-            pairs = stored.arrays("pairs/", np.int64)  # Crosses keep to the pairs of values that the sample has.
-            if number:
-                carried = pairs | stored.arrays("sums/", np.float32)
-            else:
-                carried = warm_start.carried_statistics(self._job.earlier, self._job.data) if self._job.earlier else {}
-            statistics = start.count(self._job, self._layout, rows, pairs, carried, trained, f"{prefix}-encoded")
+            loaded = load_rows(self._job, data)
+            loaded = dataclasses.replace(loaded, logs=screening.weigh_down(loaded.logs, checkpoints.distrusted()))
+            statistics = count(self._job, self._counted_before(number), loaded, trained, f"{prefix}-encoded")
             pool = {
                 domain: self._pool(domain, position.pool.get(domain, []), new)
                 for domain, new in encoded_parts(data, self._layout, f"{prefix}-encoded", trained).items()
             }
             checkpoints.save_window(StreamPosition(number, pool), statistics)
+
+    def _counted_before(self, window: int) -> Statistics:
+        """What a window goes on from. The first drops the counts of the sample, but keeps its priors and its pairs."""
+        job = self._job
+        if window:
+            statistics = job.checkpoints.load_statistics(self._layout)
+        elif job.earlier:
+            statistics = warm_start.carried_statistics(job.earlier, job.data)
+        else:
+            statistics = self._layout.statistics
+        stored = job.checkpoints.statistics(self._layout)
+        pairs = {number: stored.array(pairs_name(number), tf.int64) for number in self._layout.encodings.crosses}
+        encodings = dataclasses.replace(encodings_of(statistics), priors=self._layout.encodings.priors)
+        return statistics | {ENCODINGS: encodings.with_pairs(pairs)}
 
     def _write(self, domain: str, window: int, prefix: str) -> list[int]:
         """Writes a window's share of each of a domain's streams as records, and returns the rows in each shard."""

@@ -15,8 +15,7 @@ from cctl_tf.models.ranker import Inputs, Ranker
 from cctl_tf.registry import Registry
 from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, TARGET
-from cctl_tf.transfer.credit import Reference
-from cctl_tf.transfer.segments import Segment
+from cctl_tf.statistics.screening import Segment, TargetModel
 
 METHODS = Registry("way to use source rows", "cctl_tf.transfer.methods")
 _RANKING = tfrs.tasks.Ranking(keras.losses.BinaryCrossentropy(from_logits=True, reduction="none"))
@@ -34,13 +33,15 @@ def weighted_mean(values: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
     return tf.math.divide_no_nan(tf.reduce_sum(values * weights), tf.reduce_sum(weights))
 
 
-class Optimizer(Protocol):
+class DenseOptimizer(Protocol):
+    """What `Context.adam` returns."""
+
     def apply(self, gradients: Sequence[tf.Tensor | None], rate: Any) -> None: ...
 
     def named_slots(self, prefix: str) -> dict[str, Any]: ...
 
 
-class Learner(Protocol):
+class Tower(Protocol):
     """A ranker with its optimisers."""
 
     ranker: Ranker
@@ -62,13 +63,13 @@ class Context(Protocol):
     settings: Settings
     valid: Batch
     distrusted: list[Segment]
-    reference: Reference
+    reference: TargetModel
     refit_share: float | None
 
     def learner(self, source: bool) -> Any:
-        """A new `Learner`. All start alike. `source` adds the weights that only source rows use."""
+        """A new `Tower`. All start alike. `source` adds the weights that only source rows use."""
 
-    def adam(self, weights: Mapping[str, Any], beta_1: float) -> Optimizer: ...
+    def adam(self, weights: Mapping[str, Any], beta_1: float) -> DenseOptimizer: ...
 
     def everywhere(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The function, traced, to run whole on every replica."""

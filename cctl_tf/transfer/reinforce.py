@@ -6,9 +6,9 @@ import tensorflow as tf
 from cctl_tf.dataset import records
 from cctl_tf.dataset.records import Batch
 from cctl_tf.spec import SOURCE
+from cctl_tf.statistics.screening import credit
 from cctl_tf.transfer import reward
 from cctl_tf.transfer.base import Context, Round, weighted_mean
-from cctl_tf.transfer.credit import credit
 from cctl_tf.transfer.weighing import Weigher
 
 _TRUSTING_LOGIT = 3.0  # Where screening has had its say, every other row starts at a weight of 0.95.

@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from cctl_tf.dataset import records
 from cctl_tf.dataset.records import Batch
-from cctl_tf.features import effects
 from cctl_tf.layers.tables import assign, read_rows, write_rows
 from cctl_tf.spec import TARGET
-from cctl_tf.transfer.base import Context, Learner
+from cctl_tf.statistics import logistic
+from cctl_tf.transfer.base import Context, Tower
 from cctl_tf.transfer.reinforce import sample_by_class
 
 # The share of the mixed tower to take, by how many standard errors its loss is above the pure tower's.
@@ -31,7 +31,7 @@ class Sync:
     clearly worse. What only source rows use is left as it is, since it cannot change the target's scores.
     """
 
-    def __init__(self, context: Context, pure: Learner, mixed: Learner) -> None:
+    def __init__(self, context: Context, pure: Tower, mixed: Tower) -> None:
         self._context, self._pure, self._mixed = context, pure, mixed
         random = np.random.default_rng(context.settings.seed)
         self.guard = sample_by_class(context.valid, context.settings.transfer.probe_rows, random)
@@ -45,7 +45,7 @@ class Sync:
 
     def choose(self) -> float:
         label, weight = records.observed(self.guard)
-        pure, mixed = (effects.centred_losses(label, weight, logits.numpy()) for logits in self._logits(self.guard))
+        pure, mixed = (logistic.centred_losses(label, weight, logits.numpy()) for logits in self._logits(self.guard))
         excess = weight * (mixed - pure)
         errors = self._context.agree([excess.sum() / (np.linalg.norm(excess) + 1e-12)])[0]
         return next((share for least, share in _SHARES if errors > least), 1.0)

@@ -1,6 +1,6 @@
 """The selector, with the source columns that it reads."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,8 +12,7 @@ from cctl_tf.layers.selector import Selector
 from cctl_tf.models.naming import named_weights
 from cctl_tf.models.ranker import Ranker
 from cctl_tf.spec import SOURCE
-from cctl_tf.transfer import segments
-from cctl_tf.transfer.segments import SOURCE_NUMBER, Segment
+from cctl_tf.statistics.screening import SOURCE_NUMBER, Segment
 
 
 def selector_columns(manifest: Manifest) -> list[Feature]:
@@ -21,6 +20,19 @@ def selector_columns(manifest: Manifest) -> list[Feature]:
     return [
         one for one in manifest.columns[SOURCE] if one.is_id and manifest.vocabularies[one.vocabulary].low_cardinality
     ]
+
+
+def segment_weights(segments: Sequence[Segment], columns: Mapping[str, Any]) -> tf.Tensor:
+    """From each column's categories, [batch], to the product of a row's segments' weights: [batch] or a scalar."""
+    product = tf.constant(1.0)
+    for names in dict.fromkeys(tuple(segment.columns) for segment in segments):
+        alike = [segment for segment in segments if tuple(segment.columns) == names]
+        is_inside = tf.constant([[True] * len(alike)])
+        for index, name in enumerate(names):
+            categories = [segment.categories[index] for segment in alike]
+            is_inside &= tf.expand_dims(tf.cast(columns[name], tf.int32), 1) == categories
+        product *= tf.reduce_prod(tf.where(is_inside, [segment.weight for segment in alike], 1.0), axis=1)
+    return product
 
 
 class Weigher:
@@ -54,7 +66,7 @@ class Weigher:
     def weights(self, aligned: tf.Tensor, source: Batch) -> tf.Tensor:
         """`p_i`, with the shapes of `logits`."""
         categories = self.categories(source, {name: None for segment in self._distrusted for name in segment.columns})
-        return tf.sigmoid(self.logits(aligned, source)) * segments.weights(self._distrusted, categories)
+        return tf.sigmoid(self.logits(aligned, source)) * segment_weights(self._distrusted, categories)
 
     def __call__(self, source: Batch) -> tf.Tensor:
         """`p_i` of each record, [batch]."""

@@ -11,20 +11,22 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 import numpy as np
+import tensorflow as tf
 
 from cctl_tf import files
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.shuffling import Part
 from cctl_tf.errors import UserError
-from cctl_tf.models import format_1, storage
+from cctl_tf.migrations import checkpoints as migrations
 from cctl_tf.models.architecture import Architecture
-from cctl_tf.models.encodings import EncodingLayout
 from cctl_tf.models.layout import Layout
 from cctl_tf.models.ranker import Ranker
-from cctl_tf.models.storage import Stored
+from cctl_tf.models.statistics import Statistics
 from cctl_tf.settings import Settings
-from cctl_tf.transfer.credit import Reference
-from cctl_tf.transfer.segments import Segment
+from cctl_tf.spec import TARGET
+from cctl_tf.statistics.screening import Segment, TargetModel
+from cctl_tf.storage import bundles
+from cctl_tf.storage.bundles import Stored
 
 FORMAT: Final = 3
 _ARCHITECTURE = "architecture.json"
@@ -32,7 +34,6 @@ _STATISTICS = "statistics"
 _SCREENING = "screening.json"
 _STREAM = "stream.json"
 _ENCODED = "encoded"
-_RENAMED_SINCE_1 = {"witness": "reference_logits", "best_passes": "best_epochs", "baseline": "memory"}
 
 
 @dataclasses.dataclass
@@ -85,6 +86,23 @@ class StreamPosition:
     pool: dict[str, list[Part]] = dataclasses.field(default_factory=dict)
 
 
+def _named_arrays(statistics: Statistics) -> dict[str, np.ndarray]:
+    return {
+        prefix + name: array
+        for prefix, statistic in statistics.items()
+        for name, array in statistic.to_arrays().items()
+    }
+
+
+def _format_1_architecture(manifest: Manifest, settings: Settings) -> Architecture:
+    full = Architecture.full(manifest, settings, room_for_source=True)
+    if not settings.network.statistics or manifest.streamed:
+        return full
+    encodings, priors = migrations.format_1_encodings(manifest.columns[TARGET], full.slots, full.per_domain)
+    source_encodings = bool(encodings) and settings.source_statistics
+    return dataclasses.replace(full, encodings=encodings, estimates=priors, source_encodings=source_encodings)
+
+
 class Checkpoints:
     """The checkpoints of one model, in one folder."""
 
@@ -99,7 +117,7 @@ class Checkpoints:
         if not files.gfile.exists(self._path("progress.json")):
             return None
         values = files.read_json(self._path("progress.json"), FORMAT)
-        return Progress(**{_RENAMED_SINCE_1.get(key, key): value for key, value in values.items() if key != "format"})
+        return Progress(**migrations.upgrade_progress(values))
 
     def finished(self) -> Progress:
         if not (progress := self.progress()):
@@ -111,24 +129,35 @@ class Checkpoints:
         """Whether `save_start` has been done. Format 1 has none."""
         return bool(files.gfile.exists(self._path(_ARCHITECTURE)))
 
-    def layout(self, manifest: Manifest, settings: Settings) -> EncodingLayout:
+    def layout(self, manifest: Manifest, settings: Settings) -> Layout:
         if self.has_architecture:
             architecture = Architecture.from_dict(files.read_json(self._path(_ARCHITECTURE)))
         else:
-            architecture = format_1.architecture(manifest, settings)
-        return EncodingLayout(Layout(manifest, architecture))
+            architecture = _format_1_architecture(manifest, settings)
+        return Layout(manifest, architecture)
 
     def round(self, number: int, ranker: Ranker) -> Stored:
-        return Stored(self._path(f"round-{number}"), format_1.weight_names(ranker))
+        return Stored(self._path(f"round-{number}"), migrations.format_1_weight_names(list(ranker.named_dense())))
 
     def best(self, ranker: Ranker) -> Stored:
         return self.round(self.finished().best_round, ranker)
 
-    def statistics(self, layout: EncodingLayout) -> Stored:
-        """The table of target encodings, the pairs of each cross, and the sums that a warm start goes on from."""
+    def statistics(self, layout: Layout) -> Stored:
+        """The arrays of all statistics: the tables that their layers read, and what they need to go on counting."""
         window = self.stream_position().window
         name = _STATISTICS if window < 0 else f"window-{window}"
-        return Stored(self._path(name), format_1.statistic_names(layout))
+        old_names = migrations.format_1_statistic_names(layout.manifest.columns, layout.architecture.encodings)
+        return Stored(self._path(name), old_names)
+
+    def load_statistics(self, layout: Layout) -> Statistics:
+        """The statistics as they were stored, ready to count further rows."""
+        stored = self.statistics(layout)
+        loaded = {}
+        for prefix, statistic in layout.statistics.items():
+            types = {name: tf.as_dtype(dtype) for name, dtype in statistic.state_types().items()}
+            arrays = {name: stored.array(prefix + name, types[name]) for name in types if prefix + name in stored}
+            loaded[prefix] = statistic.with_arrays(arrays)
+        return loaded
 
     def stream_position(self) -> StreamPosition:
         if not files.gfile.exists(self._path(_STREAM)):
@@ -140,9 +169,9 @@ class Checkpoints:
         }
         return StreamPosition(values["window"], pool)
 
-    def save_window(self, position: StreamPosition, statistics: Mapping[str, np.ndarray]) -> None:
+    def save_window(self, position: StreamPosition, statistics: Statistics) -> None:
         """A stream's statistics so far. Those before them go, and so do the records that training is done with."""
-        storage.write(self._path(latest := f"window-{position.window}"), statistics)
+        bundles.write(self._path(latest := f"window-{position.window}"), _named_arrays(statistics))
         pool = {
             domain: [part._replace(paths=list(map(os.path.basename, part.paths))) for part in parts]
             for domain, parts in position.pool.items()
@@ -157,28 +186,28 @@ class Checkpoints:
         stored = files.read_json(self._path(_SCREENING))["segments"] if self.has_architecture else []
         return [Segment(**segment) for segment in stored]
 
-    def reference(self) -> Reference:
+    def target_model(self) -> TargetModel:
         names, stored = files.read_json(self._path(_SCREENING))["reference"], Stored(self._path(_STATISTICS), {})
-        return Reference({name: stored.array(f"reference/{place}") for place, name in enumerate(names)})
+        return TargetModel({name: stored.array(f"reference/{place}") for place, name in enumerate(names)})
 
     def save_start(
         self,
         architecture: Architecture,
-        statistics: Mapping[str, np.ndarray],
+        statistics: Statistics,
         distrusted: list[Segment],
-        reference: Reference,
+        target_model: TargetModel,
     ) -> None:
         """What training does not change, once, before the first checkpoint."""
-        effects = {f"reference/{place}": effect for place, effect in enumerate(reference.effects.values())}
-        storage.write(self._path(_STATISTICS), {**statistics, **effects})
-        files.write_json(self._path(_SCREENING), {"segments": distrusted, "reference": list(reference.effects)})
+        effects = {f"reference/{place}": effect for place, effect in enumerate(target_model.effects.values())}
+        bundles.write(self._path(_STATISTICS), _named_arrays(statistics) | effects)
+        files.write_json(self._path(_SCREENING), {"segments": distrusted, "reference": list(target_model.effects)})
         files.write_json(self._path(_ARCHITECTURE), architecture)
 
     def save(self, variables: Mapping[str, Any], progress: Progress) -> None:
         """Once training has finished, only the best checkpoint is kept."""
         kept = {progress.best_round} if progress.finished else {progress.best_round, progress.round}
         if progress.round in kept:
-            storage.write(self._path(f"round-{progress.round}"), variables)
+            bundles.write(self._path(f"round-{progress.round}"), variables)
         files.write_json(self._path("progress.json"), dataclasses.asdict(progress) | {"format": FORMAT})
         for name in files.entries(self.folder):
             is_stale = name.startswith("round-") and name.split(".")[0] not in {f"round-{number}" for number in kept}

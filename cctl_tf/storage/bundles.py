@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from cctl_tf.errors import UserError
 from cctl_tf.layers import tables
+from cctl_tf.migrations import checkpoints as migrations
 
 _FEW_ROWS = 2**14
-_OBJECT_KEY = "/.ATTRIBUTES/VARIABLE_VALUE"  # Format 1 has tf.train.Checkpoint's keys.
 
 
 def _chunk_prefix(prefix: str, name: str, number: int) -> str:
@@ -60,7 +60,7 @@ class Stored:
         self._prefix = prefix
         with self._blaming():
             self._keys = set(tf.compat.v1.train.NewCheckpointReader(prefix).get_variable_to_shape_map())
-        self.is_format_1 = "_CHECKPOINTABLE_OBJECT_GRAPH" in self._keys
+        self.is_format_1 = migrations.FORMAT_1_MARK in self._keys
         self._old_names = old_names
 
     @contextlib.contextmanager
@@ -73,7 +73,7 @@ class Stored:
             ) from error
 
     def _key(self, name: str) -> str:
-        return self._old_names.get(name, name) + _OBJECT_KEY if self.is_format_1 else name
+        return migrations.format_1_key(name, self._old_names) if self.is_format_1 else name
 
     def __contains__(self, name: str) -> bool:
         return self._key(name) in self._keys or f"{name}:rows" in self._keys
@@ -103,11 +103,6 @@ class Stored:
     def array(self, name: str, dtype: tf.DType = tf.float32) -> np.ndarray:
         parts = [chunk for _, chunk in self.chunks(name, dtype)]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-    def arrays(self, start: str, dtype: type) -> dict[str, np.ndarray]:
-        """All whose names start so."""
-        names = sorted({key.partition(":")[0] for key in self._keys if key.startswith(start)})
-        return {name: self.array(name, tf.as_dtype(dtype)) for name in names}
 
     def _mismatch(self, name: str, found: tuple[int, ...], variable: Any) -> UserError:
         return UserError(

@@ -1,0 +1,168 @@
+"""Prepared data in the form that `cctl_tf.statistics` takes: a schema, and each domain's training rows in memory."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from cctl_tf.dataset.manifest import Manifest
+from cctl_tf.dataset.prepared import Prepared
+from cctl_tf.features import Feature
+from cctl_tf.features.vocabulary import LOW_CARDINALITY
+from cctl_tf.spec import DOMAINS, SOURCE, TARGET
+from cctl_tf.statistics import Field, Remapping, Rows, Schema, Side
+from cctl_tf.statistics.rows import Cells
+
+_GOLDEN_RATIO = 0.6180339887  # The fractions of its multiples spread evenly from 0 to 1.
+
+
+def count_indexes(manifest: Manifest, vocabulary: str, with_source_ids: bool = True) -> int:
+    """The indexes of a vocabulary, or only those that the target's ids have. 0 for a column that has none."""
+    if vocabulary not in manifest.vocabularies:
+        return 0
+    sizes = manifest.vocabularies[vocabulary]
+    return sizes.size if with_source_ids else sizes.target_size
+
+
+def schema(manifest: Manifest, with_source_ids: bool = True) -> Schema:
+    """Without `with_source_ids`, columns have no room for the ids that only sources have."""
+
+    def field(feature: Feature) -> Field:
+        indexes = count_indexes(manifest, feature.vocabulary, with_source_ids)
+        categories = feature.categories(indexes)
+        vocabulary = manifest.vocabularies.get(feature.vocabulary)
+        is_on_both_sides = all(manifest.columns[side].get(feature.name) for side in DOMAINS)
+        return Field(
+            categories,
+            feature.token,
+            shared=is_on_both_sides and (feature.shared or feature.is_dense),
+            size=feature.width if feature.is_dense else indexes,
+            is_dense=feature.is_dense,
+            is_content=feature.is_content,
+            low_cardinality=vocabulary.low_cardinality if vocabulary else categories <= LOW_CARDINALITY,
+        )
+
+    def side(name: str) -> Side:
+        columns = manifest.columns[name]
+        return Side({feature.name: field(feature) for feature in columns.logged}, columns.id_names)
+
+    return Schema(side(TARGET), side(SOURCE), len(manifest.task.labels), len(manifest.sources), manifest.source_column)
+
+
+def new_indexes(earlier: Manifest, data: Prepared, vocabulary: str) -> np.ndarray:
+    """For each index of a vocabulary in the `earlier` data, its index now, or −1 if its id has been forgotten."""
+    indexes = np.full(earlier.vocabularies[vocabulary].size, -1, np.int32)
+    old_indexes = data.earlier_indexes(vocabulary)
+    known = np.flatnonzero((old_indexes >= 0) & (old_indexes < len(indexes)))
+    indexes[old_indexes[known]] = known
+    return indexes
+
+
+def remapping(earlier: Manifest, data: Prepared) -> Remapping:
+    """From the `earlier` data to data that goes on from it. The bins of numbers stay as they were."""
+    of_vocabulary = functools.cache(functools.partial(new_indexes, earlier, data))
+
+    def side(name: str) -> dict[str, np.ndarray]:
+        return {
+            feature.name: of_vocabulary(feature.vocabulary) if feature.vocabulary else np.arange(feature.categories(0))
+            for feature in data.manifest.columns[name].logged
+        }
+
+    return Remapping(side(TARGET), side(SOURCE))
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    """The training rows of the target and then of each source, in the order of their records.
+
+    Attributes:
+        logs: Weights have a mean of 1, and times count from the start of validation.
+        record_numbers: For each domain's rows, their rising numbers among the target's records or all sources'.
+    """
+
+    data: Prepared
+    logs: list[Rows]
+    record_numbers: list[np.ndarray]
+
+    def without_sources(self, numbers: Sequence[int]) -> "Loaded":
+        """With no rows in some sources, which are counted from 0."""
+        kept = [slice(0) if domain - 1 in numbers else slice(None) for domain in range(len(self.logs))]
+        logs = [rows.take(part) for rows, part in zip(self.logs, kept, strict=True)]
+        return Loaded(self.data, logs, [records[part] for records, part in zip(self.record_numbers, kept, strict=True)])
+
+    def with_cells(self, names: Sequence[str]) -> list[Rows]:
+        """The logs, with these columns whole in `Rows.cells` wherever a domain has them."""
+        cells: list[dict[str, Cells]] = [{} for _ in self.logs]
+        for name in names:
+            for side, domains in ((TARGET, range(1)), (SOURCE, range(1, len(self.logs)))):
+                if domains and self.data.manifest.columns[side].get(name):
+                    column = _load_cells(self.data, side, name)
+                    for domain in domains:
+                        cells[domain][name] = Cells(column.distinct, column.index[self.record_numbers[domain]])
+        return [dataclasses.replace(rows, cells=own) for rows, own in zip(self.logs, cells, strict=True)]
+
+
+def load(data: Prepared, with_sources: bool) -> Loaded:
+    target, _ = _load_side(data, TARGET)
+    logs = [target]
+    record_numbers = [_numbers(len(target))]
+    if with_sources:
+        rows, source = _load_side(data, SOURCE)
+        count = len(data.manifest.sources)
+        for number in range(count):
+            part = source == number if count > 1 else slice(None)
+            logs.append(rows.take(part))
+            record_numbers.append(_numbers(len(rows))[part])
+    return Loaded(data, logs, record_numbers)
+
+
+def _numbers(count: int) -> np.ndarray:
+    return np.arange(count, dtype=np.min_scalar_type(count))
+
+
+def _load_side(data: Prepared, side: str) -> tuple[Rows, np.ndarray]:
+    """Its rows in the smallest types that hold them, and the number of each one's source."""
+    manifest = data.manifest
+    columns = manifest.columns[side]
+    split = manifest.splits[side]
+    categories = (schema(manifest).target if side == TARGET else schema(manifest).source).categories
+    rows = Rows(
+        columns={name: np.empty(split.rows, np.min_scalar_type(size)) for name, size in categories.items()},
+        label=np.empty((split.rows, len(split.rates)), np.float16),
+        weight=np.empty(split.rows, np.float32),
+        position=np.empty(split.rows, np.float16 if manifest.timed else np.float32),
+        time=np.zeros(split.rows, np.float32),
+    )
+    source = np.empty(split.rows, np.uint8)
+    start = 0
+    for batch in data.records(side):
+        part = slice(start, start + len(batch["weight"]))
+        start = part.stop
+        for name, column in rows.columns.items():
+            column[part] = columns[name].category(columns.read(batch, name))
+        rows.label[part] = batch["label"]
+        rows.weight[part] = batch["weight"] / split.mean_weight
+        source[part] = batch["source"]
+        if manifest.timed:  # Times give the folds, and the position only draws each row's lag.
+            rows.time[part] = batch["time"] - manifest.source_cut
+            rows.position[part] = batch["row"] * _GOLDEN_RATIO % 1
+        else:
+            rows.position[part] = batch["position"]
+    return rows, source
+
+
+def _distinct_rows(cells: np.ndarray) -> Cells:
+    """Rows are told apart by a random projection, which is far faster than comparing them whole."""
+    projection = np.random.default_rng(0).random(cells.shape[1])
+    _, first, index = np.unique(np.einsum("ij,j->i", cells, projection), return_index=True, return_inverse=True)
+    return Cells(cells[first], index.astype(np.int32))
+
+
+def _load_cells(data: Prepared, side: str, name: str) -> Cells:
+    """One column of all of a side's records."""
+    shards = [_distinct_rows(data.manifest.columns[side].read(batch, name)) for batch in data.records(side)]
+    merged = _distinct_rows(np.concatenate([shard.distinct for shard in shards]))
+    starts = np.cumsum([0, *(len(shard.distinct) for shard in shards)])
+    indexes = [merged.index[start + shard.index] for start, shard in zip(starts, shards, strict=False)]
+    return Cells(merged.distinct, np.concatenate(indexes))

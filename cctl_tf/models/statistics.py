@@ -1,0 +1,70 @@
+"""All the statistics of a model, side by side as one input."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import tensorflow as tf
+import tf_keras as keras
+
+from cctl_tf.dataset.records import Batch
+from cctl_tf.features.columns import Columns
+from cctl_tf.layers.statistics import STATISTIC_LAYERS, StatisticLayer
+from cctl_tf.layers.statistics.encodings import TargetEncodingsLayer
+from cctl_tf.layers.statistics.matches import ProfileMatchLayer
+from cctl_tf.models.architecture import Architecture
+from cctl_tf.statistics import Schema, Statistic
+from cctl_tf.statistics.encodings import TargetEncodings
+from cctl_tf.statistics.matches import ProfileMatch
+
+# A model's statistics are kept in a dict, under what goes before the names of their stored arrays.
+Statistics = dict[str, Statistic]
+ENCODINGS = ""  # The key of the target encodings, which come first
+
+
+class Declared(NamedTuple):
+    """A statistic that is yet to be fitted or loaded, and the layer that serves it."""
+
+    statistic: Statistic
+    layer: type[StatisticLayer]
+
+
+def declare(schema: Schema, architecture: Architecture) -> dict[str, Declared]:
+    """The statistics of an architecture, in the order of their columns in the model's input."""
+    encodings = TargetEncodings(
+        schema, architecture.encodings, architecture.estimates, architecture.source_encodings, architecture.source_rows
+    )
+    declared = {ENCODINGS: Declared(encodings, TargetEncodingsLayer)}
+    for number, match in enumerate(architecture.matches):
+        declared[f"matches/{number}/"] = Declared(ProfileMatch(schema, match, seed=number), ProfileMatchLayer)
+    for number, name in enumerate(architecture.extra_statistics):
+        layer = STATISTIC_LAYERS.find(name)
+        declared[f"extra/{number}/"] = Declared(layer.statistic_class(schema), layer)
+    return declared
+
+
+def encodings_of(statistics: Mapping[str, Statistic]) -> TargetEncodings:
+    encodings = statistics[ENCODINGS]
+    assert isinstance(encodings, TargetEncodings)
+    return encodings
+
+
+class StatisticLayers(keras.layers.Layer):
+    """From records to what they read of all training rows, [batch, Σ widths]. The arguments are as for each layer."""
+
+    def __init__(
+        self,
+        declared: Mapping[str, Declared],
+        columns: Mapping[str, Columns],
+        served: bool = False,
+        with_histories: bool = True,
+    ) -> None:
+        super().__init__()
+        self.parts = {
+            prefix: layer(statistic, columns, served, with_histories) for prefix, (statistic, layer) in declared.items()
+        }
+
+    def named_weights(self) -> dict[str, tf.Variable]:
+        return {prefix + name: table for prefix, part in self.parts.items() for name, table in part.tables.items()}
+
+    def call(self, batch: Batch, side: str) -> tf.Tensor:
+        return tf.concat([part(batch, side) for part in self.parts.values()], axis=1)

@@ -1,0 +1,138 @@
+"""The contract of a statistic, after scikit-learn's `TargetEncoder`."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from cctl_tf.statistics.folds import Folds, OutOfFold
+from cctl_tf.statistics.rows import Rows
+from cctl_tf.statistics.schema import TARGET_DOMAIN, Schema
+
+
+class ArraySpec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: type = np.float32
+
+
+class Remapping(NamedTuple):
+    """For each column of each side, an array from every old index to the new one, or to −1 for a forgotten value."""
+
+    target: Mapping[str, np.ndarray]
+    source: Mapping[str, np.ndarray] = {}
+
+    def side(self, domain: int) -> Mapping[str, np.ndarray]:
+        return self.target if domain == TARGET_DOMAIN else self.source
+
+
+@dataclasses.dataclass(frozen=True)
+class Statistic(abc.ABC):
+    """Something that is counted over the training rows, and gives each row `width` numbers for the model to read.
+
+    No method changes the statistic or its arguments: those that learn return a new statistic. Each takes `logs`: the
+    target's rows, and then those of each source if the model uses any. Everything that training does is a few calls:
+
+        a first run                   fit_transform
+        a warm start or a refit       remap, and then fit_transform of the newer rows
+        a window of a stream          fit_transform, going on from the window before
+        parts that are counted apart  partial_fit of each from `empty`, and then merge
+
+    A subclass needs `width`, `table_specs`, `partial_fit`, `transform` and `remap`.
+
+    Attributes:
+        arrays: What it has counted, by name. It is empty until it has been fitted.
+        token: Which of the model's groups of inputs it joins: "user", "item" or "context".
+    """
+
+    token: ClassVar[str] = "item"
+
+    schema: Schema
+    arrays: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict, kw_only=True)
+
+    @property
+    @abc.abstractmethod
+    def width(self) -> int:
+        """The numbers that it gives each row. They should lie roughly within ±2."""
+
+    @property
+    def offsets(self) -> int:
+        """Further columns of `fit_transform`, none or one for each label, which add to a training row's logits."""
+        return 0
+
+    @property
+    def whole_columns(self) -> list[str]:
+        """The columns that it needs in `Rows.cells`, because one category for each row is not enough."""
+        return []
+
+    @abc.abstractmethod
+    def table_specs(self, served: bool = False) -> dict[str, ArraySpec]:
+        """The arrays that its layer reads. With `served`, an array may end after the rows that the target needs."""
+
+    def state_types(self) -> dict[str, type]:
+        """The arrays that it needs to go on counting, with their types. By default they are its tables."""
+        return {name: spec.dtype for name, spec in self.table_specs().items()}
+
+    def array(self, name: str) -> np.ndarray:
+        """One of its tables, which is all zeros until it has been fitted."""
+        if name in self.arrays:
+            return self.arrays[name]
+        return np.zeros(*self.table_specs()[name])
+
+    def with_arrays(self, arrays: Mapping[str, np.ndarray]) -> Self:
+        return dataclasses.replace(self, arrays=arrays)
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        """All that is to be stored: its tables and its state."""
+        return {name: self.array(name) for name in self.table_specs()} | dict(self.arrays)
+
+    def empty(self) -> Self:
+        """The same statistic with no rows counted. It keeps what parts must have in common to be merged."""
+        return self.with_arrays({})
+
+    @abc.abstractmethod
+    def partial_fit(self, logs: Sequence[Rows], folds: Folds) -> Self:
+        """The statistic with these rows counted too. `folds` gives the order, for a statistic to which that matters."""
+
+    @abc.abstractmethod
+    def transform(self, rows: Rows, domain: int = TARGET_DOMAIN) -> np.ndarray:
+        """What rows that it has not counted read, [rows, width]. Its layer computes the same."""
+
+    @abc.abstractmethod
+    def remap(self, schema: Schema, remapping: Remapping) -> Self:
+        """The same counts for new vocabularies."""
+
+    def merge(self, other: Self) -> Self:
+        """The statistic of the rows of both, which must be different rows. By default their arrays are added."""
+        return self.with_arrays({name: self.array(name) + other.array(name) for name in self.table_specs()})
+
+    def fit_transform(
+        self, logs: Sequence[Rows], folds: Folds, first: Sequence[int] | None = None
+    ) -> tuple[Self, list[OutOfFold]]:
+        """As `partial_fit`, and also returns what each domain's rows read out of fold.
+
+        Args:
+            first: For each domain, how many of its rows, from the first, need values. By default all do.
+        """
+        outputs = self._outputs(logs, folds, first)
+        rows_by_fold = [folds.split(rows) for rows in logs]
+
+        def add(statistic: Self, fold: int) -> Self:
+            parts = [rows.take(indexes[fold]) for rows, indexes in zip(logs, rows_by_fold, strict=True)]
+            return statistic.partial_fit(parts, folds)
+
+        def read(view: int, statistic: Self) -> None:
+            for domain, output in enumerate(outputs):
+                output.view(view)[:] = statistic.transform(logs[domain].take(output.rows_by_view[view]), domain).T
+
+        return folds.cross_fit(self, add, read), outputs
+
+    def augment(self, values: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """The target's out-of-fold values, [rows, width + offsets], as training should see them."""
+        return values
+
+    def _outputs(self, logs: Sequence[Rows], folds: Folds, first: Sequence[int] | None) -> list[OutOfFold]:
+        counts = list(map(len, logs)) if first is None else first
+        width = self.width + self.offsets
+        return [OutOfFold(rows, count, folds, width) for rows, count in zip(logs, counts, strict=True)]

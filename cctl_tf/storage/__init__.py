@@ -1,0 +1,1 @@
+"""A model on disk: named arrays, and the checkpoints that are made of them."""

@@ -1,0 +1,153 @@
+"""Fitting a model's statistics, before its first step: screen the source, choose the architecture, and count."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from cctl_tf import files
+from cctl_tf.dataset import records, training_rows
+from cctl_tf.dataset.prepared import Prepared
+from cctl_tf.dataset.training_rows import Loaded
+from cctl_tf.models import design
+from cctl_tf.models.architecture import Architecture
+from cctl_tf.models.layout import Layout
+from cctl_tf.models.statistics import ENCODINGS, Statistics, encodings_of
+from cctl_tf.spec import SOURCE, TARGET
+from cctl_tf.statistics import Folds, Rows, Statistic, screening
+from cctl_tf.statistics.arrays import evenly
+from cctl_tf.statistics.folds import OutOfFold
+from cctl_tf.statistics.screening import Segment, TargetModel
+from cctl_tf.training import memory, warm_start
+from cctl_tf.training.inputs import left_out, trained_shards
+from cctl_tf.training.job import Job
+from cctl_tf.transfer.base import method_class
+
+_TIME_SAMPLE = 200_000  # Enough for the quantiles that part the folds
+_INNER_QUANTILES = (0.01, 0.99)  # A span between these ignores a few rows with a wrong clock.
+_MOST_LAG = 0.25  # Of the training period. With a longer lag, too many rows would read no statistics at all.
+
+
+def fit_statistics(job: Job, trains_here: bool) -> None:
+    """Stores the statistics beside the checkpoints, unless that has been done.
+
+    A stream's data is a sample of it, whose counts its windows will replace.
+
+    Args:
+        trains_here: Whether the embedding tables will be in this machine's memory.
+    """
+    if job.checkpoints.has_architecture:
+        return
+    manifest = job.data.manifest
+    files.gfile.makedirs(job.checkpoints.folder)
+    budget = memory.Budget(manifest, job.settings)
+    budget.check_rows()
+
+    loaded = load_rows(job, job.data)
+    distrusted, target_model = _screen(job, loaded.logs)
+    loaded = dataclasses.replace(loaded, logs=screening.weigh_down(loaded.logs, distrusted))
+    architecture = _choose_architecture(job, loaded.logs)
+
+    if job.earlier:
+        statistics = warm_start.carried_statistics(job.earlier, job.data)
+    else:
+        statistics = Layout(manifest, architecture).statistics
+    statistics[ENCODINGS] = encodings_of(statistics).with_pairs_of(loaded.logs)
+    architecture = architecture.with_encodings(encodings_of(statistics))
+    budget.check_tables(Layout(manifest, architecture), trains_here)
+
+    shards = trained_shards(job.data, job.plan(architecture), architecture)
+    statistics = count(job, statistics, loaded, shards, job.checkpoints.encoded_prefix)
+    architecture = architecture.with_encodings(encodings_of(statistics))
+    job.checkpoints.save_start(architecture, statistics, distrusted, target_model)
+
+
+def load_rows(job: Job, data: Prepared) -> Loaded:
+    """The target's rows, and those of each source if the model uses any. A source that is left out has none."""
+    loaded = training_rows.load(data, with_sources=job.settings.uses_source)
+    return loaded.without_sources(left_out(data.manifest, job.settings)) if job.settings.uses_source else loaded
+
+
+def _screen(job: Job, logs: Sequence[Rows]) -> tuple[list[Segment], TargetModel]:
+    """The distrusted parts of the source, and the model of the target that the selector's credit goes by."""
+    transfer = job.settings.transfer
+    if not (method_class(job.settings).has_selector and transfer.credit):
+        return [], TargetModel({})
+    earlier = warm_start.carried_segments(job.earlier, job.data) if job.earlier else []
+    if job.refit_share is not None:  # A refit decides nothing anew.
+        return earlier, TargetModel({})
+    schema = training_rows.schema(job.data.manifest)
+    target_model = TargetModel.fit(schema, logs[0])
+    return screening.screen(schema, logs, target_model, transfer.significance, earlier), target_model
+
+
+def _choose_architecture(job: Job, logs: Sequence[Rows]) -> Architecture:
+    if job.earlier:
+        return job.earlier.layout.architecture
+    if job.checkpoints.progress():  # An unfinished model of format 1 has weights, but has stored no architecture.
+        return job.checkpoints.layout(job.data.manifest, job.settings).architecture
+    return design.design(job.data.manifest, job.settings, logs)
+
+
+def choose_folds(job: Job, logs: Sequence[Rows]) -> Folds:
+    """With times, a training row's view lags as far as a served row's statistics will.
+
+    In a warm start that is up to the time between runs. Otherwise it is the span of the validation and test rows.
+    """
+    count = job.settings.network.folds
+    times = [rows.time[evenly(len(rows), _TIME_SAMPLE)] for rows in logs if len(rows)]  # A window may lack the target.
+    if not job.data.manifest.timed or not times:
+        return Folds(count)
+    if job.earlier:
+        horizon = _span(times[0])
+    else:
+        horizon = min(2 * _span(job.data.steering_rows()["time"]), _MOST_LAG * float(np.ptp(times[0])))
+    return Folds.by_time(2 * count, times, horizon)  # Twice as many spans take as long as random folds do.
+
+
+def _span(times: np.ndarray) -> float:
+    return float(np.ptp(np.quantile(times, _INNER_QUANTILES)))
+
+
+def count(job: Job, statistics: Statistics, loaded: Loaded, shards: Mapping[str, list[int]], prefix: str) -> Statistics:
+    """Counts rows into the statistics, and writes at `prefix` what the records that training reads got out of fold.
+
+    Args:
+        shards: For the target and the source, the rows in each of those record files.
+    """
+    folds = choose_folds(job, loaded.logs)
+    trained = [sum(shards[TARGET]), *[sum(shards[SOURCE])] * (len(loaded.logs) - 1)]
+    first = [int(np.searchsorted(numbers, rows)) for numbers, rows in zip(loaded.record_numbers, trained, strict=True)]
+    fitted = {}
+    outputs = []
+    for key, statistic in statistics.items():
+        fitted[key], by_domain = statistic.fit_transform(loaded.with_cells(statistic.whole_columns), folds, first)
+        outputs.append((fitted[key], by_domain))
+    if any(statistic.width for statistic in fitted.values()):
+        for side in (TARGET, SOURCE):
+            _write_out_of_fold(outputs, loaded, side, shards[side], f"{prefix}-{side}")
+    return fitted
+
+
+def _write_out_of_fold(
+    outputs: Sequence[tuple[Statistic, list[OutOfFold]]], loaded: Loaded, side: str, shards: list[int], prefix: str
+) -> None:
+    """Writes a file beside each record file, with the same rows."""
+    domains = range(1) if side == TARGET else range(1, len(loaded.logs))
+    start = 0
+    for shard, rows in enumerate(shards):
+        features = []
+        offset = np.zeros((rows, len(loaded.data.manifest.task.labels)), np.float32)
+        for statistic, by_domain in outputs:
+            values = np.zeros((rows, statistic.width + statistic.offsets), np.float16)
+            for domain in domains:
+                numbers = loaded.record_numbers[domain]
+                in_shard = slice(*np.searchsorted(numbers, np.array([start, start + rows], numbers.dtype)))
+                values[numbers[in_shard] - start] = by_domain[domain][in_shard]
+            if side == TARGET:
+                values = statistic.augment(values, np.random.default_rng(shard))
+            features.append(values[:, : statistic.width])
+            if statistic.offsets:
+                offset += values[:, statistic.width :]
+        records.write_added(prefix, shard, {"encodings": np.concatenate(features, axis=1), "offset": offset})
+        start += rows
