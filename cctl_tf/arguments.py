@@ -12,6 +12,7 @@ from cctl_tf.errors import UserError
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+# By default typeguard checks only the first item of a collection.
 _ALL_ITEMS = typeguard.CollectionCheckStrategy.ALL_ITEMS
 
 
@@ -26,18 +27,20 @@ def checked(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _
         except TypeError as error:
             raise UserError(f"{function.__name__}(): {error}") from None
         for name, value in bound.arguments.items():
-            annotation = signature.parameters[name].annotation
-            if isinstance(value, np.generic):
-                bound.arguments[name] = value = value.item()
-            if annotation in (inspect.Parameter.empty, bool):  # Any value is true or false.
-                continue
-            try:
-                typeguard.check_type(value, annotation, collection_check_strategy=_ALL_ITEMS)
-            except typeguard.TypeCheckError:
-                expected = inspect.formatannotation(annotation).replace("collections.abc.", "")
-                raise UserError(
-                    f"{function.__name__}(): {name} must be {expected}, not {type(value).__name__}"
-                ) from None
+            if isinstance(value, np.generic):  # A NumPy scalar is accepted as the Python value that it holds.
+                bound.arguments[name] = value.item()
+            _check_type(function.__name__, signature.parameters[name], bound.arguments[name])
         return function(*bound.args, **bound.kwargs)
 
     return call
+
+
+def _check_type(function_name: str, parameter: inspect.Parameter, value: object) -> None:
+    if parameter.annotation in (inspect.Parameter.empty, bool):  # Any value can be taken as true or false.
+        return
+    try:
+        typeguard.check_type(value, parameter.annotation, collection_check_strategy=_ALL_ITEMS)
+    except typeguard.TypeCheckError:
+        expected = inspect.formatannotation(parameter.annotation).replace("collections.abc.", "")
+        actual = type(value).__name__
+        raise UserError(f"{function_name}(): {parameter.name} must be {expected}, not {actual}") from None

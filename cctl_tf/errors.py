@@ -1,13 +1,19 @@
-"""Errors that the user can put right, and how they are told of lesser things."""
+"""Errors that the user can put right, and notes on the input that do not stop a run."""
 
 import difflib
 from collections.abc import Callable, Iterable
 
+# A function that shows one message to the user, such as `print`.
 Say = Callable[[str], None]
+
+_MIN_SIMILARITY = 0.6  # difflib's usual cutoff. Below it, a suggestion is more often wrong than right.
+# A hint lists this many names, each cut to this length, so that it stays one readable line.
+_MAX_NAMES_SHOWN = 12
+_MAX_NAME_LENGTH = 40
 
 
 def silent(_: str) -> None:
-    """The `Say` of a caller who gave none."""
+    """Discards a message. It is the default wherever a `Say` is taken."""
 
 
 class UserError(Exception):
@@ -15,14 +21,16 @@ class UserError(Exception):
 
 
 class NoRows(UserError):
-    """A file is empty or absent. That is no mistake for one part of many, or for one night's source."""
+    """A file is empty or absent. Callers catch this where that is allowed, as for one file among many."""
 
 
 class Note(str):
     """A remark on the input, rather than a result. The command line prints it to the error stream."""
 
     def __new__(cls, text: str) -> "Note":
-        return super().__new__(cls, "Note: " + "".join(c if c.isprintable() else "?" for c in text))
+        # The text may quote the input, whose control characters must not reach a terminal.
+        printable = "".join(character if character.isprintable() else "?" for character in text)
+        return super().__new__(cls, f"Note: {printable}")
 
 
 class Preempted(Exception):
@@ -30,9 +38,21 @@ class Preempted(Exception):
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A hint to append to a message about an unknown name."""
-    names = {candidate.casefold(): candidate for candidate in known}
-    if close := difflib.get_close_matches(name.casefold(), names, n=1, cutoff=0.6):
-        return f"did you mean {names[close[0]]!r}?"
-    shown = [repr(candidate[:40]) for candidate in names.values()]
-    return "there are only " + ", ".join(shown[:12]) + (", ..." if len(shown) > 12 else "")
+    """Returns a hint for a message about an unknown name: the most similar known name, or else a list of them."""
+    spellings = {candidate.casefold(): candidate for candidate in known}
+    similar = difflib.get_close_matches(name.casefold(), spellings, n=1, cutoff=_MIN_SIMILARITY)
+    if similar:
+        return f"did you mean {spellings[similar[0]]!r}?"
+    shown = [repr(candidate[:_MAX_NAME_LENGTH]) for candidate in spellings.values()]
+    if len(shown) > _MAX_NAMES_SHOWN:
+        shown = [*shown[:_MAX_NAMES_SHOWN], "..."]
+    return "there are only " + ", ".join(shown)
+
+
+def without_op_names(message: str) -> str:
+    """Returns the cause from a TensorFlow message of the form "{{function_node ...}} cause [Op:Name] name: ...".
+
+    TensorFlow writes those tags into `OpError.message` itself, and has no call that gives the cause alone.
+    """
+    after_node = message.rpartition("}} ")[2]
+    return after_node.partition("[Op:")[0].strip()

@@ -19,9 +19,11 @@ from cctl_tf.errors import UserError
 
 gfile = tf.io.gfile
 PathLike = str | os.PathLike[str]
-LOCK = ".lock"
-PARTIAL = ".partial"
-_MARKS_WHOLE = ("manifest.json", "saved_model.pb")
+LOCK = ".lock"  # The file by which a process claims a folder.
+PARTIAL = ".partial"  # The suffix of what is still being written.
+# Readers take a folder to be complete once it has one of these files, so they are moved or copied last.
+_COMPLETION_MARKERS = ("manifest.json", "saved_model.pb")
+_MAGIC_BYTES = 8  # Every format and compression that is recognised shows within this many leading bytes.
 
 
 def is_remote(path: str) -> bool:
@@ -29,12 +31,14 @@ def is_remote(path: str) -> bool:
 
 
 def check_scheme(path: str) -> None:
+    """Raises `UserError` for a URL whose file system TensorFlow does not have."""
     scheme = re.match(r"(\w+)://", path)
     if scheme and scheme[1] not in gfile.get_registered_schemes():
         raise UserError(f"{path}: TensorFlow cannot reach {scheme[0]} paths; use gs://, or a local or mounted folder")
 
 
 def remove(path: str) -> None:
+    """Removes a file or a whole folder, if it exists."""
     if gfile.isdir(path):
         gfile.rmtree(path)
     elif gfile.exists(path):
@@ -42,43 +46,67 @@ def remove(path: str) -> None:
 
 
 def entries(folder: str) -> list[str]:
-    """The names in a folder, but for the lock, half-written files and a disk's own. None if there is no such folder."""
-    names = {name.split("/")[0] for name in (gfile.listdir(folder) if gfile.isdir(folder) else [])}
+    """Lists a folder, leaving out the lock, half-written files and lost+found. A missing folder gives an empty list."""
+    if not gfile.isdir(folder):
+        return []
+    names = {name.split("/")[0] for name in gfile.listdir(folder)}  # An object store lists a subfolder as "name/".
     return sorted(name for name in names if name not in (LOCK, "lost+found") and not name.endswith(PARTIAL))
+
+
+def _entries_with_markers_last(folder: str) -> list[str]:
+    return sorted(entries(folder), key=lambda name: name in _COMPLETION_MARKERS)
 
 
 @contextlib.contextmanager
 def replacing(path: str) -> Iterator[str]:
-    """Yields a local path to write a file or folder at, and moves that to `path` if all goes well.
-
-    Locally that is one rename. An object store cannot rename a folder, and TF Serving takes one as soon as it has a
-    file. So there a folder is uploaded under another name, and its files then move within the store, with the one
-    that marks it as whole last. Files move so too into a local folder that exists, since nothing can be renamed onto
-    a mount point or the working folder.
-    """
+    """Yields a local path to write a file or folder at, and moves that to `path` if the block raises nothing."""
     check_scheme(path)
-    final = path if is_remote(path) else os.path.realpath(path)
-    folder, name = os.path.split(final.rstrip("/"))
-    gfile.makedirs(folder)
-    if is_remote(path):
-        with tempfile.TemporaryDirectory(prefix="cctl-tf-") as scratch:
-            yield (partial := os.path.join(scratch, name))
-            remove(uploaded := os.path.join(folder, f".{name}{PARTIAL}"))
-            if os.path.isdir(partial):
-                copy_folder(partial, uploaded)
-                _move_files(partial, uploaded, path)
-                with contextlib.suppress(tf.errors.NotFoundError):  # In a store, a folder goes with its last file.
-                    remove(uploaded)
-            else:
-                gfile.copy(partial, uploaded)
-                gfile.rename(uploaded, path, overwrite=True)
-        return
-    folder = final if os.path.isdir(final) else folder
-    partial, lock = (os.path.join(folder, f".{name}{part}{PARTIAL}") for part in ("", LOCK))
-    with contextlib.ExitStack() as stack, _holding(lock, path):
-        stack.callback(_remove_lock, lock)
+    replace = _replacing_remote if is_remote(path) else _replacing_local
+    with replace(path) as partial:
+        yield partial
+
+
+@contextlib.contextmanager
+def _replacing_remote(path: str) -> Iterator[str]:
+    """Uploads under a hidden name, and then moves the files within the store, the completion marker last.
+
+    An object store cannot rename a folder, and TF Serving loads a version as soon as its folder has a file. Moves
+    within the store keep that moment much shorter than an upload would.
+    """
+    parent, name = os.path.split(path.rstrip("/"))
+    gfile.makedirs(parent)
+    with tempfile.TemporaryDirectory(prefix="cctl-tf-") as scratch:
+        partial = os.path.join(scratch, name)
+        yield partial
+        uploaded = os.path.join(parent, f".{name}{PARTIAL}")
+        remove(uploaded)  # An interrupted upload may have left it.
+        if os.path.isdir(partial):
+            copy_folder(partial, uploaded)
+            _move_files(partial, uploaded, path)
+            with contextlib.suppress(tf.errors.NotFoundError):  # In a store, a folder goes with its last file.
+                remove(uploaded)
+        else:
+            gfile.copy(partial, uploaded)
+            gfile.rename(uploaded, path, overwrite=True)
+
+
+@contextlib.contextmanager
+def _replacing_local(path: str) -> Iterator[str]:
+    """Writes under a hidden name on the same disk, and then renames that, which is atomic.
+
+    A folder that already exists is filled file by file instead, because nothing can be renamed onto a mount point or
+    the working folder.
+    """
+    final = os.path.realpath(path)
+    parent, name = os.path.split(final.rstrip("/"))
+    gfile.makedirs(parent)
+    work_folder = final if os.path.isdir(final) else parent
+    partial = os.path.join(work_folder, f".{name}{PARTIAL}")
+    lock = os.path.join(work_folder, f".{name}{LOCK}{PARTIAL}")
+    with contextlib.ExitStack() as after_release, _holding(lock, path):
+        after_release.callback(_remove_lock, lock)
         try:
-            remove(partial)
+            remove(partial)  # An interrupted write may have left it.
             yield partial
             if os.path.isfile(final):
                 shutil.copymode(final, partial)
@@ -91,24 +119,27 @@ def replacing(path: str) -> Iterator[str]:
 
 
 def _remove_lock(lock: str) -> None:
-    """Once it is released: Windows cannot delete a file that is held, and deletes a lock itself."""
+    """Deletes a released lock file. Windows cannot delete one that is held, and deletes a released one itself."""
     with contextlib.suppress(OSError):
         os.remove(lock)
 
 
-def _move_files(original: str, source: str, destination: str) -> None:
-    """Moves a local folder, or its uploaded copy."""
+def _move_files(local_folder: str, source: str, destination: str) -> None:
+    """Moves the files of `source`, which is `local_folder` or its uploaded copy. Only `local_folder` is listed."""
     gfile.makedirs(destination)
-    for name in sorted(entries(original), key=_MARKS_WHOLE.__contains__):
-        own, *paths = (os.path.join(folder, name) for folder in (original, source, destination))
-        if os.path.isdir(own):
-            _move_files(own, *paths)
+    for name in _entries_with_markers_last(local_folder):
+        local_path = os.path.join(local_folder, name)
+        source_path = os.path.join(source, name)
+        destination_path = os.path.join(destination, name)
+        if os.path.isdir(local_path):
+            _move_files(local_path, source_path, destination_path)
         else:
-            gfile.rename(*paths, overwrite=True)
+            gfile.rename(source_path, destination_path, overwrite=True)
 
 
 @contextlib.contextmanager
 def _holding(lock: str, path: str) -> Iterator[None]:
+    """Holds the file `lock` for the block. If another process has it, raises a `UserError` that names `path`."""
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(filelock.FileLock(lock, timeout=0))
@@ -140,12 +171,13 @@ def read_json(path: str, version: int | None = None) -> Any:
 
 @contextlib.contextmanager
 def local_copy(path: str) -> Iterator[str]:
-    """A local path to a file's content, for libraries that do not know gfile."""
+    """Yields a local path to a file's content, for libraries that do not know gfile."""
     if not is_remote(path):
         yield path
         return
     with tempfile.TemporaryDirectory() as scratch:
-        gfile.copy(path, copy := os.path.join(scratch, os.path.basename(path)))
+        copy = os.path.join(scratch, os.path.basename(path))
+        gfile.copy(path, copy)
         yield copy
 
 
@@ -155,6 +187,7 @@ def read_parquet(path: str, columns: list[str] | None = None) -> pa.Table:
 
 
 def check_folder(folder: str) -> None:
+    """Raises `UserError` unless the path is a folder or could become one."""
     check_scheme(folder)
     if gfile.exists(folder) and not gfile.isdir(folder):
         raise UserError(f"{folder} is a file; expected a folder")
@@ -165,23 +198,32 @@ def locked(folder: str) -> Iterator[None]:
     """Keeps other processes out of a local folder. Remote file systems offer no lock."""
     check_folder(folder)
     gfile.makedirs(folder)
-    with contextlib.nullcontext() if is_remote(folder) else _holding(os.path.join(folder, LOCK), folder):
+    if is_remote(folder):
+        yield
+        return
+    with _holding(os.path.join(folder, LOCK), folder):
         yield
 
 
 def copy_folder(source: str, destination: str, link: bool = False) -> None:
-    """With `link`, files on the same local disk are hard-linked, which suits those that never change."""
+    """Copies a folder. With `link`, files are hard-linked where possible, which suits those that never change."""
     gfile.makedirs(destination)
-    for name in sorted(entries(source), key=_MARKS_WHOLE.__contains__):
-        paths = os.path.join(source, name), os.path.join(destination, name)
-        if gfile.isdir(paths[0]):
-            copy_folder(*paths, link)
-        elif not (link and _linked(*paths)):
-            gfile.copy(*paths, overwrite=True)
+    for name in _entries_with_markers_last(source):
+        source_path = os.path.join(source, name)
+        destination_path = os.path.join(destination, name)
+        if gfile.isdir(source_path):
+            copy_folder(source_path, destination_path, link)
+            continue
+        is_linked = link and _try_link(source_path, destination_path)
+        if not is_linked:
+            gfile.copy(source_path, destination_path, overwrite=True)
 
 
-def _linked(source: str, destination: str) -> bool:
-    """Only trying tells: a link also fails between two mounts of one disk, and some file systems have none."""
+def _try_link(source: str, destination: str) -> bool:
+    """Makes a hard link, and returns whether that worked.
+
+    There is no telling beforehand: a link also fails between two mounts of one disk, and some file systems have none.
+    """
     try:
         os.link(source, destination)
     except OSError:
@@ -190,6 +232,6 @@ def _linked(source: str, destination: str) -> bool:
 
 
 def first_bytes(path: str) -> bytes:
-    """Enough of a file's start to tell its format."""
+    """Returns enough of a file's start to tell its format."""
     with gfile.GFile(path, "rb") as file:
-        return bytes(file.read(8))
+        return bytes(file.read(_MAGIC_BYTES))

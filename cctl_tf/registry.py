@@ -9,24 +9,32 @@ from cctl_tf.references import Reference
 
 
 class Registry:
-    """The classes of one role. Those in the modules of `package` are found, and others once they are imported."""
+    """Maps names to the classes of one role, such as the kinds of column.
+
+    A class is added when its module is imported. The modules of `package` are imported at the first look-up; a class
+    that is defined elsewhere is known once the user has imported it.
+    """
 
     def __init__(self, role: str, package: str) -> None:
-        self._role, self._package, self._classes = role, package, dict[str, Any]()
-        self._searched = False
+        self._role = role
+        self._package = package
+        self._classes: dict[str, Any] = {}
+        self._package_imported = False
 
     def add(self, name: str, cls: Any) -> None:
         self._classes[name] = cls
 
     def all(self) -> dict[str, Any]:
-        if not self._searched:
-            for module in pkgutil.iter_modules(importlib.import_module(self._package).__path__):
+        """Returns every known class by its name."""
+        if not self._package_imported:
+            package = importlib.import_module(self._package)
+            for module in pkgutil.iter_modules(package.__path__):
                 importlib.import_module(f"{self._package}.{module.name}")
-            self._searched = True
+            self._package_imported = True
         return self._classes
 
     def find(self, name: str | Reference) -> Any:
-        """By its name, by a reference, or by an import path such as "package.module:Class"."""
+        """Returns the class for a name, a reference, or an import path such as "package.module:Class"."""
         if isinstance(name, Reference):
             return name.resolve()
         if ":" in name:

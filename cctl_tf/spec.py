@@ -12,14 +12,18 @@ TARGET: Final = "target"
 SOURCE: Final = "source"
 DOMAINS: Final = (TARGET, SOURCE)
 HELD_OUT: Final = ("valid", "test")
+# The groups that columns are declared in. The model embeds each group as one token.
 TOKENS: Final = ("user", "item", "context")
 
+# The model grows with each of these, so a task beyond them is refused before any file is read in full.
 MAX_COLUMNS: Final = 1000
 MAX_SOURCES: Final = 32
 MAX_LABELS: Final = 16
 
-_NAME = r'(?:\s*"(?:[^"]|"")*"\s*|[^",:]*)'
-_COLUMN = re.compile(rf"({_NAME})(?::([^,:=]*)(?:=({_NAME}))?)?(?:,|$)")
+_QUOTED = r'"(?:[^"]|"")*"'  # Inside double quotes, a quote is written twice.
+_NAME = rf'(?:\s*{_QUOTED}\s*|[^",:]*)'
+# One entry of a column list, `name[:kind[=column]]`, up to its comma.
+_COLUMN = re.compile(rf"(?P<name>{_NAME})(?::(?P<kind>[^,:=]*)(?:=(?P<lists>{_NAME}))?)?(?:,|$)")
 
 
 # For each label, the least rating that counts as 1; None where it is logged as 0 or 1.
@@ -27,11 +31,12 @@ Thresholds = list[float | None]
 
 
 def fold_name(name: str) -> str:
-    """Column names match whatever their case and surrounding spaces."""
+    """Returns the form in which column names are compared, which ignores case and surrounding spaces."""
     return name.strip().casefold()
 
 
 def domain_of(split: str) -> str:
+    """Returns the domain that a split's rows come from. The held-out splits are target rows."""
     return SOURCE if split == SOURCE else TARGET
 
 
@@ -40,6 +45,7 @@ class Column:
     """A column as the user declared it.
 
     Attributes:
+        kind: How its cells are read and embedded, such as "id" or "tags".
         token: "user", "item" or "context".
         shared: Whether its values mean the same thing in all domains.
         lists: The column whose ids it lists, as in `clicked:sequence=category`.
@@ -65,34 +71,50 @@ class Source:
 
 def _unquote(text: str) -> str:
     text = text.strip()
-    return text[1:-1].replace('""', '"').strip() if text.startswith('"') else text
+    if not text.startswith('"'):
+        return text
+    return text[1:-1].replace('""', '"').strip()
 
 
 def parse_columns(text: str, token: str = "context") -> list[Column]:
     """Parses `name[:kind[=column]],...`. A name that holds a colon or a comma goes in double quotes."""
-    columns, position = [], 0
+    columns = []
+    position = 0
     while text[position:].strip():
         match = _COLUMN.match(text, position)
-        if not match or not _unquote(match[1]):
+        if not match or not _unquote(match["name"]):
             raise UserError(f'cannot read the column list {text!r}: expected name[:kind],... or "a name":kind')
-        columns.append(Column(_unquote(match[1]), fold_name(match[2] or "id"), token, lists=_unquote(match[3] or "")))
+        name = _unquote(match["name"])
+        kind = fold_name(match["kind"] or "id")
+        listed_column = _unquote(match["lists"] or "")
+        columns.append(Column(name, kind, token, lists=listed_column))
         position = match.end()
     return columns
 
 
 def top_level_names(names: Iterable[str]) -> set[str]:
-    """The folded names of the columns that may hold these. `a.b` is a column, or a key inside the column `a`."""
-    return {fold_name(name.rsplit(".", cuts)[0]) for name in names for cuts in range(name.count(".") + 1)}
+    """Returns the folded names of the file columns that may hold the columns `names`.
+
+    `a.b` may be a column, or the key `b` inside the column `a`, so it gives both `a.b` and `a`.
+    """
+    prefixes = set()
+    for name in names:
+        parts = name.split(".")
+        for length in range(1, len(parts) + 1):
+            prefixes.add(fold_name(".".join(parts[:length])))
+    return prefixes
 
 
 def quote_name(name: str) -> str:
-    """As `parse_names` reads it, whatever it holds."""
+    """Quotes a name so that `parse_names` reads it back, even if it holds commas or quotes."""
     return '"{}"'.format(name.replace('"', '""'))
 
 
 def parse_names(text: str) -> list[str]:
     """Parses `name,...`, where a name with a comma goes in double quotes."""
-    return [name for part in re.findall(r'(?:"(?:[^"]|"")*"|[^,"])+', text) if (name := _unquote(part))]
+    entries = re.findall(rf'(?:{_QUOTED}|[^,"])+', text)
+    names = map(_unquote, entries)
+    return [name for name in names if name]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +122,7 @@ class Task:
     """What to predict, and from what. Names that are not given are empty.
 
     Attributes:
-        labels: The first steers training.
+        labels: The columns to predict. The first is the one that steers training.
         group: The column that says which rows were shown together.
         baseline: The column with the score of the model in production.
         slices: Columns to break the figures down by.
@@ -122,7 +144,9 @@ class Task:
         if len(set(map(fold_name, self.labels))) < len(self.labels):
             raise UserError("--label names a column twice")
         features = {fold_name(column.name) for column in self.columns}
-        for role, name in [*(("label", label) for label in self.labels), ("baseline", self.baseline)]:
+        roles = [("label", label) for label in self.labels]
+        roles.append(("baseline", self.baseline))
+        for role, name in roles:
             if fold_name(name) in features:
                 raise UserError(f"the {role} {name!r} cannot also be a feature")
 
@@ -134,7 +158,13 @@ class Task:
 
 
 def declare(texts: Sequence[str], shared: str = "", training_only: str = "") -> tuple[Column, ...]:
-    """The columns of --user, --item and --context, whose `texts` come in that order."""
+    """Parses the column flags, and checks them against each other.
+
+    Args:
+        texts: The values of --user, --item and --context, in that order.
+        shared: The columns whose values mean the same thing in all domains.
+        training_only: The columns that are learnt from but not asked for at serving.
+    """
     columns: dict[str, Column] = {}
     for token, text in zip(TOKENS, texts, strict=True):
         for column in parse_columns(text, token):
@@ -153,17 +183,26 @@ def declare(texts: Sequence[str], shared: str = "", training_only: str = "") -> 
         return columns[fold_name(name)]
 
     for column in parse_columns(shared):
-        columns[fold_name(column.name)] = dataclasses.replace(declared(column.name, "--shared"), shared=True)
+        shared_column = declared(column.name, "--shared")
+        columns[fold_name(column.name)] = dataclasses.replace(shared_column, shared=True)
     for key, column in columns.items():
         if column.lists:
-            columns[key] = dataclasses.replace(column, lists=declared(column.lists, repr(column.name)).name)
+            listed_column = declared(column.lists, repr(column.name))
+            columns[key] = dataclasses.replace(column, lists=listed_column.name)
     return tuple(columns.values())
 
 
 def id_names(columns: Iterable[Column], id_kinds: Collection[str]) -> dict[str, str]:
-    """The names of the "user" and the "item" id: each token's first column, if that is of one of the `id_kinds`."""
-    first: dict[str, Column] = {}
+    """Maps "user" and "item" to the names of their id columns.
+
+    A token's id is its first served column, provided that this is of one of the `id_kinds`. Otherwise it has none.
+    """
+    first_columns: dict[str, Column] = {}
     for column in columns:
         if column.served:
-            first.setdefault(column.token, column)
-    return {token: first[token].name for token in ("user", "item") if token in first and first[token].kind in id_kinds}
+            first_columns.setdefault(column.token, column)
+    names: dict[str, str] = {}
+    for token in ("user", "item"):
+        if token in first_columns and first_columns[token].kind in id_kinds:
+            names[token] = first_columns[token].name
+    return names
