@@ -23,27 +23,43 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    entries = [
-        entry.strip() for entry in (flags.methods or ("cctl" if flags.leave_one_out else ",".join(METHODS))).split(",")
-    ]
-    stems = [Path(entry).stem for entry in entries]
-    names = [
-        stem if stems.count(stem) == 1 and stem not in METHODS else entry
-        for stem, entry in zip(stems, entries, strict=True)
-    ]
+    entries = _entries(flags)
+    names = _display_names(entries)
     configured = {name: _configure(flags, entry) for name, entry in zip(names, entries, strict=True)}
-    data = shared.logs_or_prepared(flags, configured[names[0]][0])
-    set_up_training(*(settings for _, settings in configured.values()))
-    start_tensorflow()
+    logs, _ = configured[names[0]]  # All methods train on the same data, which is that of the first.
+    data = shared.logs_or_prepared(flags, logs)
     methods = {name: settings for name, (_, settings) in configured.items()}
+    set_up_training(*methods.values())
+    start_tensorflow()
     cctl_tf.compare(data, flags.output_dir, methods, flags.seeds, leave_one_out=flags.leave_one_out, say=say)
 
 
+def _entries(flags: argparse.Namespace) -> list[str]:
+    """Returns what is to be compared. Each entry is the name of a method or the path of a gin file."""
+    if flags.methods:
+        return [entry.strip() for entry in flags.methods.split(",")]
+    return ["cctl"] if flags.leave_one_out else list(METHODS)
+
+
+def _display_names(entries: list[str]) -> list[str]:
+    """Names a gin file by its stem, unless another entry or a method has that name too."""
+    stems = [Path(entry).stem for entry in entries]
+    names = []
+    for entry, stem in zip(entries, stems, strict=True):
+        is_unique = stems.count(stem) == 1 and stem not in METHODS
+        names.append(stem if is_unique else entry)
+    return names
+
+
 def _configure(flags: argparse.Namespace, entry: str) -> tuple[Logs, Settings]:
+    """Returns the logs and settings of an entry. A gin file is read after those of --gin_file."""
     if not entry.endswith(".gin"):
         return shared.configure(flags, entry)
-    return shared.configure(argparse.Namespace(**vars(flags) | {"gin_file": [*flags.gin_file, entry]}))
+    entry_flags = argparse.Namespace(**vars(flags))
+    entry_flags.gin_file = [*flags.gin_file, entry]
+    return shared.configure(entry_flags)
 
 
 def whole_numbers(text: str) -> list[int]:
+    """Parses "0,1,2". argparse shows this function's name when a value is refused."""
     return [int(part) for part in text.split(",")]

@@ -7,6 +7,11 @@ import cctl_tf
 from cctl_tf.cli import flags as shared
 from cctl_tf.cli.runtime import say, set_up_training, start_tensorflow
 
+# The logs are large enough to show the gain from transfer, and small enough to train on quickly without a GPU.
+_SOURCE_ROWS = 150_000
+_TARGET_ROWS = 30_000
+_USERS = 8000
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -24,6 +29,5 @@ def run(flags: argparse.Namespace) -> None:
 
     say("Simulated logs of a shop, whose items have titles, and of two sources. The source `giveaway` misleads.\n")
     with tempfile.TemporaryDirectory(prefix="cctl-tf-") as folder:
-        cctl_tf.train(
-            Simulation(150_000, 30_000, users=8000).write_two_sources(folder), flags.output_dir, settings, say=say
-        )
+        logs = Simulation(_SOURCE_ROWS, _TARGET_ROWS, users=_USERS).write_two_sources(folder)
+        cctl_tf.train(logs, flags.output_dir, settings, say=say)

@@ -29,5 +29,5 @@ def run(flags: argparse.Namespace) -> None:
     from cctl_tf.report import words
 
     options = {name: getattr(flags, name) for name in ("negative_rate", "baseline", "group", "slices")}
-    found = cctl_tf.evaluate(flags.model, flags.input, reading, say=say, **options)
-    say(json.dumps(found) if flags.json else words.evaluation(found))
+    metrics = cctl_tf.evaluate(flags.model, flags.input, reading, say=say, **options)
+    say(json.dumps(metrics) if flags.json else words.evaluation(metrics))

@@ -21,7 +21,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> int:
     from cctl_tf.cli import config
 
-    changes = {k: v for k, v in config.parse(flags.gin_file, flags.gin_param).items() if k.startswith("Serving.")}
+    bound = config.parse(flags.gin_file, flags.gin_param)
+    changes = {name: value for name, value in bound.items() if name.startswith("Serving.")}
     if any(not binding.strip().startswith("Serving.") for binding in flags.gin_param):
         raise UserError("only Serving settings can change once a model is trained")
     start_tensorflow()
@@ -31,10 +32,10 @@ def run(flags: argparse.Namespace) -> int:
 
     serving = None
     if changes:
-        finished = Run(flags.model)
-        finished.metrics()  # Says what is wrong with a folder that is no finished run.
-        serving = with_bindings(finished.settings().serving, changes)
-    found = cctl_tf.export(flags.model, flags.export_dir, serving, force=flags.force)
-    offered = Publication(found["published"], found["note"]) if "published" in found else None
-    say(words.publication(found["export"], offered))
-    return 0 if found.get("published", True) else HELD_BACK
+        finished_run = Run(flags.model)
+        finished_run.metrics()  # Raises a clear error if the folder is not a finished run.
+        serving = with_bindings(finished_run.settings().serving, changes)
+    result = cctl_tf.export(flags.model, flags.export_dir, serving, force=flags.force)
+    publication = Publication(result["published"], result["note"]) if "published" in result else None
+    say(words.publication(result["export"], publication))
+    return 0 if result.get("published", True) else HELD_BACK

@@ -8,11 +8,12 @@ from cctl_tf.cli.runtime import say
 from cctl_tf.errors import Note, UserError
 from cctl_tf.settings import Logs, Reading, Settings, bindings
 
+# The flags whose one value is a comma-separated list. A user may expect to repeat them instead.
 _LISTS = ("target", "valid", "test", "input", "label", "user", "item", "context", "shared", "slices", "source_names")
 
 
-class _Once(argparse.Action):
-    """A flag that takes a list in one value, and says so if it is repeated."""
+class _StoreLast(argparse.Action):
+    """Stores a flag's last value, with a note if that discards an earlier value of a list."""
 
     def __call__(self, parser: Any, flags: argparse.Namespace, value: Any, flag: str | None = None) -> None:
         if getattr(flags, self.dest, None) and self.dest in _LISTS:
@@ -21,17 +22,23 @@ class _Once(argparse.Action):
 
 
 def _add_fields(parser: argparse.ArgumentParser, cls: Any, title: str) -> None:
+    """Adds a group of flags: one for each field of the dataclass `cls` that has a help text."""
     group = parser.add_argument_group(title)
     for field in dataclasses.fields(cls):
-        if field.metadata:
-            is_number = field.type in (float, float | None)
-            how: dict[str, Any] = {"type": float if is_number else str, "metavar": "X", "action": _Once}
-            if field.name == "source":
-                how["action"] = "append"
-            if field.type is bool:
-                how = {"action": "store_true"}
-            text = field.metadata["help"].replace("%", "%%")
-            group.add_argument(f"--{field.name}", default=argparse.SUPPRESS, help=text, **how)
+        if not field.metadata:
+            continue
+        help_text = field.metadata["help"].replace("%", "%%")  # argparse applies %-formatting to it.
+        # With SUPPRESS, a flag that is not given is absent from the result, and so does not override a gin file.
+        group.add_argument(f"--{field.name}", default=argparse.SUPPRESS, help=help_text, **_flag_options(field))
+
+
+def _flag_options(field: dataclasses.Field[Any]) -> dict[str, Any]:
+    """Returns the arguments of `add_argument` that depend on a field's type."""
+    if field.type is bool:
+        return {"action": "store_true"}
+    is_number = field.type in (float, float | None)
+    action = "append" if field.name == "source" else _StoreLast  # --source is given once for each source.
+    return {"type": float if is_number else str, "metavar": "X", "action": action}
 
 
 def add_reading(parser: argparse.ArgumentParser) -> None:
@@ -59,9 +66,10 @@ def add_method(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model(parser: argparse.ArgumentParser, rows: str, output: str | None = None) -> None:
+    """Adds the flags of a command that applies a model. `rows` and `output` describe its files in --help."""
     parser.add_argument("--model", required=True, metavar="RUN", help="A run folder.")
     parser.add_argument(
-        "--input", required=True, action=_Once, metavar="FILES", help=f"{rows}: files, globs or folders."
+        "--input", required=True, action=_StoreLast, metavar="FILES", help=f"{rows}: files, globs or folders."
     )
     if output:
         parser.add_argument(
@@ -71,19 +79,24 @@ def add_model(parser: argparse.ArgumentParser, rows: str, output: str | None = N
 
 
 def reading(flags: argparse.Namespace) -> Reading:
+    """Returns how files are to be read, from the flags of `add_reading`."""
     return Reading(**{name: value for name, value in vars(flags).items() if name in Reading.__dataclass_fields__})
 
 
 def configure(flags: argparse.Namespace, method: str | None = None) -> tuple[Logs, Settings]:
+    """Returns the logs and settings that the flags and their gin files give. `method` overrides --method."""
     from cctl_tf.cli import config  # Gin is slow to import, and --help does not need it.
 
     return config.load(method or getattr(flags, "method", None), flags.gin_file, flags.gin_param, vars(flags))
 
 
 def logs_or_prepared(flags: argparse.Namespace, logs: Logs) -> Logs | str:
+    """Returns the data to train on: the folder of --prepared if that is given, and otherwise the logs."""
     if not getattr(flags, "prepared", None):
-        logs.task()
+        logs.task()  # Checks the declared columns before the slow import of TensorFlow.
         return logs
-    if given := [name for key in bindings(logs) if hasattr(flags, name := key.split(".")[1])]:
+    log_flags = [name.split(".")[1] for name in bindings(logs)]
+    given = [name for name in log_flags if hasattr(flags, name)]
+    if given:
         raise UserError(f"--prepared stands for the logs and their columns, so --{given[0]} cannot go with it")
     return str(flags.prepared)

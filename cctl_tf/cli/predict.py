@@ -14,4 +14,5 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     reading = shared.reading(flags)
     start_tensorflow()
-    say(f"Wrote {cctl_tf.predict(flags.model, flags.input, flags.output, reading, say=say):,} rows to {flags.output}")
+    rows = cctl_tf.predict(flags.model, flags.input, flags.output, reading, say=say)
+    say(f"Wrote {rows:,} rows to {flags.output}")

@@ -15,7 +15,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     logs, settings = shared.configure(flags)
-    logs.task()
+    logs.task()  # Checks the declared columns before the slow import of TensorFlow.
     start_tensorflow()
     from cctl_tf.report import words
 

@@ -36,5 +36,5 @@ def run(flags: argparse.Namespace) -> int:
 
     serve_if_told_to(flags.strategy)
     options = {name: getattr(flags, name) for name in ("warm_start", "refit", "export_dir", "strategy")}
-    found = cctl_tf.train(data, flags.output_dir, settings, say=say, **options)
-    return 0 if found.get("published", True) else HELD_BACK
+    metrics = cctl_tf.train(data, flags.output_dir, settings, say=say, **options)
+    return 0 if metrics.get("published", True) else HELD_BACK
