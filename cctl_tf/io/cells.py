@@ -5,7 +5,7 @@ from typing import Any
 
 from cctl_tf.io import sql
 
-MAX_CELL_BYTES = 1_000_000
+MAX_CELL_BYTES = 1_000_000  # No real feature is longer. Such a cell is usually many rows run together.
 # Tidying takes surrounding spaces and the ".0" of a whole number off an id, spells booleans one way, and empties the
 # \N of warehouses. These are patterns and their replacements, for RE2 in SQL and in TensorFlow.
 TIDYING = (
@@ -13,11 +13,19 @@ TIDYING = (
     ("^(True|TRUE)$", "true"),
     ("^(False|FALSE)$", "false"),
 )
+# The text of a long id that has passed through a float and lost digits, such as 1.2345e+17 or 12345678901234568.0.
 _ROUNDED = r"\s*-?(\d\.\d+[eE]\+?\d\d+|\d[eE]\+\d\d+|(\d{17,}|9\d{15})\.0)\s*"
 _INEXACT = "is a floating-point number too large to hold an id exactly; store ids as text or integers"
+# The largest magnitudes up to which these types hold every integer exactly.
+_EXACT_INTEGER_LIMITS = {"float": 2**24, "double": 2**53}
+_MAX_WEIGHT = "1e30"  # Far beyond any real weight, and still within float32.
 
+# An SQL list of the spellings of a missing value, in lower case.
 MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'null', 'none', '\\n', '-')"
-_INTEGERS = ("tinyint", "smallint", "integer", "bigint", "hugeint")
+_INTEGERS = ("tinyint", "smallint", "integer", "bigint", "hugeint")  # Each also has an unsigned form, with "u".
+
+# SQL for the condition that makes a cell unreadable, and the reason that the user is given.
+Fault = tuple[str, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,9 +33,10 @@ class Cell:
     """A column of a query.
 
     Attributes:
-        value: Its SQL.
+        name: What messages call it.
+        value: The SQL expression that reads it.
         type: DuckDB's name for its type, or "json".
-        element: That of its elements, for a list.
+        element: The type of its elements if it is a list; otherwise empty.
     """
 
     name: str
@@ -37,8 +46,12 @@ class Cell:
 
     @classmethod
     def of(cls, name: str, value: str, type: Any) -> "Cell":
-        kind = "json" if str(type) == "JSON" else type.id
-        return cls(name, value, kind, type.children[0][1].id if kind in ("list", "array") else "")
+        """Makes a cell from a DuckDB type object."""
+        type_name = "json" if str(type) == "JSON" else type.id
+        if type_name not in ("list", "array"):
+            return cls(name, value, type_name)
+        _, element_type = type.children[0]
+        return cls(name, value, type_name, element_type.id)
 
     @property
     def is_integer(self) -> bool:
@@ -51,15 +64,22 @@ class Cell:
 
 @dataclasses.dataclass(frozen=True)
 class Parsed:
-    """SQL for a value, for the conditions that make its cell unreadable (with the reason), and for untidiness."""
+    """How to read a cell as a value of some kind.
+
+    Attributes:
+        value: SQL for the value.
+        faults: The ways in which the cell can be unreadable.
+        untidy: SQL for the condition that reading had to tidy the cell (see `TIDYING`).
+    """
 
     cell: Cell
     value: str
-    faults: tuple[tuple[str, str], ...] = ()
+    faults: tuple[Fault, ...] = ()
     untidy: str = "false"
 
 
 def as_text(cell: Cell) -> str:
+    """Returns SQL for a cell of any type as text. 7.0 becomes "7", and bytes that are not UTF-8 become hex."""
     value = cell.value
     if cell.type == "json":
         return f"({value} ->> '$')"
@@ -74,37 +94,47 @@ def as_text(cell: Cell) -> str:
 
 
 def _is_untidy(text: str) -> str:
-    """The cheap tests spare nearly all ids the regular expression."""
-    may_be = f"ascii({text}) <= 32 OR {text} LIKE '%.0%' OR {text} IN ('True', 'TRUE', 'False', 'FALSE', '\\N')"
-    may_be += "".join(f" OR suffix({text}, chr({ord(space)}))" for space in " \t\n\r\f")
-    return f"CASE WHEN {may_be} THEN {_tidied(text)} <> {text} ELSE false END"
+    """Returns SQL for whether tidying changes a text. Cheap tests spare nearly all ids the regular expressions."""
+    starts_with_space = f"ascii({text}) <= {ord(' ')}"
+    has_point_zero = f"{text} LIKE '%.0%'"
+    is_respelt = f"{text} IN ('True', 'TRUE', 'False', 'FALSE', '\\N')"
+    ends_with_space = [f"suffix({text}, chr({ord(space)}))" for space in " \t\n\r\f"]
+    may_be_untidy = " OR ".join([starts_with_space, has_point_zero, is_respelt, *ends_with_space])
+    return f"CASE WHEN {may_be_untidy} THEN {_apply_tidying(text)} <> {text} ELSE false END"
 
 
-def _tidied(text: str) -> str:
+def _apply_tidying(text: str) -> str:
     for pattern, replacement in TIDYING:
         text = f"regexp_replace({text}, {sql.text(pattern)}, {sql.text(replacement)})"
     return text
 
 
 def tidy(text: str) -> str:
-    return f"CASE WHEN {_is_untidy(text)} THEN {_tidied(text)} ELSE {text} END"
+    """Returns SQL for a text with `TIDYING` applied."""
+    return f"CASE WHEN {_is_untidy(text)} THEN {_apply_tidying(text)} ELSE {text} END"
 
 
-def too_long(text: str) -> tuple[str, str]:
+def too_long(text: str) -> Fault:
     return f"strlen({text}) > {MAX_CELL_BYTES}", f"is longer than the limit of {MAX_CELL_BYTES:,} bytes"
 
 
-def _inexact(cell: Cell) -> tuple[tuple[str, str], ...]:
-    limit = {"float": 2**24, "double": 2**53}.get(cell.type)
-    return ((f"isfinite({cell.value}) AND abs({cell.value}) > {limit}", _INEXACT),) if limit else ()
+def _inexact_faults(cell: Cell) -> tuple[Fault, ...]:
+    """Returns the fault of a float that is too large to be an exact id. Other types have no such fault."""
+    limit = _EXACT_INTEGER_LIMITS.get(cell.type)
+    if limit is None:
+        return ()
+    is_too_large = f"isfinite({cell.value}) AND abs({cell.value}) > {limit}"
+    return ((is_too_large, _INEXACT),)
 
 
 def identifier(cell: Cell) -> Parsed:
+    """Reads an id as tidied text, so that 7, 7.0 and " 7" are one id. A missing id is the empty text."""
     text = as_text(cell)
     if cell.is_number:
-        return Parsed(cell, f"coalesce({text}, '')", _inexact(cell))
-    may_be = f"contains({text}, '.') OR contains({text}, '+')"
-    faults = [too_long(text), (f"CASE WHEN {may_be} THEN regexp_full_match({text}, '{_ROUNDED}') END", _INEXACT)]
+        return Parsed(cell, f"coalesce({text}, '')", _inexact_faults(cell))
+    may_be_rounded = f"contains({text}, '.') OR contains({text}, '+')"  # A cheap test before the regular expression
+    is_rounded = f"CASE WHEN {may_be_rounded} THEN regexp_full_match({text}, '{_ROUNDED}') END"
+    faults = [too_long(text), (is_rounded, _INEXACT)]
     if cell.element or cell.type == "json":
         is_list = f"json_type({cell.value}) = 'ARRAY'" if cell.type == "json" else "true"
         faults.append((is_list, "is a list; declare the column as tags or sequence"))
@@ -112,45 +142,66 @@ def identifier(cell: Cell) -> Parsed:
 
 
 def free_text(cell: Cell) -> Parsed:
+    """Reads text as it is. The parts of a list are joined by spaces, and a missing value is the empty text."""
     text = f"array_to_string({cell.value}, ' ')" if cell.element else as_text(cell)
     return Parsed(cell, f"coalesce(nullif({text}, '\\N'), '')", (too_long(text),))
 
 
+def _without_thousands_separators(cell: Cell, decimal_mark: str) -> str:
+    """Returns SQL for a cell's text, without the separators if it is a number grouped in threes, as 1,234.5 is."""
+    text = as_text(cell)
+    separator = "." if decimal_mark == "," else ","
+    pattern = rf"^\s*-?[1-9]\d{{0,2}}([{separator}]\d{{3}})+([{decimal_mark}]\d*)?\s*$"
+    is_grouped = f"regexp_matches({text}, '{pattern}')"
+    if cell.type == "json":  # In a JSON number, a point is always the decimal mark.
+        is_grouped += f" AND json_type({cell.value}) = 'VARCHAR'"
+    return f"CASE WHEN {is_grouped} THEN replace({text}, '{separator}', '') ELSE {text} END"
+
+
 def number(cell: Cell, decimal_mark: str = "") -> Parsed:
-    """With a `decimal_mark`, the other of "." and "," separates thousands. Without, "1,234" is refused."""
+    """Reads a number. True and false count as 1 and 0, and a missing value is null.
+
+    With a `decimal_mark`, the other of "." and "," separates thousands. Without one, a comma is taken as the decimal
+    mark only where it cannot separate thousands: "1,5" is read, and "1,234" is refused.
+    """
     if cell.is_number or cell.type == "boolean":
         return Parsed(cell, f"{cell.value}::DOUBLE")
-    written = as_text(cell)
-    if decimal_mark:
-        other, is_text = ",."[decimal_mark == ","], f"json_type({cell.value}) = 'VARCHAR'"
-        grouped = rf"regexp_matches({written}, '^\s*-?[1-9]\d{{0,2}}([{other}]\d{{3}})+([{decimal_mark}]\d*)?\s*$')"
-        grouped += f" AND {is_text}" if cell.type == "json" else ""
-        written = f"CASE WHEN {grouped} THEN replace({written}, '{other}', '') ELSE {written} END"
+    written = _without_thousands_separators(cell, decimal_mark) if decimal_mark else as_text(cell)
     text = f"lower(trim({written}))"
-    fraction = r"\d+,\d+" if decimal_mark == "," else r"0,\d+|\d{4,},\d+|\d+,(\d\d?|\d{4,})"
-    value = (
-        f"coalesce(TRY_CAST({written} AS DOUBLE), CASE WHEN {text} = 'true' THEN 1 WHEN {text} = 'false' THEN 0"
-        f" WHEN regexp_full_match({text}, '-?({fraction})') THEN replace({text}, ',', '.')::DOUBLE END)"
-    )
+    decimal_comma = r"\d+,\d+" if decimal_mark == "," else r"0,\d+|\d{4,},\d+|\d+,(\d\d?|\d{4,})"
+    plain_number = f"TRY_CAST({written} AS DOUBLE)"
+    when_boolean = f"WHEN {text} = 'true' THEN 1 WHEN {text} = 'false' THEN 0"
+    when_comma = f"WHEN regexp_full_match({text}, '-?({decimal_comma})') THEN replace({text}, ',', '.')::DOUBLE"
+    value = f"coalesce({plain_number}, CASE {when_boolean} {when_comma} END)"
+    is_unreadable = f"{value} IS NULL AND {text} NOT IN {MISSING}"
     reason = "is not a plain number such as 1234.5; where thousands are separated, give --decimal_mark"
-    return Parsed(cell, value, ((f"{value} IS NULL AND {text} NOT IN {MISSING}", reason),))
+    return Parsed(cell, value, ((is_unreadable, reason),))
 
 
 def label(cell: Cell, threshold: float | str | None, optional: bool = False) -> Parsed:
-    """True or false. If `optional`, an empty cell is null, for "not observed". The `threshold` may be SQL."""
-    value, text = number(cell).value, f"lower(trim({as_text(cell)}))"
-    given = f"coalesce({text}, '') NOT IN {MISSING}" if optional else "true"
+    """Reads a label as true or false.
+
+    Args:
+        threshold: The least rating that counts as true, as a number or as SQL. None if the cells are already binary.
+        optional: Whether a missing value is allowed. It is then read as null, for "not observed".
+    """
+    numeric = number(cell).value
+    text = f"lower(trim({as_text(cell)}))"
+    must_be_read = f"coalesce({text}, '') NOT IN {MISSING}" if optional else "true"
     if threshold is not None:
-        fault = f"NOT coalesce(isfinite({value}), false) AND {given}", "is not a rating"
-        return Parsed(cell, f"CASE WHEN isfinite({value}) THEN {value} >= {threshold} END", (fault,))
-    value = (
-        f"coalesce({value}, CASE WHEN {text} IN ('yes', 'y', 't') THEN 1 WHEN {text} IN ('no', 'n', 'f') THEN 0 END)"
-    )
+        value = f"CASE WHEN isfinite({numeric}) THEN {numeric} >= {threshold} END"
+        is_unreadable = f"NOT coalesce(isfinite({numeric}), false) AND {must_be_read}"
+        return Parsed(cell, value, ((is_unreadable, "is not a rating"),))
+    from_word = f"CASE WHEN {text} IN ('yes', 'y', 't') THEN 1 WHEN {text} IN ('no', 'n', 'f') THEN 0 END"
+    zero_or_one = f"coalesce({numeric}, {from_word})"
+    value = f"CASE {zero_or_one} WHEN 1 THEN true WHEN 0 THEN false END"
+    is_unreadable = f"coalesce({zero_or_one}, -1) NOT IN (0, 1) AND {must_be_read}"
     reason = "is not 0, 1, true or false; for a rating, give --label_threshold"
-    fault = f"coalesce({value}, -1) NOT IN (0, 1) AND {given}", reason
-    return Parsed(cell, f"CASE {value} WHEN 1 THEN true WHEN 0 THEN false END", (fault,))
+    return Parsed(cell, value, ((is_unreadable, reason),))
 
 
 def weight(cell: Cell, decimal_mark: str) -> Parsed:
+    """Reads a row's weight, which must be present, finite and not negative."""
     value = number(cell, decimal_mark).value
-    return Parsed(cell, value, ((f"NOT coalesce({value} BETWEEN 0 AND 1e30, false)", "is not a weight of 0 or more"),))
+    is_unreadable = f"NOT coalesce({value} BETWEEN 0 AND {_MAX_WEIGHT}, false)"
+    return Parsed(cell, value, ((is_unreadable, "is not a weight of 0 or more"),))

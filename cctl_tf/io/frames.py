@@ -1,8 +1,12 @@
-"""Arrow tables and pandas or Polars frames, which go wherever files do by way of a scratch Parquet file."""
+"""Accepting Arrow tables and pandas or Polars frames in place of files, by saving them as scratch Parquet files.
+
+Neither pandas nor Polars is imported here. Their objects are recognised by their attributes.
+"""
 
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -19,14 +23,23 @@ from cctl_tf.spec import HELD_OUT, fold_name, top_level_names
 _Columns = list[tuple[str, Callable[[], pa.Array | pa.ChunkedArray]]]
 
 
-def _from_python(values: Any) -> pa.Array | pa.ChunkedArray:
-    """From a pandas column or a list. One that mixes numbers and text becomes text, as it would in a CSV file."""
+def _is_pandas(value: Any) -> bool:
+    """Returns whether it is a pandas DataFrame or Series."""
+    return hasattr(value, "iloc")
+
+
+def _to_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
+    """Converts a pandas column or a list. A mix of numbers and text becomes text, as it would in a CSV file."""
     try:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):
         if not all(value is None or isinstance(value, str | int | float) for value in values):
             raise
-        return pa.array([None if value is None or value != value else str(value) for value in values])
+        return pa.array([None if _is_missing(value) else str(value) for value in values])
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _is_list(value: Any) -> bool:
@@ -34,61 +47,76 @@ def _is_list(value: Any) -> bool:
 
 
 def _python_columns(rows: Any) -> _Columns:
-    """From a dict of columns, one row as a dict or a pandas Series, or a list of such rows."""
-    rows = rows.to_dict() if hasattr(rows, "iloc") else rows
-    if isinstance(rows, Mapping) and not all(map(_is_list, rows.values())):
+    """Returns the columns of a dict of columns, of one row as a dict or a pandas Series, or of a list of rows."""
+    if _is_pandas(rows):
+        rows = rows.to_dict()
+    is_one_row = isinstance(rows, Mapping) and not all(map(_is_list, rows.values()))
+    if is_one_row:
         rows = [rows]
-    if not isinstance(rows, Mapping):
+    if isinstance(rows, Mapping):
+        columns = rows
+    else:
         names = dict.fromkeys(name for row in rows for name in row)
-        rows = {name: [row.get(name) for row in rows] for name in names}
-    return [(str(name), functools.partial(_from_python, values)) for name, values in rows.items()]
+        columns = {name: [row.get(name) for row in rows] for name in names}
+    return [(str(name), functools.partial(_to_arrow, values)) for name, values in columns.items()]
 
 
 def _columns(frame: Any) -> _Columns:
     if hasattr(frame, "collect_schema"):  # Polars
         names = frame.collect_schema().names()
         return [(name, frame.get_column(name).to_arrow) for name in names]
-    if hasattr(frame, "iloc") and hasattr(frame, "columns"):  # pandas
+    if _is_pandas(frame) and hasattr(frame, "columns"):  # A DataFrame, whose named index levels count as columns
         series = [(str(name), column) for name, column in frame.items()]
         levels = (name for name in frame.index.names if name is not None and name not in frame.columns)
         series += [(str(name), frame.index.get_level_values(name)) for name in levels]
-        return [(name, functools.partial(_from_python, column)) for name, column in series]
-    if is_frame(frame) and not hasattr(frame, "iloc"):
+        return [(name, functools.partial(_to_arrow, column)) for name, column in series]
+    if is_frame(frame) and not _is_pandas(frame):  # Anything else that Arrow can read
         table = pa.table(frame)
         return [(name, functools.partial(table.column, index)) for index, name in enumerate(table.column_names)]
     return _python_columns(frame)
 
 
-def _without_views(kind: pa.DataType) -> pa.DataType:
-    """The same type with plain strings for string views, which Parquet's writer takes only in some places."""
-    if pa.types.is_string_view(kind):
+def _without_views(arrow_type: pa.DataType) -> pa.DataType:
+    """Returns the same type with plain strings for string views, which Parquet's writer takes only in some places."""
+    if pa.types.is_string_view(arrow_type):
         return pa.large_string()
-    if pa.types.is_binary_view(kind):
+    if pa.types.is_binary_view(arrow_type):
         return pa.large_binary()
-    if pa.types.is_dictionary(kind):
-        return pa.dictionary(kind.index_type, _without_views(kind.value_type))
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_without_views(field.type)) for field in kind])
-    if pa.types.is_large_list(kind):
-        return pa.large_list(_without_views(kind.value_type))
-    return pa.list_(_without_views(kind.value_type)) if pa.types.is_list(kind) else kind
+    if pa.types.is_dictionary(arrow_type):
+        return pa.dictionary(arrow_type.index_type, _without_views(arrow_type.value_type))
+    if pa.types.is_struct(arrow_type):
+        return pa.struct([field.with_type(_without_views(field.type)) for field in arrow_type])
+    if pa.types.is_large_list(arrow_type):
+        return pa.large_list(_without_views(arrow_type.value_type))
+    if pa.types.is_list(arrow_type):
+        return pa.list_(_without_views(arrow_type.value_type))
+    return arrow_type
 
 
 def _save(frame: Any, path: str, name: str, wanted: Collection[str] | None) -> None:
-    """Writes the `wanted` columns, or all. The others are written empty, so that a message can still suggest them."""
-    used = None if wanted is None else top_level_names(wanted)
-    empty: list[str] = []
-    if hasattr(frame, "collect"):  # A Polars LazyFrame
-        empty = [one for one in frame.collect_schema().names() if used is not None and fold_name(one) not in used]
-        frame = frame.drop(empty).collect()
+    """Writes a frame, which messages call `name`, as Parquet.
+
+    If `wanted` is given, other columns are written as nulls. They then cost nothing to convert, and a message about a
+    misspelt column can still suggest them.
+    """
+    used_names = None if wanted is None else top_level_names(wanted)
+
+    def is_used(column: str) -> bool:
+        return used_names is None or fold_name(column) in used_names
+
+    unused_columns: list[str] = []
+    if hasattr(frame, "collect"):  # A Polars LazyFrame, whose unused columns need never be computed
+        unused_columns = [column for column in frame.collect_schema().names() if not is_used(column)]
+        frame = frame.drop(unused_columns).collect()
     try:
         columns = _columns(frame)
-    except pa.ArrowException as error:  # Such as one column alone
+    except pa.ArrowException as error:  # As for a single column that was passed in place of a table
         raise UserError(f"the frame {name} cannot be read as a table: {error}") from error
+
     arrays: dict[str, Any] = {}
     for column, convert in columns:
-        if used is not None and fold_name(column) not in used:
-            empty.append(column)
+        if not is_used(column):
+            unused_columns.append(column)
             continue
         if fold_name(column) in map(fold_name, arrays):
             raise UserError(f"the frame {name} has two columns named {column!r}")
@@ -97,8 +125,10 @@ def _save(frame: Any, path: str, name: str, wanted: Collection[str] | None) -> N
             arrays[column] = array.cast(_without_views(array.type))
         except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
             raise UserError(f"the frame {name}, column {column!r}: it cannot be read: {error}") from error
-    rows = max(map(len, arrays.values()), default=0)
-    if not (arrays := arrays | dict.fromkeys(empty, pa.nulls(rows, pa.string()))):
+
+    row_count = max(map(len, arrays.values()), default=0)
+    arrays |= dict.fromkeys(unused_columns, pa.nulls(row_count, pa.string()))
+    if not arrays:
         raise UserError(f"the frame {name} has no columns")
     try:
         pq.write_table(pa.table(arrays), path)
@@ -108,17 +138,20 @@ def _save(frame: Any, path: str, name: str, wanted: Collection[str] | None) -> N
 
 def _holds_rows(value: Any) -> bool:
     is_records = isinstance(value, list | tuple) and all(isinstance(row, Mapping) for row in value)
-    return is_frame(value) or is_records or isinstance(value, Mapping) or hasattr(value, "iloc")
+    return is_frame(value) or is_records or isinstance(value, Mapping) or _is_pandas(value)
 
 
 class Scratch:
-    """Gives paths in place of frames."""
+    """Saves frames in a scratch folder, and gives their paths in place of them."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
 
     def path(self, rows: Any, name: str, wanted: Collection[str] | None = None) -> str:
-        """Of files or a frame, which messages call `name`. Of a frame only the `wanted` columns are read, or all."""
+        """Returns a path as it is, or saves a frame and returns the path of that.
+
+        Messages call the frame `name`. Only its `wanted` columns are read, or all of them if that is None.
+        """
         if isinstance(rows, str | os.PathLike):
             return os.fspath(rows)
         if not _holds_rows(rows):
@@ -126,28 +159,36 @@ class Scratch:
                 f"{name} must be a path, a pandas, Polars or Arrow frame, a dict of columns or a list of dicts, "
                 f"not {type(rows).__name__}"
             )
-        _save(rows, path := os.path.join(self._folder, f"{name}.parquet"), name, wanted)
+        path = os.path.join(self._folder, f"{name}.parquet")
+        _save(rows, path, name, wanted)
         return path
 
     def reading(self, reading: Reading | None, wanted: Collection[str]) -> Reading:
+        """Returns `reading` with paths for its user and item tables."""
         reading = reading or Reading()
         tables = {name: self.path(getattr(reading, name), name, wanted) for name in ("user_table", "item_table")}
         return dataclasses.replace(reading, **tables)
 
     def logs(self, logs: Logs) -> Logs:
+        """Returns `logs` with a path for each of its frames."""
         wanted = logs.wanted_names()
         paths: dict[str, Any] = {name: self.path(getattr(logs, name), name, wanted) for name in ("target", *HELD_OUT)}
-        if isinstance(logs.source, dict | tuple):
-            each = [self.path(rows, f"source{number}", wanted) for number, rows in enumerate(logs.source_specs, 1)]
-            paths["source"] = dict(zip(logs.source, each, strict=True)) if isinstance(logs.source, dict) else each
-        else:
-            paths["source"] = self.path(logs.source, "source", wanted)
+        paths["source"] = self._source_paths(logs, wanted)
         return dataclasses.replace(logs, reading=self.reading(logs.reading, wanted), **paths)
+
+    def _source_paths(self, logs: Logs, wanted: Collection[str]) -> str | list[str] | dict[str, str]:
+        """Returns paths in the shape that the sources were given in: one, several in order, or several by name."""
+        if not isinstance(logs.source, dict | tuple):
+            return self.path(logs.source, "source", wanted)
+        paths = [self.path(rows, f"source{number}", wanted) for number, rows in enumerate(logs.source_specs, start=1)]
+        if isinstance(logs.source, dict):
+            return dict(zip(logs.source, paths, strict=True))
+        return paths
 
 
 @contextlib.contextmanager
 def scratch() -> Iterator[Scratch]:
-    """The files last as long as the block. Messages that are raised in it name the frames, not their files."""
+    """Yields a `Scratch` whose files last as long as the block. Errors in it name the frames, not those files."""
     with tempfile.TemporaryDirectory(prefix="cctl-tf-") as folder:
         try:
             yield Scratch(folder)

@@ -8,11 +8,12 @@ from typing import TypeVar
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
-_THREADS = min(os.cpu_count() or 1, 4)
+_MAX_THREADS = 4  # Each thread holds a chunk in memory, and the libraries have threads of their own.
+_THREADS = min(os.cpu_count() or 1, _MAX_THREADS)
 
 
 def map_ahead(function: Callable[[_In], _Out], chunks: Iterable[_In]) -> Iterator[_Out]:
-    """`map` in threads, a few chunks ahead. `Executor.map` would read all the chunks into memory first."""
+    """Maps in threads, in order and a few chunks ahead. `Executor.map` would first read all chunks into memory."""
     pending: collections.deque[Future[_Out]] = collections.deque()
     with ThreadPoolExecutor(_THREADS) as pool:
         for chunk in chunks:

@@ -1,4 +1,4 @@
-"""The DuckDB connection, and quoting that keeps users' text text."""
+"""The DuckDB connection, and quoting, so that no name or value from a user is ever read as SQL."""
 
 import contextlib
 import glob
@@ -15,22 +15,30 @@ from cctl_tf.errors import UserError
 
 MEMORY_LIMIT = "1500MB"  # DuckDB spills to the scratch folder beyond this.
 
+_MAX_CAUSE_LENGTH = 400  # DuckDB's message is cut to this, since it may quote long cells.
+# Where DuckDB's message turns from the cause to advice on its own options, which our users cannot set.
+_START_OF_ADVICE = r"Possible (?:fixes|Solution)|\n\s*LINE \d|The search space|Try "
+# What is dropped from the cause: the whole offending line, the class of error, and the path of our scratch copy.
+_CLUTTER = r'Original Line:.*\n|^[\w ]+ Error: | in file "[^"]*"'
+
 
 def text(value: str) -> str:
+    """Quotes a string literal."""
     return "'" + value.replace("'", "''") + "'"
 
 
 def name(value: str) -> str:
+    """Quotes the name of a column or table."""
     return '"' + value.replace('"', '""') + '"'
 
 
 def path(value: str) -> str:
-    """A literal for exactly this file, whatever characters its name holds."""
+    """Quotes a path so that DuckDB reads exactly this file, even if its name looks like a glob."""
     return text(glob.escape(os.path.abspath(value)))
 
 
 def union(queries: Iterable[str]) -> str:
-    """The rows of all the queries, in order."""
+    """Returns a query of the rows of all the queries, in order. Their columns are matched by name."""
     return " UNION ALL BY NAME ".join(f"(FROM ({query}))" for query in queries)
 
 
@@ -40,10 +48,20 @@ def blaming(file: str) -> Iterator[None]:
     try:
         yield
     except (duckdb.Error, pa.ArrowException, OSError) as error:
-        cause = re.split(r"Possible (?:fixes|Solution)|\n\s*LINE \d|The search space|Try ", str(error))[0]
-        cause = re.sub(r'Original Line:.*\n|^[\w ]+ Error: | in file "[^"]*"', "", cause)
+        cause = _cause(error)
         hint = " --quoting states how cells are quoted." if re.search("quote|state machine", cause) else ""
-        raise UserError(f"{file}: {' '.join(cause.split())[:400]}{hint}") from error
+        one_line = " ".join(cause.split())[:_MAX_CAUSE_LENGTH]
+        raise UserError(f"{file}: {one_line}{hint}") from error
+
+
+def _cause(error: Exception) -> str:
+    """Cuts the cause out of DuckDB's message.
+
+    No call gives it alone. Even with the setting `errors_as_json`, the cause, the offending line and the advice all
+    come as one text.
+    """
+    before_advice = re.split(_START_OF_ADVICE, str(error))[0]
+    return re.sub(_CLUTTER, "", before_advice)
 
 
 class Database(contextlib.AbstractContextManager["Database"]):
@@ -54,8 +72,8 @@ class Database(contextlib.AbstractContextManager["Database"]):
         config: dict[str, Any] = {
             "memory_limit": MEMORY_LIMIT,
             "temp_directory": os.path.join(self._scratch.name, "spill"),
-            "autoinstall_known_extensions": False,
-            "enable_external_file_cache": False,
+            "autoinstall_known_extensions": False,  # Reading a file must never start a download.
+            "enable_external_file_cache": False,  # It would keep the content of files in memory.
         }
         self.connection = duckdb.connect(config=config)
         self.run("SET enable_progress_bar = false; SET GLOBAL TimeZone = 'UTC'")
@@ -72,7 +90,7 @@ class Database(contextlib.AbstractContextManager["Database"]):
         self.run("RESET threads")
 
     def scratch(self, file: str) -> str:
-        """A path that no other call returns, ending in `file`."""
+        """Returns a path for a file of this name, in a new folder inside the scratch folder."""
         return os.path.join(tempfile.mkdtemp(dir=self._scratch.name), file)
 
     def run(self, query: str) -> list[tuple[Any, ...]]:
@@ -88,12 +106,14 @@ class Database(contextlib.AbstractContextManager["Database"]):
         return self.connection.sql(query).to_arrow_table()
 
     def batches(self, query: str, rows: int) -> pa.RecordBatchReader:
+        """Streams a query's result in batches of `rows`, on a cursor of its own so that other queries can run."""
         cursor = self.connection.cursor()
         # Caching holds small chunks back, so that the order of rows would depend on how their file was stored.
         cursor.execute("SET enable_caching_operators = false")
         return cursor.sql(query).to_arrow_reader(rows)
 
     def types(self, query: str) -> dict[str, Any]:
+        """Returns the DuckDB type of each of a query's columns, without running it."""
         relation = self.connection.sql(query)
         return dict(zip(relation.columns, relation.types, strict=True))
 
@@ -103,5 +123,9 @@ class Database(contextlib.AbstractContextManager["Database"]):
 
 
 def even_sample(db: Database, query: str, rows: int) -> str:
-    """A query of all these staged rows, or of at most about `rows` of them, whatever their order."""
-    return f"FROM ({query}) WHERE place % {1 + db.count(query) // rows} = 0"
+    """Returns a query of at most about `rows` of these staged rows, drawn uniformly.
+
+    Rows are chosen by `place`, a hash that staging gives each row, so the sample does not depend on their order.
+    """
+    stride = 1 + db.count(query) // rows
+    return f"FROM ({query}) WHERE place % {stride} = 0"

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from cctl_tf.errors import NoRows, UserError, nearest
 from cctl_tf.io import cells, readers, sql, times
@@ -10,8 +11,12 @@ from cctl_tf.io.cells import Cell, Parsed
 from cctl_tf.settings import Reading
 from cctl_tf.spec import fold_name, top_level_names
 
-_BAD_CELL = "cctl-tf: bad cell"
+_BAD_CELL = "cctl-tf: bad cell"  # The error that a query raises at an unreadable cell, which is then looked for.
+_SHOWN_CHARACTERS = 60  # A message quotes this much of a bad cell, which is enough to recognise it.
+# Our own columns have a leading space in their names, to keep them apart from the file's.
 _ROW = sql.name(" row")
+_KEY_NAME = " key"
+_KEY = sql.name(_KEY_NAME)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,8 +27,30 @@ class Join:
     table: str
 
 
+class _Check(NamedTuple):
+    """One way in which a cell can be bad: SQL for the condition, and the reason that the user is given."""
+
+    cell: Cell
+    condition: str
+    reason: str
+
+
+def _first_failed(checks: list[_Check]) -> str:
+    """Returns SQL for the index of the first check that a row fails, or null if it passes them all."""
+    branches = [f"WHEN {check.condition} THEN {index}" for index, check in enumerate(checks)]
+    branches.append("WHEN false THEN 0")  # A CASE needs a branch even if there are no checks.
+    return f"CASE {' '.join(branches)} END"
+
+
 class Table:
-    """The rows of a file. `renames` maps folded names to what the file may call those columns."""
+    """The rows of a file, with the columns of the user and item tables joined on.
+
+    `renames` maps the folded name of a declared column to the names that the file may have for it.
+
+    Attributes:
+        own: The columns of the file itself, without the joined ones.
+        rows: The FROM clause of the rows, in the file's order.
+    """
 
     def __init__(
         self,
@@ -32,110 +59,160 @@ class Table:
         joins: Collection[Join] = (),
         renames: Mapping[str, list[str]] | None = None,
     ) -> None:
-        self.db, self.file, self._renames = db, file, renames or {}
+        self.db = db
+        self.file = file
+        self.own = [Cell.of(name, sql.name(name), column_type) for name, column_type in file.types.items()]
+        self._renames = renames or {}
         self._types = dict(file.types)
-        self.own = [Cell.of(name, sql.name(name), kind) for name, kind in file.types.items()]
-        self._unmatched: dict[str, str] = {}
-        added, clauses = [], ""
+        self._unmatched: dict[str, str] = {}  # For each joined key, the condition that its table lacks a row's id
+
+        columns = ["log.*"]
+        tables = [f"(SELECT *, row_number() OVER () AS {_ROW} FROM ({file.query})) log"]
         for join in joins:
-            if not (key := self.find(join.key)):
+            key = self.find(join.key)
+            if key is None:
                 continue
-            taken = set(map(fold_name, self._types))
-            new = {name: kind for name, kind in db.types(f"FROM {join.table}").items() if name != " key"}
-            new = {name: kind for name, kind in new.items() if fold_name(name) not in taken}
-            self._types |= new
-            found = sql.name(f" {join.table}")
-            added += [f'{join.table}." key" AS {found}', *(f"{join.table}.{sql.name(name)}" for name in new)]
-            logged = cells.identifier(dataclasses.replace(key, value=f"log.{key.value}")).value
-            clauses += f' LEFT JOIN {join.table} ON {join.table}." key" = {logged}'
-            self._unmatched[join.key] = f"{found} IS NULL"
-        numbered = f"(SELECT *, row_number() OVER () AS {_ROW} FROM ({file.query})) log"
-        self._numbered = f"FROM (SELECT {', '.join(['log.*', *added])} FROM {numbered}{clauses} ORDER BY {_ROW})"
-        self.rows = self._numbered if clauses else f"FROM ({file.query})"
+            new_types = self._columns_added_by(join)
+            self._types |= new_types
+            matched_key = sql.name(f" {join.table}")
+            self._unmatched[join.key] = f"{matched_key} IS NULL"
+            columns.append(f"{join.table}.{_KEY} AS {matched_key}")
+            columns += [f"{join.table}.{sql.name(name)}" for name in new_types]
+            logged_id = cells.identifier(dataclasses.replace(key, value=f"log.{key.value}")).value
+            tables.append(f"LEFT JOIN {join.table} ON {join.table}.{_KEY} = {logged_id}")
+        self._numbered_rows = f"FROM (SELECT {', '.join(columns)} FROM {' '.join(tables)} ORDER BY {_ROW})"
+        # Only a join can change the order, so without one the cost of numbering and sorting is spared.
+        has_joins = len(tables) > 1
+        self.rows = self._numbered_rows if has_joins else f"FROM ({file.query})"
+
+    def _columns_added_by(self, join: Join) -> dict[str, Any]:
+        """Returns the types of a joined table's columns. Where the log has a column of the same name, that wins."""
+        taken = set(map(fold_name, self._types))
+        return {
+            name: column_type
+            for name, column_type in self.db.types(f"FROM {join.table}").items()
+            if name != _KEY_NAME and fold_name(name) not in taken
+        }
+
+    def _names_in_file(self, name: str) -> list[str]:
+        return self._renames.get(fold_name(name), [name])
 
     def find(self, name: str) -> Cell | None:
-        """A column, or `a.b` for the key `b` inside the column `a`."""
-        return next(filter(None, map(self._find, self._renames.get(fold_name(name), [name]))), None)
-
-    def _find(self, wanted: str) -> Cell | None:
-        for actual, kind in self._types.items():
-            cell = Cell.of(actual, sql.name(actual), kind)
-            if fold_name(actual) == fold_name(wanted):
+        """Returns a column, or None if there is none. `a.b` may also be the key `b` inside the column `a`."""
+        for name_in_file in self._names_in_file(name):
+            if cell := self._find_in_file(name_in_file):
                 return cell
-            if fold_name(wanted).startswith(fold_name(actual) + ".") and cell.type in ("json", "struct", "map"):
-                return self._inside(wanted, f"to_json({cell.value})", wanted[len(actual.strip()) + 1 :].split("."))
         return None
 
-    def _inside(self, name: str, value: str, keys: list[str]) -> Cell | None:
+    def _find_in_file(self, wanted: str) -> Cell | None:
+        for name, column_type in self._types.items():
+            cell = Cell.of(name, sql.name(name), column_type)
+            if fold_name(name) == fold_name(wanted):
+                return cell
+            if fold_name(wanted).startswith(fold_name(name) + ".") and cell.type in ("json", "struct", "map"):
+                keys = wanted[len(name.strip() + ".") :].split(".")
+                return self._nested_cell(wanted, f"to_json({cell.value})", keys)
+        return None
+
+    def _nested_cell(self, name: str, value: str, keys: list[str]) -> Cell | None:
+        """Follows `keys` down into the JSON `value`. Returns None if no row has one of them."""
         for key in keys:
-            listed = (
-                f"SELECT unnest(json_keys({value})) AS key FROM ({q})" for q in self.file.parts or [self.file.query]
-            )
-            matches = (f"FROM ({one}) WHERE lower(key) = {sql.text(key.lower())} LIMIT 1" for one in listed)
-            with sql.blaming(self.file.path):
-                if not (found := next(filter(None, map(self.db.run, matches)), None)):
-                    return None
-            value = f"json_extract({value}, {sql.text('/' + found[0][0].replace('~', '~0').replace('/', '~1'))})"
+            spelling = self._spelling_of_key(value, key)
+            if spelling is None:
+                return None
+            pointer = "/" + spelling.replace("~", "~0").replace("/", "~1")  # A JSON Pointer, as in RFC 6901
+            value = f"json_extract({value}, {sql.text(pointer)})"
         return Cell(name, value, "json")
 
+    def _spelling_of_key(self, value: str, key: str) -> str | None:
+        """Returns a key of the JSON `value` in the case that the data writes it in, or None if no row has it."""
+        for query in self.file.parts or [self.file.query]:
+            all_keys = f"SELECT unnest(json_keys({value})) AS key FROM ({query})"
+            with sql.blaming(self.file.path):
+                matches = self.db.run(f"FROM ({all_keys}) WHERE lower(key) = {sql.text(key.lower())} LIMIT 1")
+            if matches:
+                return str(matches[0][0])
+        return None
+
     def need(self, name: str, hint: str = "") -> Cell:
+        """Returns a column, or raises a `UserError` that ends with `hint`."""
         if cell := self.find(name):
             return cell
-        wanted = self._renames.get(fold_name(name), [name])[0]
-        found = nearest(wanted, self._types)
-        if self.file.is_text and (len(self.own) == 1 or not (hint or found.endswith("?"))):
+        wanted = self._names_in_file(name)[0]
+        suggestion = nearest(wanted, self._types)
+        has_likely_cause = bool(hint) or suggestion.endswith("?")  # "did you mean ...?"
+        if self.file.is_text and (len(self.own) == 1 or not has_likely_cause):
             hint += " (for an unusual separator give --delimiter, and for a file with no header --column_names)"
-        raise UserError(f"{self.file.path}: no column {wanted!r}; {found}{hint}")
+        raise UserError(f"{self.file.path}: no column {wanted!r}; {suggestion}{hint}")
 
     def time(self, name: str, time_format: str) -> Parsed:
+        """Reads a column as epoch seconds."""
         with sql.blaming(self.file.path):
             return times.parse(self.need(name), time_format, self.db, self.rows, self.file.path)
 
     @property
     def filled(self) -> str:
         """The condition that a row is not an empty line of text."""
-        texts = (f"nullif(trim({cell.value}), '')" for cell in self.own if cell.name not in self.file.partitions)
-        return f"coalesce({', '.join(texts)}) NOT NULL" if self.file.is_text else "true"
+        if not self.file.is_text:
+            return "true"
+        texts = [f"nullif(trim({cell.value}), '')" for cell in self.own if cell.name not in self.file.partitions]
+        return f"coalesce({', '.join(texts)}) NOT NULL"
 
     def keys(self, name: str) -> str:
-        """A query of the ids in a column; of none if there is no such column."""
-        return f"SELECT {cells.identifier(cell).value if (cell := self.find(name)) else 'NULL'} {self.rows}"
+        """Returns a query of the ids in a column. They are all null if there is no such column."""
+        cell = self.find(name)
+        ids = cells.identifier(cell).value if cell else "NULL"
+        return f"SELECT {ids} {self.rows}"
 
     def unmatched(self, what: str = "rows", keep: str = "true") -> list[str]:
-        """A note for each joined table that some of the rows are not in."""
-        return [
-            f"{count:,} {what} of {self.file.path} have a {key} that its table lacks."
-            for key, missed in self._unmatched.items()
-            if (count := self.db.row(f"SELECT count(*) {self.rows} WHERE {missed} AND {keep}")[0])
-        ]
+        """Returns a note for each joined table that lacks the id of some row that passes `keep`."""
+        notes = []
+        for key, is_unmatched in self._unmatched.items():
+            (count,) = self.db.row(f"SELECT count(*) {self.rows} WHERE {is_unmatched} AND {keep}")
+            if count:
+                notes.append(f"{count:,} {what} of {self.file.path} have a {key} that its table lacks.")
+        return notes
 
     @contextlib.contextmanager
     def selecting(self, columns: Mapping[str, Parsed | str], keep: str = "true") -> Iterator[str]:
-        """Yields a query of the rows that are not blank and pass `keep`. A bad cell met in the block is explained."""
-        keep += f" AND {self.filled}"
-        parsed = [column for column in columns.values() if isinstance(column, Parsed)]
-        faults = [(column.cell, *fault) for column in parsed for fault in column.faults]
-        first = "CASE " + "".join(f"WHEN {test} THEN {place} " for place, (_, test, _) in enumerate(faults))
-        first += "WHEN false THEN 0 END"
-        values = (f"{getattr(column, 'value', column)} AS {sql.name(name)}" for name, column in columns.items())
-        check = f"CASE WHEN NOT coalesce({keep}, false) THEN false WHEN {first} IS NULL THEN true"
+        """Yields a query of `columns`, over the rows that are not blank and pass the condition `keep`.
+
+        The query checks each cell as it reads it, and fails at a bad one. If that happens in the block, a second
+        query finds the first bad cell, and a `UserError` names its row and column. So a sound file is read only once.
+        """
+        keep = f"{keep} AND {self.filled}"
+        selected = []
+        checks: list[_Check] = []
+        for name, column in columns.items():
+            if isinstance(column, Parsed):
+                selected.append(f"{column.value} AS {sql.name(name)}")
+                checks += [_Check(column.cell, condition, reason) for condition, reason in column.faults]
+            else:
+                selected.append(f"{column} AS {sql.name(name)}")
+        when_dropped = f"WHEN NOT coalesce({keep}, false) THEN false"
+        when_sound = f"WHEN {_first_failed(checks)} IS NULL THEN true"
+        row_filter = f"CASE {when_dropped} {when_sound} ELSE error('{_BAD_CELL}') END"
         try:
             with sql.blaming(self.file.path):
-                yield f"SELECT {', '.join(values)} {self.rows} WHERE {check} ELSE error('{_BAD_CELL}') END"
+                yield f"SELECT {', '.join(selected)} {self.rows} WHERE {row_filter}"
         except UserError as error:
             if _BAD_CELL not in str(error):
                 raise
-            texts = ", ".join(f"left({cells.as_text(cell)}, 60)" for cell, _, _ in faults)
-            with sql.blaming(self.file.path):
-                row, place, shown = self.db.row(
-                    f"SELECT {_ROW}, {first}, [{texts}] {self._numbered} WHERE {keep} AND {first} NOT NULL"
-                    f" ORDER BY {_ROW} LIMIT 1"
-                )
-            cell, _, reason = faults[place]
-            if row == 1 and self.file.headerless:
-                reason += ". If this line is a header, drop --column_names or make them the same"
-            value = repr(shown[place]) if shown[place] else "an empty cell"
-            raise UserError(f"{self.file.path}, row {row}, column {cell.name!r}: {value} {reason}") from None
+            raise UserError(self._describe_first_bad_cell(checks, keep)) from None
+
+    def _describe_first_bad_cell(self, checks: list[_Check], keep: str) -> str:
+        first_failed = _first_failed(checks)
+        excerpts = ", ".join(f"left({cells.as_text(check.cell)}, {_SHOWN_CHARACTERS})" for check in checks)
+        bad_rows = f"{self._numbered_rows} WHERE {keep} AND {first_failed} NOT NULL"
+        with sql.blaming(self.file.path):
+            row, index, texts = self.db.row(
+                f"SELECT {_ROW}, {first_failed}, [{excerpts}] {bad_rows} ORDER BY {_ROW} LIMIT 1"
+            )
+        cell, _, reason = checks[index]
+        if row == 1 and self.file.headerless:
+            reason += ". If this line is a header, drop --column_names or make them the same"
+        shown = repr(texts[index]) if texts[index] else "an empty cell"
+        return f"{self.file.path}, row {row}, column {cell.name!r}: {shown} {reason}"
 
 
 def open_all(
@@ -146,8 +223,12 @@ def open_all(
     limit: int | None = None,
     may_be_empty: bool = False,
 ) -> list[readers.File]:
-    """Opens the files that are not empty. `limit` bounds the rows taken of each TFRecord file."""
-    opened, errors = [], []
+    """Opens the files that are not empty. `limit` bounds the rows taken of each TFRecord file.
+
+    If all are empty it raises `NoRows`, unless `may_be_empty`.
+    """
+    opened = []
+    errors = []
     for path in paths:
         try:
             opened.append(readers.open_file(db, path, reading, wanted, limit))
@@ -155,56 +236,75 @@ def open_all(
             errors.append(error)
     if errors and not opened and not may_be_empty:
         raise errors[0]
-    sparse = [file for file in opened if file.format in ("json", "tfrecord")]
-    keys = {
-        (file.format, fold_name(key)): (key, kind)
-        for file in sparse
-        for key, kind in file.types.items()
-        if file.format == "json" or key in file.sparse
-    }
-    example_types = {key: kind for file in sparse for key, kind in file.example_types.items()}
+    opened = _with_omitted_columns(db, opened)
+    json_queries = tuple(file.query for file in opened if file.format == "json")
+    return [dataclasses.replace(file, parts=json_queries) if file.format == "json" else file for file in opened]
 
-    def filled(file: readers.File) -> readers.File:
-        """Writers of JSON and of examples leave out a missing value's key, which can be so in all rows of a part."""
-        own = set(map(fold_name, file.types))
-        lacking = {
-            key: f"NULL::{kind}"
-            for (form, folded), (key, kind) in keys.items()
-            if form == file.format and folded not in own
+
+def _with_omitted_columns(db: sql.Database, opened: list[readers.File]) -> list[readers.File]:
+    """Gives each JSON or TFRecord file a column of nulls for each optional key that only its fellow files have.
+
+    Writers of those formats leave out the key of a missing value, and in one file it may be missing from every row.
+    """
+    # For each format, the name and type of each optional key, by its folded name
+    optional: dict[str, dict[str, tuple[str, Any]]] = {file.format: {} for file in opened}
+    all_example_types: dict[str, str] = {}
+    for file in opened:
+        all_example_types |= file.example_types
+        for name, column_type in file.types.items():
+            if file.format == "json" or name in file.sparse:
+                optional[file.format][fold_name(name)] = (name, column_type)
+
+    completed = []
+    for file in opened:
+        present = set(map(fold_name, file.types))
+        omitted = {
+            name: f"NULL::{column_type}"
+            for folded_name, (name, column_type) in optional[file.format].items()
+            if folded_name not in present
         }
-        if not lacking:
-            return file
-        types = example_types | file.example_types if file.example_types else {}
-        return dataclasses.replace(readers.with_columns(db, file, lacking), example_types=types)
-
-    opened = list(map(filled, opened))
-    parts = tuple(file.query for file in opened if file.format == "json")
-    return [dataclasses.replace(file, parts=parts) if file.format == "json" else file for file in opened]
+        if omitted:
+            file = readers.with_columns(db, file, omitted)
+            if file.example_types:
+                file = dataclasses.replace(file, example_types=all_example_types | file.example_types)
+        completed.append(file)
+    return completed
 
 
 def load_joins(db: sql.Database, reading: Reading, keys: Mapping[str, str], wanted: Collection[str]) -> list[Join]:
     """Loads the user and item tables. `keys` names the id column of each of those tokens."""
     joins = []
     for token in ("user", "item"):
-        if not (spec := getattr(reading, f"{token}_table")):
+        spec = getattr(reading, f"{token}_table")
+        if not spec:
             continue
         if token not in keys:
             raise UserError(f"--{token}_table needs an id as the first column of --{token}")
-        key, name, queries = keys[token], f"{token}s", []
-        options = dataclasses.replace(reading, column_names=getattr(reading, f"{token}_table_columns"))
-        stems = top_level_names(wanted)
-        for file in open_all(db, readers.expand(spec), options, wanted):
-            table = Table(db, file)
-            kept = {cell.name: cell.value for cell in table.own if fold_name(cell.name) in stems}
-            with table.selecting({" key": cells.identifier(table.need(key)), **kept}) as query:
-                db.save(query, part := db.scratch("table.parquet"))
-            queries.append(f"FROM read_parquet({sql.path(part)})")
-        rows = " UNION ALL BY NAME ".join(queries)
-        db.run(f"""CREATE TABLE IF NOT EXISTS {name} AS SELECT DISTINCT * FROM ({rows}) WHERE " key" <> ''""")
-        if repeated := db.run(f'SELECT " key", count(*) FROM {name} GROUP BY 1 HAVING count(*) > 1 ORDER BY 1 LIMIT 1'):
-            value, count = repeated[0]
-            raise UserError(
-                f"{spec}, column {key!r}: {value!r} has {count} different rows, so the join would multiply rows"
-            )
-        joins.append(Join(key, name))
+        join = Join(key=keys[token], table=f"{token}s")
+        table_reading = dataclasses.replace(reading, column_names=getattr(reading, f"{token}_table_columns"))
+        _load_table(db, join, spec, table_reading, wanted)
+        joins.append(join)
     return joins
+
+
+def _load_table(db: sql.Database, join: Join, spec: str, reading: Reading, wanted: Collection[str]) -> None:
+    """Creates the table of a join from the files `spec`. Rows with no id, and exact repeats, are dropped."""
+    wanted_columns = top_level_names(wanted)
+    queries = []
+    for file in open_all(db, readers.expand(spec), reading, wanted):
+        table = Table(db, file)
+        key = cells.identifier(table.need(join.key))
+        columns = {cell.name: cell.value for cell in table.own if fold_name(cell.name) in wanted_columns}
+        parquet = db.scratch("table.parquet")
+        with table.selecting({_KEY_NAME: key, **columns}) as query:
+            db.save(query, parquet)
+        queries.append(f"FROM read_parquet({sql.path(parquet)})")
+    rows = " UNION ALL BY NAME ".join(queries)
+    db.run(f"CREATE TABLE IF NOT EXISTS {join.table} AS SELECT DISTINCT * FROM ({rows}) WHERE {_KEY} <> ''")
+
+    repeated = db.run(f"SELECT {_KEY}, count(*) FROM {join.table} GROUP BY 1 HAVING count(*) > 1 ORDER BY 1 LIMIT 1")
+    if repeated:
+        value, count = repeated[0]
+        raise UserError(
+            f"{spec}, column {join.key!r}: {value!r} has {count} different rows, so the join would multiply rows"
+        )
