@@ -13,7 +13,9 @@ from cctl_tf.io import cells, lists, sql
 from cctl_tf.io.cells import Parsed
 from cctl_tf.io.tables import Table
 from cctl_tf.settings import Logs
-from cctl_tf.spec import Task, Thresholds
+from cctl_tf.spec import Task
+
+_RATE_DECIMALS = 9  # A sum's last digits depend on the order in which DuckDB's threads add it up.
 
 
 def label_names(count: int) -> list[str]:
@@ -22,7 +24,7 @@ def label_names(count: int) -> list[str]:
 
 
 def rating_names(count: int) -> list[str]:
-    """Those of the labels as they were logged, where a threshold makes them 0 or 1."""
+    """The staged names of the labels as they were logged, before a threshold made them 0 or 1."""
     return [name.replace("label", "rating") for name in label_names(count)]
 
 
@@ -31,36 +33,17 @@ def slice_name(column: str) -> str:
 
 
 def staged_types(task: Task) -> dict[str, str]:
+    """The DuckDB type of each of these columns among staged rows."""
+    clicks = dict.fromkeys(label_names(len(task.labels)), "BOOLEAN")
     ratings = dict.fromkeys(rating_names(len(task.labels)), "DOUBLE")
     others = {"weight": "DOUBLE", "group": "VARCHAR", "baseline": "DOUBLE"}
     slices = dict.fromkeys(map(slice_name, task.slices), "VARCHAR")
-    return dict.fromkeys(label_names(len(task.labels)), "BOOLEAN") | ratings | others | slices
+    return clicks | ratings | others | slices
 
 
 def is_weighted(parts: Iterable[Table], logs: Logs) -> bool:
     """Whether any of the files has the weight column. All of them then need it."""
     return bool(logs.weight) and any(table.find(logs.weight) for table in parts)
-
-
-def find_thresholds(parts: Iterable[tuple[Table, str]], logs: Logs) -> Thresholds:
-    """--label_threshold for each label that holds ratings in some tables, each given with a condition on its rows."""
-    parts, thresholds = list(parts), []
-
-    def has_ratings(table: Table, keep: str, name: str) -> bool:
-        if not (cell := table.find(name)):
-            return False
-        value = cells.number(cell).value
-        with sql.blaming(table.file.path):
-            return bool(
-                table.db.run(
-                    f"SELECT 1 {table.rows} WHERE {keep} AND isfinite({value}) AND {value} NOT IN (0, 1) LIMIT 1"
-                )
-            )
-
-    for name in logs.task().labels:
-        is_rating = logs.label_threshold is not None and any(has_ratings(table, keep, name) for table, keep in parts)
-        thresholds.append(logs.label_threshold if is_rating else None)
-    return thresholds
 
 
 def parse(
@@ -71,37 +54,37 @@ def parse(
     needed: Iterable[str],
     thresholds: Sequence[float | str | None],
 ) -> dict[str, Parsed | str]:
-    """SQL for each of `staged_types`. Columns that are not `needed` are null where the file lacks them."""
+    """Returns SQL for each of `staged_types`. Columns that are not `needed` are null where the file lacks them."""
     for name in filter(None, needed):
         table.need(name)
-    found: dict[str, Parsed | str] = {name: f"NULL::{kind}" for name, kind in staged_types(task).items()}
-    count = len(task.labels)
-    if not any(map(table.find, task.labels)):
+    if not any(table.find(label) for label in task.labels):
         table.need(task.labels[0])
-    for number, (name, threshold) in enumerate(zip(task.labels, thresholds, strict=True)):
+    columns: dict[str, Parsed | str] = {name: f"NULL::{dtype}" for name, dtype in staged_types(task).items()}
+    count = len(task.labels)
+    for index, (name, threshold) in enumerate(zip(task.labels, thresholds, strict=True)):
         if cell := table.find(name):
-            found[label_names(count)[number]] = cells.label(cell, threshold, optional=number > 0)
+            columns[label_names(count)[index]] = cells.label(cell, threshold, optional=index > 0)
             if threshold is not None:
-                found[rating_names(count)[number]] = cells.number(cell).value
-    found["weight"] = cells.weight(table.need(task.weight), logs.reading.decimal_mark) if weighted else "1::DOUBLE"
+                columns[rating_names(count)[index]] = cells.number(cell).value
+    columns["weight"] = cells.weight(table.need(task.weight), logs.reading.decimal_mark) if weighted else "1::DOUBLE"
     if task.group and (cell := table.find(task.group)):
-        found["group"] = cells.identifier(cell)
+        columns["group"] = cells.identifier(cell)
     if task.baseline and (cell := table.find(task.baseline)):
-        found["baseline"] = cells.number(cell, logs.reading.decimal_mark)
+        columns["baseline"] = cells.number(cell, logs.reading.decimal_mark)
     for name in task.slices:
         if cell := table.find(name):
-            found[slice_name(name)] = f"coalesce({cells.tidy(lists.as_delimited(cell, logs.separator))}, '')"
-    return found
+            columns[slice_name(name)] = f"coalesce({cells.tidy(lists.as_delimited(cell, logs.separator))}, '')"
+    return columns
 
 
 def labels(rows: pa.RecordBatch | pa.Table, count: int) -> np.ndarray:
-    """Of staged rows, [rows, labels] float32, with NaN where one was not observed."""
+    """Returns the labels of staged rows as float32 [rows, labels], with NaN where one was not observed."""
     return np.stack([rows[name].cast(pa.float32()).to_numpy(zero_copy_only=False) for name in label_names(count)], 1)
 
 
 def codes(texts: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """A number for each staged user or group, [rows]. Blank ones get `records.NO_USER`."""
-    return tensors.fingerprint(tensors.from_texts(texts.fill_null(""))).numpy() % 2**31
+    return tensors.fingerprint(tensors.from_texts(texts.fill_null(""))).numpy() % records.USER_CODES
 
 
 def users(rows: pa.RecordBatch, columns: Columns) -> np.ndarray:
@@ -111,7 +94,11 @@ def users(rows: pa.RecordBatch, columns: Columns) -> np.ndarray:
 
 
 def rates(db: sql.Database, query: str, count: int) -> dict[int, tuple[int, list[float | None]]]:
-    """For each source's number, its rows and the weighted mean of each label."""
-    means = (f"sum(weight * {n}::INT) / nullif(sum(weight * ({n} NOT NULL)::INT), 0)" for n in label_names(count))
-    found = db.run(f"SELECT source, count(*), {', '.join(means)} FROM ({query}) GROUP BY source")
-    return {number: (rows, [mean and round(mean, 9) for mean in found]) for number, rows, *found in found}
+    """For each source's number, returns its rows and the weighted mean of each label (None if never observed)."""
+    weighted_means = ", ".join(
+        f"sum(weight * {label}::INT) / nullif(sum(weight * ({label} NOT NULL)::INT), 0)" for label in label_names(count)
+    )
+    totals = {}
+    for source, rows, *means in db.run(f"SELECT source, count(*), {weighted_means} FROM ({query}) GROUP BY source"):
+        totals[source] = rows, [None if mean is None else round(mean, _RATE_DECIMALS) for mean in means]
+    return totals

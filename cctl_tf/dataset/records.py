@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,18 +25,28 @@ COLUMNS = {
     "position": "<f4",  # A hash from 0 to 1, which gives the row's fold where there are no times.
     "user": "<i4",  # A hash of the user's id, known or not. Metrics group rows by it.
     "time": "<f8",
-    "row": "<i8",  # Its place in the split before shuffling.
+    "row": "<i8",  # Its index in the split before shuffling.
 }
 # What a model adds to each training row, in files of its own with one block for each shard.
 ADDED_COLUMNS = {"encodings": "<f2", "offset": "<f4"}
 TRAINING_COLUMNS = ("ids", "numbers", "label", "weight", "source", *ADDED_COLUMNS)
-NO_USER = 0x9AE16A3B2F90404F % (2**63 - 1) % 2**31  # The `user` of a blank id.
-_SHARD_ROWS = 2**17
+USER_CODES = 2**31  # A `user` is a fingerprint modulo this, so that it fits an int32.
+_BLANK_FINGERPRINT = 0x9AE16A3B2F90404F % (2**63 - 1)  # What `tensors.fingerprint` gives for "".
+NO_USER = _BLANK_FINGERPRINT % USER_CODES  # The `user` of a blank id.
+_POSITION_BITS = 24  # A float32 holds this many exactly, so no position rounds up to 1.
+_READ_BUFFER_BYTES = 2**20  # Few large reads suit an object store.
+_ALL_BLOCKS = 2**20  # More blocks than any shard has, so that one batch holds them all.
+_SHARD_ROWS = 2**17  # A shard is read and shuffled whole, so it should be small beside the memory.
 _MOST_SHARDS = 128  # All are open at once while writing, and macOS allows a process 256 open files.
 
 
 def shard_path(prefix: str, shard: int) -> str:
     return f"{prefix}-{shard:05}.tfrecord"
+
+
+def positions(fold_keys: np.ndarray) -> np.ndarray:
+    """Maps each row's unsigned 64-bit fold key to its `position`, which is uniform in [0, 1). Both are [rows]."""
+    return (fold_keys >> np.uint64(64 - _POSITION_BITS)) / 2**_POSITION_BITS
 
 
 def take(batch: Batch, rows: Any) -> Batch:
@@ -47,13 +58,14 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
 
 
 def observed(batch: Batch, label: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """One label and the weights, each [rows], with both 0 where it was not observed."""
+    """Returns one label and the weights, each [rows]. Both are 0 where the label was not observed."""
     values = batch["label"][:, label]
     missing = np.isnan(values)
     return np.where(missing, np.float32(0), values), np.where(missing, np.float32(0), batch["weight"])
 
 
 def _block(batch: Batch, types: Mapping[str, str]) -> bytes:
+    """Serializes some rows as one tf.Example, with the columns and dtypes in `types`."""
     example = tf.train.Example()
     for name, dtype in types.items():
         example.features.feature[name].bytes_list.value.append(batch[name].astype(dtype, copy=False).tobytes())
@@ -61,24 +73,39 @@ def _block(batch: Batch, types: Mapping[str, str]) -> bytes:
 
 
 def write(prefix: str, batches: Iterable[Batch], rows: int, labels: int) -> Split:
-    """Writes about `rows` rows. Every shard is an even sample of them."""
-    shards = np.zeros(min(-(-rows // _SHARD_ROWS), _MOST_SHARDS) or 1, int)
-    random, clicks, total, sums = np.random.default_rng(0), 0, 0.0, np.zeros((labels, 2))
+    """Writes about `rows` rows, and returns their totals.
+
+    Each batch is dealt at random among all shards, so every shard is a uniform sample of the rows.
+    """
+    shard_count = min(math.ceil(rows / _SHARD_ROWS), _MOST_SHARDS) or 1
+    shard_rows = np.zeros(shard_count, int)
+    random = np.random.default_rng(0)
+    clicks = 0
+    total_weight = 0.0
+    click_weights = np.zeros(labels)
+    observed_weights = np.zeros(labels)
     with contextlib.ExitStack() as stack:
-        writers = [stack.enter_context(tf.io.TFRecordWriter(shard_path(prefix, n))) for n in range(len(shards))]
+        writers = [stack.enter_context(tf.io.TFRecordWriter(shard_path(prefix, n))) for n in range(shard_count)]
         for batch in batches:
-            batch = batch | {"row": shards.sum() + np.arange(len(batch["label"]))}
+            batch_rows = len(batch["label"])
+            batch = batch | {"row": shard_rows.sum() + np.arange(batch_rows)}
             clicks += int(np.count_nonzero(batch["label"][:, 0] == 1))
-            total += float(np.sum(batch["weight"], dtype=float))
+            total_weight += float(np.sum(batch["weight"], dtype=float))
             for label in range(labels):
-                values, weight = observed(batch, label)
-                sums[label] += np.sum(values * weight, dtype=float), np.sum(weight, dtype=float)
-            blocks = np.array_split(random.permutation(len(batch["label"])), len(shards))
-            for shard, block in zip(np.argsort(shards, kind="stable"), blocks, strict=True):
+                values, weights = observed(batch, label)
+                click_weights[label] += np.sum(values * weights, dtype=float)
+                observed_weights[label] += np.sum(weights, dtype=float)
+            blocks = np.array_split(random.permutation(batch_rows), shard_count)
+            emptiest_first = np.argsort(shard_rows, kind="stable")  # The first blocks may be a row longer.
+            for shard, block in zip(emptiest_first, blocks, strict=True):
                 writers[shard].write(_block({name: np.take(batch[name], block, axis=0) for name in COLUMNS}, COLUMNS))
-                shards[shard] += len(block)
-    rates = [float(weighted / weight) if weight else 0.0 for weighted, weight in sums]
-    return Split(int(shards.sum()), clicks, rates, float(total / shards.sum()) if total else 1.0, shards.tolist())
+                shard_rows[shard] += len(block)
+    rates = [
+        float(clicked / weight) if weight else 0.0
+        for clicked, weight in zip(click_weights, observed_weights, strict=True)
+    ]
+    mean_weight = float(total_weight / shard_rows.sum()) if total_weight else 1.0
+    return Split(int(shard_rows.sum()), clicks, rates, mean_weight, shard_rows.tolist())
 
 
 def write_added(prefix: str, shard: int, batch: Batch) -> None:
@@ -88,14 +115,14 @@ def write_added(prefix: str, shard: int, batch: Batch) -> None:
 
 
 def read_shard(paths: Sequence[Any], rows: Any, names: Iterable[str], widths: Mapping[str, int]) -> Batch:
-    """Some columns as tensors, from a shard's file and, if there is a second path, that of its ADDED_COLUMNS."""
+    """Reads the named columns as tensors, from a shard's file and, given a second path, that of its ADDED_COLUMNS."""
     batch = {}
     for path, types in zip(paths, (COLUMNS, ADDED_COLUMNS), strict=False):
-        blocks = tf.data.TFRecordDataset(path, buffer_size=2**20).batch(2**20).get_single_element()
+        blocks = tf.data.TFRecordDataset(path, buffer_size=_READ_BUFFER_BYTES).batch(_ALL_BLOCKS).get_single_element()
         wanted = {name: tf.io.FixedLenFeature([], tf.string, "") for name in names if name in types}
         for name, parts in tf.io.parse_example(blocks, wanted).items():
             cells = tf.io.decode_raw(tf.strings.reduce_join(parts), tf.as_dtype(np.dtype(types[name])))
-            if name == "source":
+            if name == "source":  # Format 1 lacks the column, and has only source 0.
                 cells = tf.pad(cells, [[0, rows - tf.size(cells)]])
             batch[name] = tf.reshape(cells, [rows, widths[name]] if name in widths else [rows])
     return batch
@@ -120,19 +147,22 @@ class Records:
         return [shard_path(prefix, shard) for prefix in (self.prefix, self.added) if prefix]
 
     def read(self, shard: int) -> Batch:
-        """One shard as arrays. It is an even sample of the split."""
+        """Reads one shard as arrays. It is a uniform sample of the split."""
         types = COLUMNS | ADDED_COLUMNS if self.added else COLUMNS
-        if not (rows := self.shards[shard]):
-            return {n: np.zeros([0, self.widths[n]] if n in self.widths else [0], dtype) for n, dtype in types.items()}
+        rows = self.shards[shard]
+        if not rows:
+            shapes = {name: [0, width] for name, width in self.widths.items()}
+            return {name: np.zeros(shapes.get(name, [0]), dtype) for name, dtype in types.items()}
         with examples.blaming(f"{self.prefix}-*.tfrecord"):
-            return {name: own.numpy() for name, own in read_shard(self.paths(shard), rows, types, self.widths).items()}
+            batch = read_shard(self.paths(shard), rows, types, self.widths)
+            return {name: column.numpy() for name, column in batch.items()}
 
     def __iter__(self) -> Iterator[Batch]:
         return map_ahead(self.read, range(len(self.shards)))
 
     def sample(self, rows: int) -> Batch:
-        """All rows, or an even sample of `rows`."""
-        needed = int(np.searchsorted(np.cumsum(self.shards), rows)) + 1
-        batch = concatenate(list(dataclasses.replace(self, shards=self.shards[:needed])))
+        """Returns a uniform sample of `rows` rows, or all of them if there are no more."""
+        shards_needed = int(np.searchsorted(np.cumsum(self.shards), rows)) + 1
+        batch = concatenate(list(dataclasses.replace(self, shards=self.shards[:shards_needed])))
         count = len(batch["label"])
         return batch if count <= rows else take(batch, np.random.default_rng(0).permutation(count)[:rows])

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from cctl_tf.dataset import clocks, linkage, outcomes, staging
+from cctl_tf.dataset import clocks, linkage, outcomes, prefixes, staging
 from cctl_tf.dataset.events import GROUP, Events, Identity
 from cctl_tf.dataset.linkage import Fields
 from cctl_tf.dataset.staging import Staged
@@ -13,44 +13,57 @@ from cctl_tf.io import sql
 from cctl_tf.settings import Logs
 from cctl_tf.spec import SOURCE, TARGET
 
-_CHUNK_ROWS = 2**20
+_CHUNK_ROWS = 2**20  # Candidates are three numbers each, so this many take 24 MB.
+_SECONDS_PER_HOUR = 3600
 
 
 class Repeats:
     """Compares a run's staged logs. Each method takes queries of staged rows, and notes what it has deleted."""
 
     def __init__(self, db: sql.Database, staged: Staged, logs: Logs) -> None:
-        self._db, self._staged, self._logs = db, staged, logs
+        self._db = db
+        self._staged = staged
+        self._logs = logs
 
     def fields(self, domain: str, source: int | None = None) -> Fields:
-        """For comparing a domain's rows with each other or, given its number, a `source`'s with the target's."""
-        columns, logs = self._staged.columns[domain], self._logs
+        """The cells by which a domain's rows are compared with each other or, given its number, with a `source`'s."""
+        logs = self._logs
+        columns = self._staged.columns[domain]
         common = columns.logged if source is None else self._in_common(source)
         features = [feature.staged for feature in common if feature.served]
         ids = [feature.staged for feature in columns.ids.values() if feature in common]
         others = [feature.staged for feature in common if not feature.served]
-        others += [GROUP] if logs.group else []
-        others += ["weight"] if logs.weight and not logs.stream else []  # Stored held-out rows may be weighted anew.
-        others += [f"details[{number + 1}]" for number in range(len(self._staged.details))]
-        precisions = self._staged.precision
-        precision = precisions[domain] if source is None else max(precisions.values())
-        is_complete = len(features) > 1 or len(features) == len(columns.inputs)
-        labels = tuple(outcomes.label_names(len(logs.task().labels)))
-        block_ids = ids if len(ids) == 2 else []
-        return Fields(block_ids, features, others, precision if logs.time else None, is_complete, labels)
+        if logs.group:
+            others.append(GROUP)
+        if logs.weight and not logs.stream:  # A stream is compared with stored rows, which may be weighted anew.
+            others.append("weight")
+        others += [f"details[{index + 1}]" for index in range(len(self._staged.details))]
+        precision = self._staged.precision[domain] if source is None else max(self._staged.precision.values())
+        return Fields(
+            ids=ids if len(ids) == 2 else [],
+            features=features,
+            others=others,
+            precision=precision if logs.time else None,
+            is_complete=len(features) > 1 or len(features) == len(columns.inputs),
+            labels=tuple(outcomes.label_names(len(logs.task().labels))),
+        )
 
     def _in_common(self, source: int) -> list[Feature]:
-        theirs, absent = self._staged.columns[SOURCE], self._staged.absent.get(source, ())
-        return [one for one in self._staged.columns[TARGET].logged if theirs.get(one.name) and one.name not in absent]
+        """The target's features that the source with this number has too."""
+        in_sources = {feature.name for feature in self._staged.columns[SOURCE]}
+        in_source = in_sources - self._staged.absent.get(source, set())
+        return [feature for feature in self._staged.columns[TARGET].logged if feature.name in in_source]
 
     def within(self, domain: str, rows: str) -> Identity | None:
+        """Finds how the rows of one log repeat each other. It deletes nothing."""
         fields = self.fields(domain)
         return linkage.identify(self._db, fields, rows) if fields.features else None
 
     def drop_held_out(self, training: str, held_out: str) -> Identity | None:
         """Deletes the target's training rows that repeat a held-out row."""
         identity = linkage.identify(self._db, self.fields(TARGET), held_out, training)
-        if count := self._delete(TARGET, identity, held_out, training):
+        count = self._delete(TARGET, identity, held_out, training)
+        if count:
             logs = self._logs
             given = " or ".join(filter(None, [logs.valid, logs.test])) or "the held-out rows"
             if not self._db.count(training):
@@ -62,9 +75,12 @@ class Repeats:
 
     def drop_given_again(self, domain: str, carried: str, todays: str) -> None:
         """Deletes the rows that an earlier run held out and that today's logs have too."""
-        if not (fields := self.fields(domain)).features:
+        fields = self.fields(domain)
+        if not fields.features:
             return
-        if count := self._delete(domain, linkage.identify(self._db, fields, todays, carried), todays, carried):
+        identity = linkage.identify(self._db, fields, todays, carried)
+        count = self._delete(domain, identity, todays, carried)
+        if count:
             self._staged.notes.append(
                 f"{count:,} {domain} rows that the earlier run held out are given again, and count once."
             )
@@ -74,41 +90,46 @@ class Repeats:
 
         A copy of a training row would count twice, and would show that row its own label.
         """
-        target, identities, count = sql.union([training, held_out]), [], 0
+        target = sql.union([training, held_out])
+        identities = []
+        count = 0
         for number, name in enumerate(self._staged.sources.names):
-            fields, rows = self.fields(TARGET, number), self._as_logged(sources, number)
+            fields = self.fields(TARGET, number)
+            rows = self._as_logged(sources, number)
             identity = linkage.identify(self._db, fields, target, rows) if fields.features else None
             identities.append(identity)
             # Where a sample has no repeat there are too few to matter in training, and the search can be narrow.
-            count += self._delete(SOURCE, identity, target if identity and identity.is_seen else held_out, rows)
+            originals = target if identity and identity.is_seen else held_out
+            count += self._delete(SOURCE, identity, originals, rows)
             if identity and identity.clock_offset:
                 clocks.delay(self._db, f"source = {number}", identity.clock_offset)
                 self._staged.clock_offsets[number] += identity.clock_offset
                 self._staged.notes.append(
-                    f"The source {name} logs the target's events {identity.clock_offset / 3600:.3g} hours earlier, "
-                    "so its times were moved on by that."
+                    f"The source {name} logs the target's events {identity.clock_offset / _SECONDS_PER_HOUR:.3g} "
+                    "hours earlier, so its times were moved on by that."
                 )
         if count:
             self._staged.notes.append(f"{count:,} source rows repeat a row of the target, and were left out.")
         return identities
 
     def _as_logged(self, sources: str, number: int) -> str:
-        """One source's rows, less the prefix that keeps its ids apart from those of other sources."""
-        rows, separator = f"FROM ({sources}) WHERE source = {number}", self._logs.separator
+        """A query of one source's rows, without the prefix that keeps its ids apart from those of other sources."""
+        rows = f"FROM ({sources}) WHERE source = {number}"
         prefix = self._staged.sources.prefix(number, self._logs)
-        marked, mark = sql.text(separator + prefix), sql.text(separator)
-        plain = [
-            f"replace({mark} || {one.staged}, {marked}, {mark})[{len(separator) + 1}:] AS {one.staged}"
-            for one in self._in_common(number)
-            if self._staged.sources.has_prefix(one) and one.vocabulary
+        replacements = [
+            f"{prefixes.remove_in_sql(feature.staged, feature, prefix, self._logs.separator)} AS {feature.staged}"
+            for feature in self._in_common(number)
+            if self._staged.sources.has_prefix(feature)
         ]
-        return f"SELECT * REPLACE ({', '.join(plain)}) {rows}" if plain else rows
+        return f"SELECT * REPLACE ({', '.join(replacements)}) {rows}" if replacements else rows
 
     def _delete(self, domain: str, identity: Identity | None, originals: str, others: str) -> int:
         """Deletes those of a domain's rows in `others` that repeat one of the `originals`. Returns their number."""
         if not identity:
             return 0
-        db, cells = self._db, f"{identity.key} AS key, coalesce(time, 0) AS time"
+        db = self._db
+        cells = f"{identity.key} AS key, coalesce(time, 0) AS time"
+        # DuckDB narrows both logs to the rows with a key in common, so that only those are held in memory.
         db.run(
             f"CREATE OR REPLACE TABLE candidates AS SELECT place, {cells} FROM ({others})"
             f" WHERE {identity.key} IN (SELECT {identity.key} FROM ({originals}))"
@@ -117,12 +138,13 @@ class Repeats:
             return 0
         matched = db.table(f"SELECT {cells} FROM ({originals}) WHERE {identity.key} IN (SELECT key FROM candidates)")
         events = Events(identity, matched["key"].to_numpy(), matched["time"].to_numpy())
-        places, numbers = [], []
+        repeat_places = []
+        original_indexes = []
         for batch in db.batches("FROM candidates", _CHUNK_ROWS):
-            found = events.find(batch["key"].to_numpy(), batch["time"].to_numpy())
-            places.append(batch["place"].to_numpy()[found >= 0])
-            numbers.append(found[found >= 0])
-        repeated = np.concatenate(places)[events.drop_crowded(np.concatenate(numbers))]
+            original = events.find(batch["key"].to_numpy(), batch["time"].to_numpy())
+            repeat_places.append(batch["place"].to_numpy()[original >= 0])
+            original_indexes.append(original[original >= 0])
+        repeated = np.concatenate(repeat_places)[events.drop_crowded(np.concatenate(original_indexes))]
         db.connection.register("repeated", pa.table({"place": repeated}))
         staging.delete(db, domain, "FROM repeated")
         return len(repeated)

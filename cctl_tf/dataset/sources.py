@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
+from cctl_tf.dataset import prefixes
 from cctl_tf.errors import UserError
 from cctl_tf.features import Feature
 from cctl_tf.io import cells, lists, sql
@@ -13,17 +14,18 @@ from cctl_tf.settings import Logs
 from cctl_tf.spec import DOMAINS, MAX_SOURCES, SOURCE, TARGET, fold_name, parse_names
 
 _SUFFIXES = r"(\.(csv|tsv|txt|dat|jsonl?|ndjson|parquet|pq|tfrecords?|tfr|gz|zst|bz2|xz))+$"
+_MOST_VALUES_READ = 999  # Of a file's source column. It is enough to tell that there are over MAX_SOURCES.
 
 
 def path_parts(spec: str) -> list[str]:
-    """The names in a path from the last to the first, less suffixes and wildcards."""
+    """Returns the names in a path from the last to the first, without suffixes and wildcards."""
     parts = [re.sub(_SUFFIXES, "", part, flags=re.I) for part in re.split(r"[/\\]", spec.split(",")[0])]
     parts = [re.split(r"[*?[]", part)[0].rstrip("-_.") for part in parts]
     return [part for part in reversed(parts) if part and part != "part"] or [SOURCE]
 
 
 def stems(specs: Sequence[str]) -> list[str]:
-    """A name for each --source: the stem of its file or folder, or else the last part of its path that differs."""
+    """Names each --source by the stem of its file or folder, or else by the last part of its path that differs."""
     paths = list(map(path_parts, specs))
     for names in zip(*paths, strict=False):
         if len(set(names)) == len(names):
@@ -32,20 +34,26 @@ def stems(specs: Sequence[str]) -> list[str]:
 
 
 def in_domain(table: Table, role: str, logs: Logs) -> str:
-    """The condition on the domain column. A file of held-out rows, or a log of one domain alone, need not have it."""
+    """Returns the SQL condition that, by --domain_column, a row belongs to the domain of `role`.
+
+    A file of held-out rows, or a source that is not also the target's log, need not have that column.
+    """
     optional = role not in DOMAINS or (role == SOURCE and logs.source_specs != [logs.target])
     if not logs.domain_column or (optional and not table.find(logs.domain_column)):
         return "true"
-    values = f"list_transform({lists.parts(table.need(logs.domain_column), logs.separator)}, lambda one: "
-    values += f"lower({cells.tidy('one')}))"
+    parts = lists.parts(table.need(logs.domain_column), logs.separator)
+    values = f"list_transform({parts}, lambda part: lower({cells.tidy('part')}))"
 
     def among(listed: str) -> str:
         names = ", ".join(f"lower({cells.tidy(sql.text(name))})" for name in parse_names(listed))
         return f"coalesce(list_has_any({values}, [{names}]), false)"
 
+    is_target = among(logs.target_values)
     if role != SOURCE:
-        return among(logs.target_values)
-    return f"NOT {among(logs.target_values)}" + (f" AND {among(logs.source_values)}" if logs.source_values else "")
+        return is_target
+    if logs.source_values:
+        return f"NOT {is_target} AND {among(logs.source_values)}"
+    return f"NOT {is_target}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,45 +69,52 @@ class Sources:
 
     @classmethod
     def find(cls, logs: Logs, tables: list[Table]) -> "Sources":
-        """The other values of --domain_column are sources of their own too, unless they are lists or too many."""
-        given = cls(list(logs.source) if isinstance(logs.source, dict) else stems(logs.source_specs))
+        """Finds the sources: the values of --source_column if it is given, and otherwise each --source.
+
+        Where one log holds both domains, each value of --domain_column that is not the target's is a source, unless
+        those values are lists or too many.
+        """
+        by_flag = cls(list(logs.source) if isinstance(logs.source, dict) else stems(logs.source_specs))
         column = logs.source_column or (logs.domain_column if logs.source_specs == [logs.target] else "")
         if not column or not tables:
-            return given
-        values: dict[str, str] = {}
+            return by_flag
+        spellings: dict[str, str] = {}  # Values that differ only in case are one source.
         for table in tables:
-            text = cls([], column)._value(table, logs)
+            text = _source_name(table, column, logs)
             query = f"SELECT DISTINCT {text} {table.rows} WHERE {in_domain(table, SOURCE, logs)} AND {table.filled}"
             with sql.blaming(table.file.path):
-                values |= {value.lower(): value for (value,) in sorted(table.db.run(f"{query} LIMIT 999"))}
-        names = sorted(values.values())
-        is_list = any(logs.separator in name for name in names)
+                values = sorted(table.db.run(f"{query} LIMIT {_MOST_VALUES_READ}"))
+            spellings |= {value.lower(): value for (value,) in values}
+        names = sorted(spellings.values())
         if logs.source_column and len(names) > MAX_SOURCES:
             raise UserError(
                 f"{tables[0].file.path}, column {column!r}: it has over {MAX_SOURCES} values, the limit of sources"
             )
-        return cls(names, column) if logs.source_column or (1 < len(names) <= MAX_SOURCES and not is_list) else given
-
-    def _value(self, table: Table, logs: Logs) -> str:
-        text = cells.tidy(lists.as_delimited(table.need(self.column), logs.separator))
-        return f"coalesce(nullif({text}, ''), '(empty)')"
+        has_lists = any(logs.separator in name for name in names)
+        if logs.source_column or (1 < len(names) <= MAX_SOURCES and not has_lists):
+            return cls(names, column)
+        return by_flag
 
     def number(self, table: Table, logs: Logs, given: int) -> str:
-        """SQL for the number of a row's source, or null for a value that is none. `given` is that of its --source."""
+        """SQL for the number of a row's source, or null if its value names none. `given` is its --source's number."""
         if not self.column:
             return str(given)
         names = ", ".join(f"lower({sql.text(name)})" for name in self.names)
-        return f"(list_position([{names}], lower({self._value(table, logs)})) - 1)"
+        return f"(list_position([{names}], lower({_source_name(table, self.column, logs)})) - 1)"
 
     def prefix(self, number: int, logs: Logs) -> str:
-        """What goes before a source's own ids."""
+        """The text that goes before a source's ids, to keep them apart from those of other sources."""
         return self.names[number].replace(logs.separator, " ") + "/" if len(self.names) > 1 else ""
 
     def has_prefix(self, feature: Feature) -> bool:
+        """Whether a feature's ids get a prefix. Shared columns do not, nor does the one that names the source."""
         return len(self.names) > 1 and not feature.shared and fold_name(feature.name) != fold_name(self.column)
 
     def cells(self, table: Table, feature: Feature, logs: Logs, number: str) -> Parsed | str:
-        """A source's cells of a column. Of several sources each has its own ids, and may lack the column."""
+        """SQL for a source's staged cells of a feature. `number` is SQL for the number of the row's source.
+
+        Where there are several sources, each has ids of its own and may lack the column.
+        """
         if len(self.names) < 2:
             return feature.parse(table, logs)
         if not table.find(feature.name):
@@ -107,12 +122,19 @@ class Sources:
         parsed = feature.parse(table, logs)
         if not self.has_prefix(feature):
             return parsed
-        prefix = f"[{', '.join(sql.text(self.prefix(n, logs)) for n in range(len(self.names)))}][{number} + 1]"
-        return dataclasses.replace(parsed, value=feature.qualify(f"({parsed.value})", prefix, logs.separator))
+        by_source = [self.prefix(source, logs) for source in range(len(self.names))]
+        prefixed = prefixes.add_in_sql(f"({parsed.value})", feature, by_source, number, logs.separator)
+        return dataclasses.replace(parsed, value=prefixed)
+
+
+def _source_name(table: Table, column: str, logs: Logs) -> str:
+    """SQL for the name of a row's source, which is its tidied cell in `column`."""
+    text = cells.tidy(lists.as_delimited(table.need(column), logs.separator))
+    return f"coalesce(nullif({text}, ''), '(empty)')"
 
 
 def left_out(table: Table, keep: str, logs: Logs) -> list[str]:
-    """A note on the rows of a source's file that are in no domain."""
-    elsewhere = in_domain(table, TARGET, logs) if logs.domain_column and table.find(logs.domain_column) else "false"
-    rows = table.db.count(f"SELECT 1 {table.rows} WHERE NOT ({keep}) AND NOT {elsewhere} AND {table.filled}")
+    """Returns a note on the rows of a source's file that are in neither domain, if there are any."""
+    is_target = in_domain(table, TARGET, logs) if logs.domain_column and table.find(logs.domain_column) else "false"
+    rows = table.db.count(f"SELECT 1 {table.rows} WHERE NOT ({keep}) AND NOT {is_target} AND {table.filled}")
     return [f"{rows:,} rows of {table.file.path} are in neither domain and were left out."] if rows else []

@@ -13,7 +13,7 @@ import dataclasses
 import os
 from collections.abc import Collection, Sequence
 
-from cctl_tf.dataset import clocks, opening, outcomes, sources
+from cctl_tf.dataset import clocks, opening, outcomes, sources, thresholds
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.sources import Sources
 from cctl_tf.errors import UserError
@@ -24,9 +24,13 @@ from cctl_tf.io.tables import Table
 from cctl_tf.settings import Logs
 from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, Task, Thresholds, domain_of, fold_name
 
-_MOST_DETAILS = 8
+_MOST_DETAILS = 8  # Each costs a hash in every row, and a few are enough to tell rows apart.
+_MOST_VALUES_SHOWN = 8  # In a message, which should fit a few lines.
+_MOST_CHARACTERS_SHOWN = 40  # Of each of those values.
+# A row's `start` plus DuckDB's `rowid` has its file's number in the high bits, and its number in that file in the low.
+_ROW_BITS = 40
 _PLACE = "hash(start + rowid)"
-_CARRIED_START = -(1 << 40)  # Apart from that of any file
+_CARRIED_START = -(1 << _ROW_BITS)  # Rows that an earlier run held out count as file −1.
 
 
 @dataclasses.dataclass
@@ -58,83 +62,55 @@ class Staged:
 
 
 def spec_of(logs: Logs, role: str) -> str:
-    """The files of "source", "target", "valid" or "test", for a message."""
+    """Names the files of "source", "target", "valid" or "test", for a message."""
     return " and ".join(logs.source_specs) if role == SOURCE else getattr(logs, role)
 
 
 def staged_types(task: Task, columns: Columns) -> dict[str, str]:
+    """The DuckDB type of each column of a domain's staged rows, except `place`."""
     others = {"time": "DOUBLE", "source": "INTEGER", "untidy": "BOOLEAN", "details": "UBIGINT[]"}
     return {feature.staged: feature.staged_type for feature in columns.logged} | outcomes.staged_types(task) | others
 
 
 def stage(db: sql.Database, logs: Logs, learnt: Collection[str] = (), earlier: Manifest | None = None) -> Staged:
-    """Stages the logs, but for the `learnt` files. A warm start keeps the sources of the `earlier` data."""
+    """Stages the logs, except for the `learnt` files. A warm start keeps the sources of the `earlier` data."""
     opened = opening.open_logs(db, logs, learnt, warm=bool(earlier))
-    columns = opening.find_columns(opened, logs, earlier.columns if earlier else None)
-    found = earlier.source_names if earlier else Sources.find(logs, opened.tables(SOURCE))
-    if not found.column and len(found.names) != len(opened.sources):
-        raise UserError(f"a warm start needs the earlier run's sources, in order: {', '.join(found.names) or 'none'}")
-    offsets = list(earlier.clock_offsets) if earlier and earlier.clock_offsets else [0.0] * len(found.names)
-    thresholds = _thresholds(opened, found, logs, earlier.thresholds if earlier else {})
-    stager = _Stager(db, logs, Staged(columns, found, opened.notes, _details(opened, logs), offsets, thresholds))
+    staged = _survey(opened, logs, earlier)
+    stager = _Stager(db, logs, staged)
     for role in DOMAINS:
         stager.create(role)
     stager.add(TARGET, opened.target[TARGET])
     for number, tables in enumerate(opened.sources):
         stager.add(SOURCE, tables, number, may_be_empty=bool(earlier))
-        if tables and not found.column:
-            absent = (one.name for one in columns[SOURCE] if not any(table.find(one.name) for table in tables))
-            stager.staged.absent[number] = set(absent)
-    for role in filter(opened.target.get, HELD_OUT):
-        stager.create(role)
-        stager.add(role, opened.target[role])
+        if tables and not staged.sources.column:
+            names = [feature.name for feature in staged.columns[SOURCE]]
+            staged.absent[number] = {name for name in names if not any(table.find(name) for table in tables)}
+    for role in HELD_OUT:
+        if opened.target.get(role):
+            stager.create(role)
+            stager.add(role, opened.target[role])
     if logs.time:
-        stager.staged.precision, stager.staged.rounded_up = clocks.align(db, stager.parts, logs)
-        for number, offset in enumerate(offsets):
+        staged.precision, staged.rounded_up = clocks.align(db, stager.files, logs)
+        for number, offset in enumerate(staged.clock_offsets):
             if offset:
                 clocks.delay(db, f"source = {number}", offset)
     if logs.weight and not earlier and not outcomes.is_weighted(opened.tables(SOURCE) + opened.tables(TARGET), logs):
-        opened.tables(TARGET)[0].need(logs.weight)
+        opened.tables(TARGET)[0].need(logs.weight)  # No file has it, so this raises.
     for domain in DOMAINS:
-        for table in opened.tables(domain)[:1]:
-            _take_example_types(columns[domain], table)
-    return stager.staged
+        if opened.tables(domain):
+            _take_example_types(staged.columns[domain], opened.tables(domain)[0])
+    return staged
 
 
-def _thresholds(
-    opened: opening.Opened, known: Sources, logs: Logs, earlier: dict[str, Thresholds]
-) -> dict[str, Thresholds]:
-    """What the `earlier` data found stays, since one night's ratings or counts may all happen to be 0 or 1."""
-
-    def parts(role: str, tables: list[Table], source: int = 0) -> list[tuple[Table, str]]:
-        def keep(table: Table) -> str:
-            is_own = f"{known.number(table, logs, source)} = {source}" if role == SOURCE else "true"
-            return f"{sources.in_domain(table, role, logs)} AND {is_own}"
-
-        return [(table, keep(table)) for table in tables]
-
-    logged = {TARGET: (logs.target, parts(TARGET, opened.target[TARGET]))}
-    for number, name in enumerate(known.names):
-        if tables := opened.sources[0 if known.column else number]:
-            logged[str(number)] = f"the source {name}", parts(SOURCE, tables, number)
-    labels, thresholds = logs.task().labels, dict(earlier)
-    for key, (where, own) in logged.items():
-        if key not in earlier:
-            thresholds[key] = outcomes.find_thresholds(own, logs)
-            for label, threshold in zip(labels, thresholds[key], strict=True):
-                if threshold != logs.label_threshold and own[0][0].find(label):
-                    opened.notes.append(f"{label} is all 0 or 1 in {where}, so --label_threshold is not applied to it.")
-    for role in filter(opened.target.get, HELD_OUT):
-        if (
-            thresholds[TARGET][0] is not None
-            and outcomes.find_thresholds(parts(role, opened.target[role]), logs)[0] is None
-        ):
-            opened.target[role][0].need(labels[0])
-            raise UserError(
-                f"{spec_of(logs, role)}, column {labels[0]!r}: it is all 0 or 1, "
-                "while the target has ratings; give both alike"
-            )
-    return thresholds
+def _survey(opened: opening.Opened, logs: Logs, earlier: Manifest | None) -> Staged:
+    """Finds what must be known before any row is staged: the columns, the sources and the labels' thresholds."""
+    columns = opening.find_columns(opened, logs, earlier.columns if earlier else None)
+    known = earlier.source_names if earlier else Sources.find(logs, opened.tables(SOURCE))
+    if not known.column and len(known.names) != len(opened.sources):
+        raise UserError(f"a warm start needs the earlier run's sources, in order: {', '.join(known.names) or 'none'}")
+    offsets = list(earlier.clock_offsets) if earlier and earlier.clock_offsets else [0.0] * len(known.names)
+    label_thresholds = thresholds.find(opened, known, logs, earlier.thresholds if earlier else {})
+    return Staged(columns, known, opened.notes, _details(opened, logs), offsets, label_thresholds)
 
 
 def _rows_of(table: str) -> str:
@@ -156,97 +132,114 @@ def delete(db: sql.Database, domain: str, places: str) -> None:
 
 
 def _take_example_types(columns: Columns, table: Table) -> None:
-    """Requests in tf.Example form have the types that the logs had."""
-    for place, feature in enumerate(columns):
-        if (cell := table.find(feature.name)) and cell.name in table.file.example_types:
-            columns.features[place] = dataclasses.replace(feature, example_type=table.file.example_types[cell.name])
+    """Gives each feature the tf.Example type that it has in a file, so that requests can be written as the logs are."""
+    for index, feature in enumerate(columns):
+        cell = table.find(feature.name)
+        if cell and cell.name in table.file.example_types:
+            columns.features[index] = dataclasses.replace(feature, example_type=table.file.example_types[cell.name])
 
 
 def _details(opened: opening.Opened, logs: Logs) -> list[str]:
-    """Some undeclared columns that all of the target's files have. Times do their job, and streams skip them."""
+    """Chooses a few undeclared columns that all of the target's files have, to help tell its rows apart.
+
+    There are none with --time, as times tell rows apart already, or with --stream, which reads only declared columns.
+    """
     if logs.time or logs.stream:
         return []
-    parts = [table for tables in opened.target.values() for table in tables]
-    names = [cell.name for cell in parts[0].own if not cell.element and cell.type not in ("blob", "struct", "map")]
+    tables = [table for of_role in opened.target.values() for table in of_role]
+    scalars = [cell.name for cell in tables[0].own if not cell.element and cell.type not in ("blob", "struct", "map")]
     task = logs.task()
     declared = (*(column.name for column in task.columns), *task.labels, task.weight, task.group, logs.domain_column)
     used = set(map(fold_name, declared))
-    common = [name for name in names if fold_name(name) not in used and all(table.find(name) for table in parts)]
+    common = [name for name in scalars if fold_name(name) not in used and all(table.find(name) for table in tables)]
     return common[:_MOST_DETAILS]
 
 
 class _Stager:
-    """Fills the table `staged_<role>` a file at a time."""
+    """Fills the table `staged_<role>` a file at a time. `files` lists those that have added rows."""
 
     def __init__(self, db: sql.Database, logs: Logs, staged: Staged) -> None:
-        self.db, self.logs, self.task, self.staged = db, logs, logs.task(), staged
-        self.parts: list[clocks.Part] = []
+        self.db = db
+        self.logs = logs
+        self.task = logs.task()
+        self.staged = staged
+        self.files: list[clocks.StagedFile] = []
         self._file_numbers: dict[str, int] = {}
 
     def create(self, role: str) -> None:
+        """Creates the empty tables of today's rows and of those that an earlier run held out."""
         types = staged_types(self.task, self.staged.columns[domain_of(role)]) | {"start": "BIGINT"}
+        definitions = ", ".join(f"{sql.name(name)} {dtype}" for name, dtype in types.items())
         for table in (f"staged_{role}", f"carried_{role}"):
-            self.db.run(f"CREATE TABLE {table} ({', '.join(f'{sql.name(n)} {kind}' for n, kind in types.items())})")
+            self.db.run(f"CREATE TABLE {table} ({definitions})")
         self.staged.rows[role] = _rows_of(f"staged_{role}")
 
     def add(self, role: str, tables: list[Table], source: int = 0, may_be_empty: bool = False) -> None:
-        """Stages the files of one flag. All of them need each column that any has."""
-        task, before = self.task, self.db.count(f"FROM staged_{role}")
+        """Stages the files of one flag. Each of them must have every column that any of them has."""
+        task = self.task
         needed = [name for name in task.names if any(table.find(name) for table in tables)]
         if role != SOURCE:
             needed += [*task.labels, task.group]
         if role in HELD_OUT or (role == TARGET and not self.logs.valid):
             needed += [task.baseline, *task.slices]
-        count, weighted = before, outcomes.is_weighted(tables, self.logs)
+        weighted = outcomes.is_weighted(tables, self.logs)
+        rows_before = self.db.count(f"FROM staged_{role}")
+        rows = rows_before
         for table in tables:
-            number = self._file_numbers.setdefault(os.path.realpath(table.file.path), len(self._file_numbers))
-            # Added to a row's number in the staged table, this tells the file and the row's number in that.
-            start = (number << 40) - count
-            thresholds = self._thresholds(table, role, source)
-            columns = outcomes.parse(table, task, self.logs, weighted, needed, thresholds)
+            file_number = self._file_numbers.setdefault(os.path.realpath(table.file.path), len(self._file_numbers))
+            start = (file_number << _ROW_BITS) - rows
+            columns = outcomes.parse(table, task, self.logs, weighted, needed, self._thresholds(table, role, source))
             columns["start"] = f"{start}::BIGINT"
-            if added := self._insert(table, role, source, columns):
-                self.parts.append(clocks.Part(role, table.file.path, f"start = {start}", source))
-            count += added
-        if tables and count == before and not may_be_empty:
+            added = self._insert(table, role, source, columns)
+            if added:
+                self.files.append(clocks.StagedFile(role, table.file.path, f"start = {start}", source))
+            rows += added
+        if tables and rows == rows_before and not may_be_empty:
             spec = self.logs.source_specs[source] if role == SOURCE else spec_of(self.logs, role)
-            raise UserError(f"{spec}: there are no rows{self._values_found(tables[0], role)}")
+            raise UserError(f"{spec}: there are no rows{self._domain_hint(tables[0], role)}")
 
     def _thresholds(self, table: Table, role: str, source: int) -> Sequence[float | str | None]:
-        """Of each label. Where the sources in one file differ, it is SQL, which gives 1 for labels of 0 or 1."""
-        known, thresholds = self.staged.sources, self.staged.thresholds
-        if role != SOURCE or not known.column:
-            return thresholds[str(source) if role == SOURCE else TARGET]
-        merged: list[float | str | None] = []
-        for each in zip(*(thresholds[str(number)] for number in range(len(known.names))), strict=True):
-            by_source = f"{[1.0 if one is None else one for one in each]}[{known.number(table, self.logs, source)} + 1]"
-            merged.append(each[0] if len(set(each)) == 1 else by_source)
-        return merged
+        """Each label's threshold in one file."""
+        known = self.staged.sources
+        by_log = self.staged.thresholds
+        if role != SOURCE:
+            return by_log[TARGET]
+        if not known.column:
+            return by_log[str(source)]
+        of_sources = [by_log[str(number)] for number in range(len(known.names))]
+        return thresholds.by_row(of_sources, known.number(table, self.logs, source))
 
-    def _insert(self, table: Table, role: str, source: int, columns: dict[str, Parsed | str]) -> int:
-        logs, staged, keep = self.logs, self.staged, sources.in_domain(table, role, self.logs)
-        number = staged.sources.number(table, logs, source) if role == SOURCE else "0"
+    def _features(self, table: Table, role: str, source_number: str) -> dict[str, Parsed | str]:
+        """SQL for each feature's staged cells. Held-out rows need not have the features that are not served."""
         features: dict[str, Parsed | str] = {}
-        for feature in staged.columns[domain_of(role)].logged:
+        for feature in self.staged.columns[domain_of(role)].logged:
             if role == SOURCE:
-                features[feature.staged] = staged.sources.cells(table, feature, logs, number)
+                features[feature.staged] = self.staged.sources.cells(table, feature, self.logs, source_number)
             elif role in HELD_OUT and not feature.served and not table.find(feature.name):
                 features[feature.staged] = feature.blank
             else:
-                features[feature.staged] = feature.parse(table, logs)
+                features[feature.staged] = feature.parse(table, self.logs)
+        return features
+
+    def _insert(self, table: Table, role: str, source: int, other_columns: dict[str, Parsed | str]) -> int:
+        """Stages those of a file's rows that are in the domain of `role`, and returns their number."""
+        logs = self.logs
+        staged = self.staged
+        keep = sources.in_domain(table, role, logs)
+        source_number = staged.sources.number(table, logs, source) if role == SOURCE else "0"
+        features = self._features(table, role, source_number)
         untidy = [parsed.untidy for parsed in features.values() if isinstance(parsed, Parsed)]
-        details = [
-            f"hash({cells.tidy(cells.as_text(cell))})" if cell else "NULL" for cell in map(table.find, staged.details)
-        ]
-        columns = (
-            features | columns | {"source": number, "untidy": f"coalesce({' OR '.join([*untidy, 'false'])}, false)"}
-        )
-        if details:
-            columns["details"] = f"[{', '.join(details)}]"
+        columns = features | other_columns
+        columns["source"] = source_number
+        columns["untidy"] = f"coalesce({' OR '.join([*untidy, 'false'])}, false)"
+        if staged.details:
+            detail_cells = [table.find(name) for name in staged.details]
+            hashes = [f"hash({cells.tidy(cells.as_text(cell))})" if cell else "NULL" for cell in detail_cells]
+            columns["details"] = f"[{', '.join(hashes)}]"
         if logs.time:
             columns["time"] = table.time(logs.time, logs.reading.time_format)
         if role == SOURCE and staged.sources.column:
-            keep += f" AND {number} NOT NULL"
+            keep += f" AND {source_number} NOT NULL"
         with table.selecting(columns, keep) as query:
             count = int(self.db.row(f"INSERT INTO staged_{role} BY NAME {query}")[0])
             staged.notes += table.unmatched(f"{role} rows", keep)
@@ -254,10 +247,12 @@ class _Stager:
                 staged.notes += sources.left_out(table, keep, logs)
         return count
 
-    def _values_found(self, table: Table, role: str) -> str:
-        if not (self.logs.domain_column and (cell := table.find(self.logs.domain_column))):
+    def _domain_hint(self, table: Table, role: str) -> str:
+        """The end of the message about a file with no rows, which shows what its --domain_column holds."""
+        cell = table.find(self.logs.domain_column) if self.logs.domain_column else None
+        if not cell:
             return ""
-        found = self.db.run(f"SELECT DISTINCT left({cells.as_text(cell)}, 40) {table.rows} ORDER BY 1 LIMIT 8")
-        return (
-            f" with the {domain_of(role)}'s values in column {cell.name!r}, which has {[value for (value,) in found]}"
-        )
+        shown = f"left({cells.as_text(cell)}, {_MOST_CHARACTERS_SHOWN})"
+        rows = self.db.run(f"SELECT DISTINCT {shown} {table.rows} ORDER BY 1 LIMIT {_MOST_VALUES_SHOWN}")
+        values = [value for (value,) in rows]
+        return f" with the {domain_of(role)}'s values in column {cell.name!r}, which has {values}"

@@ -127,9 +127,13 @@ class Feature(abc.ABC):
         """A query of each `id` in some staged rows, with its occurrences as `n`."""
         return f"SELECT {self.staged} AS id, count(*) AS n FROM ({rows}) GROUP BY id"
 
-    def qualify(self, value: str, prefix: str, separator: str) -> str:
-        """SQL that puts `prefix` before each id in a staged `value`, to keep apart the ids of several sources."""
-        return value if self.is_dense else f"CASE WHEN {value} = '' THEN '' ELSE {prefix} || {value} END"
+    def id_boundaries(self, separator: str) -> tuple[str, ...]:
+        """RE2 patterns for what comes just before each id in a cell. By default the cell is one id.
+
+        Where there are several sources, each one's name is put there to keep their ids apart. A kind whose cells hold
+        no ids returns no pattern.
+        """
+        return () if self.is_dense else ("^",)
 
     def spec(self, name: str | None = None) -> tf.TensorSpec:
         """Its input in a request."""

@@ -8,9 +8,11 @@ import pyarrow as pa
 
 from cctl_tf.features.columns import Columns
 from cctl_tf.io import sql
-from cctl_tf.spec import DOMAINS
+from cctl_tf.spec import DOMAINS, SOURCE, TARGET
 
-LOW_CARDINALITY = 256
+LOW_CARDINALITY = 256  # With at most this many values, each has rows enough for the selector to learn its worth.
+MOST_LISTED_IDS = 16 * LOW_CARDINALITY  # Indexes for a column of few values: enough that their hashes seldom collide.
+_NEVER = 2**31  # More runs than an id can have been idle for.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,17 +32,19 @@ class Vocabulary:
 
     @classmethod
     def of(cls, ids: pa.Table, hashed: bool, buckets: int, is_user_or_item: bool) -> "Vocabulary":
-        """From `count_ids`. The selector would fit single users and items to noise, and the report would name them.
+        """Sizes the vocabulary of the `ids` that `count_ids` gave. A hashed column with few values gets few buckets.
 
-        A hashed column with few values gets few buckets.
+        Users and items never count as of low cardinality: the selector would fit single ones to noise, and the report
+        would name them.
         """
-        in_target, in_source = (int(np.count_nonzero(ids[domain].to_numpy())) for domain in DOMAINS)
-        low = not is_user_or_item and 0 < in_source <= LOW_CARDINALITY and len(ids) <= 16 * LOW_CARDINALITY
+        in_target = int(np.count_nonzero(ids[TARGET].to_numpy()))
+        in_source = int(np.count_nonzero(ids[SOURCE].to_numpy()))
+        low_cardinality = not is_user_or_item and 0 < in_source <= LOW_CARDINALITY and len(ids) <= MOST_LISTED_IDS
         if not hashed:
-            return cls(len(ids) + 1, in_target + 1, hashed, low)
+            return cls(len(ids) + 1, in_target + 1, hashed, low_cardinality)
         if not is_user_or_item and max(in_target, in_source) <= LOW_CARDINALITY:
-            buckets = min(buckets, 16 * LOW_CARDINALITY)
-        return cls(buckets, buckets, hashed, low and buckets <= 16 * LOW_CARDINALITY)
+            buckets = min(buckets, MOST_LISTED_IDS)
+        return cls(buckets, buckets, hashed, low_cardinality and buckets <= MOST_LISTED_IDS)
 
 
 def count_ids(
@@ -52,25 +56,30 @@ def count_ids(
     earlier: pa.Table | None,
     expire_after: int,
 ) -> pa.Table:
-    """A vocabulary's ids in order of their indexes, from 1. The order of the target's does not depend on the source.
+    """Returns the ids of the vocabulary `key` in the order of their indexes, which start at 1.
 
-    Columns: `id`; `target` and `source`, its occurrences; `idle`, the runs since the last one; and `was`, its
-    index in the `earlier` vocabulary, or 0.
+    The target's ids come first, commonest first, in an order that does not depend on the source. Ids that have not
+    occurred for `expire_after` runs are dropped, unless that is 0.
+
+    Returns:
+        A table with the columns `id`; `target` and `source`, its occurrences in each; `idle`, the runs since it last
+        occurred; and `was`, its index in the `earlier` vocabulary, or 0.
     """
-    parts = []
+    queries = []
     for domain in DOMAINS:
         for feature in columns[domain].logged:
             if feature.vocabulary == key:
                 counted = feature.count_ids(db, rows[domain], separator)
-                parts.append(f"SELECT id, n AS {domain}, 0 AS idle FROM ({counted})")
+                queries.append(f"SELECT id, n AS {domain}, 0 AS idle FROM ({counted})")
     if earlier is not None:
         db.connection.register("earlier", earlier.append_column("index", pa.array(np.arange(1, len(earlier) + 1))))
-        parts.append("SELECT id, target, source, idle + 1 AS idle, index AS was FROM earlier")
-    parts.append("SELECT '' AS id, 0 AS target, 0 AS source, 0 AS idle, 0 AS was")
+        queries.append("SELECT id, target, source, idle + 1 AS idle, index AS was FROM earlier")
+    # This row makes sure that the union has every column. Its blank id is dropped below.
+    queries.append("SELECT '' AS id, 0 AS target, 0 AS source, 0 AS idle, 0 AS was")
     return db.table(
         "FROM (SELECT id, coalesce(sum(target), 0)::BIGINT AS target, coalesce(sum(source), 0)::BIGINT AS source,"
         " min(idle)::INTEGER AS idle, coalesce(max(was), 0)::INTEGER AS was"
-        f" FROM ({' UNION ALL BY NAME '.join(parts)}) GROUP BY id)"
-        f" WHERE id <> '' AND idle < {expire_after or 2**31}"
+        f" FROM ({' UNION ALL BY NAME '.join(queries)}) GROUP BY id)"
+        f" WHERE id <> '' AND idle < {expire_after or _NEVER}"
         " ORDER BY target DESC, CASE WHEN target = 0 THEN source END DESC, id"
     )

@@ -76,9 +76,8 @@ class Tags(Feature):
         parts = f"SELECT unnest(string_split({self.staged}, {sql.text(separator)})) AS id FROM ({rows})"
         return f"SELECT id, count(*) AS n FROM ({parts}) GROUP BY id"
 
-    def qualify(self, value: str, prefix: str, separator: str) -> str:
-        mark = sql.text(separator)
-        return f"CASE WHEN {value} = '' THEN '' ELSE {prefix} || replace({value}, {mark}, {mark} || {prefix}) END"
+    def id_boundaries(self, separator: str) -> tuple[str, ...]:
+        return re.escape(separator), "^"
 
     def from_example(self, values: tf.RaggedTensor, separator: str) -> tf.Tensor:
         if values.dtype == tf.string:  # One value alone may be a list that is already joined.

@@ -111,8 +111,9 @@ class Text(Tags):
         texts, text_of_row = tf.unique(values)
         return tf.gather(super().encode(texts, lookup), text_of_row)
 
-    def qualify(self, value: str, prefix: str, separator: str) -> str:
-        return value
+    def id_boundaries(self, separator: str) -> tuple[str, ...]:
+        """There are none, since a word means the same thing in every source."""
+        return ()
 
     def from_example(self, values: tf.RaggedTensor, separator: str) -> tf.Tensor:
         return tensors.join_rows(values.with_values(tensors.as_text(values.values)), " ")
