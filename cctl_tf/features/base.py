@@ -24,7 +24,7 @@ KINDS = Registry("column kind", "cctl_tf.features.kinds")
 
 
 def staged_name(column: str) -> str:
-    """A column's name among staged rows: plain, and apart from `label` and the others."""
+    """A column's name among staged rows. It is in hex, so it needs no quoting and cannot be `label` or the like."""
     return "c" + fold_name(column).encode().hex()
 
 
@@ -84,7 +84,7 @@ class Feature(abc.ABC):
 
     kind: ClassVar[str]
     slot: ClassVar[Slot]
-    staged_type: ClassVar[str] = "VARCHAR"  # In DuckDB. The others are given to requests as float32.
+    staged_type: ClassVar[str] = "VARCHAR"  # Its type in DuckDB. A request holds any other type as float32.
     derived: ClassVar[bool] = False  # Made from other columns, and in no file.
     hashed: ClassVar[bool] = False  # Whether its ids are hashed into buckets, with no vocabulary.
     is_content: ClassVar[bool] = False  # Whether it describes an item well enough to be matched with a user's clicks.
@@ -109,7 +109,7 @@ class Feature(abc.ABC):
         return column
 
     def survey(self, table: Table, logs: Logs) -> Self:
-        """Settles what `parse` needs to know, by the first file that has the column."""
+        """Returns the feature with whatever `parse` needs to know, as found in the first file that has the column."""
         return self
 
     @abc.abstractmethod
@@ -117,6 +117,7 @@ class Feature(abc.ABC):
         """SQL that reads and checks the column's cells."""
 
     def fit(self, fitting: Fitting) -> Self:
+        """Returns the feature with whatever `encode` needs to know, as learnt from the training rows."""
         return self
 
     @abc.abstractmethod
@@ -136,7 +137,7 @@ class Feature(abc.ABC):
         return () if self.is_dense else ("^",)
 
     def spec(self, name: str | None = None) -> tf.TensorSpec:
-        """Its input in a request."""
+        """The shape and dtype of its column in a request."""
         return tf.TensorSpec([None], tf.string if self.staged_type == "VARCHAR" else tf.float32, name)
 
     def raw(self, column: pa.Array | pa.ChunkedArray) -> tf.Tensor:
@@ -152,14 +153,14 @@ class Feature(abc.ABC):
         return tensors.as_numbers(values, 1)[:, 0]
 
     def category(self, cells: tf.Tensor) -> tf.Tensor:
-        """From encoded cells to the one index, [batch], that target encodings count a row under. 0 is none.
+        """From encoded cells, [batch, width], to the one index, [batch], that target encodings count a row under.
 
-        That of a `Slot.ID` is always its cell.
+        Index 0 stands for no category. The category of a `Slot.ID` is always its cell.
         """
         return cells[:, 0] if self.is_id else tf.zeros(tf.shape(cells)[:1], tf.int32)
 
     def categories(self, vocabulary_size: int) -> int:
-        """The indexes that `category` may return; 0 if it has none."""
+        """The number of indexes that `category` may return; 0 if the feature has no categories."""
         return 0
 
     def is_blank(self, cells: np.ndarray) -> np.ndarray:
@@ -167,7 +168,7 @@ class Feature(abc.ABC):
         return np.count_nonzero(cells if self.is_dense else cells > 0, axis=1) == 0
 
     def describe(self, category: int) -> str:
-        """In words, one of the categories of a feature that has no vocabulary."""
+        """Puts into words one of the categories of a feature that has no vocabulary."""
         return str(category)
 
     @property
@@ -188,8 +189,12 @@ class Feature(abc.ABC):
         return self.slot is Slot.DENSE
 
     def to_dict(self) -> dict[str, Any]:
-        module = {} if type(self).__module__.startswith("cctl_tf.") else {"module": type(self).__module__}
-        return {"kind": self.kind, **module, **dataclasses.asdict(self)}
+        """Its stored form. A kind from outside this package also records its module, for `from_dict` to import."""
+        stored = {"kind": self.kind}
+        module = type(self).__module__
+        if not module.startswith("cctl_tf."):
+            stored["module"] = module
+        return stored | dataclasses.asdict(self)
 
     @staticmethod
     def from_dict(values: Mapping[str, Any]) -> "Feature":

@@ -10,14 +10,19 @@ from cctl_tf.features.tensors import PADDING
 from cctl_tf.io import sql
 
 _LONG_AGO = -1e12  # Before any time that the logs may hold.
-_CHUNK = 2**18
+_FAR_FUTURE = 1e12  # After any.
+_CHUNK = 2**18  # The rows or users that are in memory at once.
 
 
 class Clicks:
     """A domain's training clicks, sorted by user and time on disk.
 
+    Each click's key is the complex number user + time·i. NumPy sorts those by their real part and then their imaginary
+    part, so one binary search finds a user's clicks before a time.
+
     Args:
-        clicks: Chunks of (user index, time, item index).
+        clicks: Chunks of (user index, time, item index), each [rows].
+        length: The clicks in a history.
         earlier: Histories that precede them all, as `latest` returns them.
     """
 
@@ -30,36 +35,40 @@ class Clicks:
     ) -> None:
         self._length = length
         schema = pa.schema({"user": pa.int32(), "time": pa.float64(), "item": pa.int32()})
-        with pq.ParquetWriter(unsorted := db.scratch("clicks.parquet"), schema) as writer:
-            if earlier is not None:
-                user, place = np.nonzero(earlier > 0)
-                writer.write_table(pa.table([user, _LONG_AGO + place, earlier[user, place]], schema=schema))
+        unsorted = db.scratch("clicks.parquet")
+        with pq.ParquetWriter(unsorted, schema) as writer:
+            if earlier is not None:  # They have no times, so they get made-up ones that keep their order.
+                user, position = np.nonzero(earlier > 0)
+                writer.write_table(pa.table([user, _LONG_AGO + position, earlier[user, position]], schema=schema))
             for chunk in clicks:
                 writer.write_table(pa.table(list(chunk), schema=schema))
         known = f"FROM read_parquet({sql.path(unsorted)}) WHERE user > 0 AND item > 0"
         count = db.row(f"SELECT count(*) {known}")[0]
-        # Complex numbers sort by their real part and then their imaginary part: by user, then time.
-        # The first entry belongs to no user, so that a file is never empty.
         self._keys = np.memmap(db.scratch("keys"), np.complex128, "w+", shape=count + 1)
         self._items = np.memmap(db.scratch("items"), np.int32, "w+", shape=count + 1)
-        self._keys[0], start = -1, 1
+        self._keys[0] = -1  # The first entry belongs to no user, so that a file is never empty.
+        start = 1
         for batch in db.batches(f"{known} ORDER BY user, time, item", _CHUNK):
-            rows = slice(start, start := start + len(batch))
-            self._keys[rows] = batch["user"].to_numpy() + 1j * batch["time"].to_numpy()
-            self._items[rows] = batch["item"].to_numpy()
+            stop = start + len(batch)
+            self._keys[start:stop] = batch["user"].to_numpy() + 1j * batch["time"].to_numpy()
+            self._items[start:stop] = batch["item"].to_numpy()
+            start = stop
 
     def before(self, users: np.ndarray, times: np.ndarray | float) -> np.ndarray:
-        """[rows, length]: each user's clicks from strictly earlier times, oldest first, padded on the left."""
+        """Returns each user's clicks from strictly earlier times: [rows, length], oldest first, padded on the left."""
         keys = users + 1j * times
-        order, end, start = np.argsort(keys), np.empty(len(users), int), np.empty(len(users), int)
-        end[order] = np.searchsorted(self._keys, keys[order])  # Searches in order stay in the cache.
-        start[order] = np.searchsorted(self._keys, users[order] + 2j * _LONG_AGO)
-        places = end[:, None] + np.arange(-self._length, 0)
-        return np.where(places >= start[:, None], self._items[np.maximum(places, 0)], PADDING).astype(np.int32)
+        order = np.argsort(keys)  # Searches in order stay in the cache.
+        start = np.empty(len(users), int)
+        stop = np.empty(len(users), int)
+        start[order] = np.searchsorted(self._keys, users[order] + 2j * _LONG_AGO)  # Before even the made-up times
+        stop[order] = np.searchsorted(self._keys, keys[order])
+        indexes = stop[:, None] + np.arange(-self._length, 0)
+        return np.where(indexes >= start[:, None], self._items[np.maximum(indexes, 0)], PADDING).astype(np.int32)
 
     def latest(self, users: int) -> np.ndarray:
-        """The history of every user index at the end of the training rows."""
-        found = np.empty((users, self._length), np.int32)
+        """Returns the history of every user index at the end of the training rows, [users, length]."""
+        histories = np.empty((users, self._length), np.int32)
         for start in range(0, users, _CHUNK):
-            found[start : start + _CHUNK] = self.before(np.arange(start, min(start + _CHUNK, users)), -_LONG_AGO)
-        return found
+            stop = min(start + _CHUNK, users)
+            histories[start:stop] = self.before(np.arange(start, stop), _FAR_FUTURE)
+        return histories

@@ -27,12 +27,14 @@ def declare(task: Task, domain: str) -> dict[str, Feature]:
                 f"column {column.name!r} has the unknown kind {column.kind!r}; {nearest(column.kind, kinds)} "
                 "(a name that holds a colon goes in double quotes)"
             )
-    by_name, item_id = {column.name: column for column in task.columns}, id_columns(task.columns).get("item")
+    by_name = {column.name: column for column in task.columns}
+    item_id = id_columns(task.columns).get("item")
     features = {}
     for column in task.columns:
         cls = kinds[column.kind]
         owner = cls.owner(column, by_name, item_id)
-        key = "" if cls.slot is Slot.DENSE else f"{'shared' if owner.shared else domain}-{task.columns.index(owner)}"
+        scope = "shared" if owner.shared else domain
+        key = "" if cls.slot is Slot.DENSE else f"{scope}-{task.columns.index(owner)}"
         features[column.name] = cls(
             column.name, column.token, vocabulary=key, shared=owner.shared, served=column.served
         )
@@ -59,36 +61,41 @@ class Columns:
         return next((feature for feature in self if feature.name == name), None)
 
     def __getitem__(self, name: str) -> Feature:
-        if not (feature := self.get(name)):
+        feature = self.get(name)
+        if not feature:
             raise KeyError(name)
         return feature
 
     @property
     def ids(self) -> dict[str, Feature]:
+        """The features of the "user" and the "item" id, where it has them."""
         return {token: self[name] for token, name in self.id_names.items()}
 
     @property
     def logged(self) -> list[Feature]:
-        """Those that are read from files."""
+        """The features that are read from files, and not derived."""
         return [feature for feature in self if not feature.derived]
 
     @property
     def inputs(self) -> list[Feature]:
-        """Those that a request holds."""
+        """The features that a request holds."""
         return [feature for feature in self.logged if feature.served]
 
     @property
     def widths(self) -> dict[str, int]:
+        """The cells in a row of a record's `ids` and of its `numbers`."""
         numbers = sum(feature.width for feature in self if feature.is_dense)
         return {"ids": sum(feature.width for feature in self) - numbers, "numbers": numbers}
 
     def cells(self, name: str) -> range:
         """Where a feature lies in a record's `numbers` if it is dense, and else in its `ids`."""
-        wanted, start = self[name], 0
+        wanted = self[name]
+        start = 0
         for feature in self:
             if feature is wanted:
                 break
-            start += feature.width if feature.is_dense == wanted.is_dense else 0
+            if feature.is_dense == wanted.is_dense:
+                start += feature.width
         return range(start, start + wanted.width)
 
     def read(self, batch: Mapping[str, Any], name: str) -> Any:
@@ -98,14 +105,17 @@ class Columns:
 
 
 def raw_tensors(rows: pa.RecordBatch | pa.Table, features: Iterable[Feature]) -> dict[str, tf.Tensor]:
-    """Staged rows in the form that a request has."""
+    """Converts staged rows to the columns of a request."""
     return {feature.name: feature.raw(rows[feature.staged]) for feature in features}
 
 
 def from_examples(
     serialized: tf.Tensor, features: list[Feature], separator: str, names: Mapping[str, str] | None = None
 ) -> dict[str, tf.Tensor]:
-    """Serialized tf.Example, [batch], in that form. `names` has the keys that are not named as their features are."""
+    """Parses serialized tf.Example, [batch], to the columns of a request.
+
+    `names` gives the key of each feature that the examples know by another name.
+    """
     keys = {feature.name: (names or {}).get(feature.name, feature.name) for feature in features}
     parsed = tensors.parse_examples(serialized, {keys[feature.name]: feature.example_type for feature in features})
     return {feature.name: feature.from_example(parsed[keys[feature.name]], separator) for feature in features}

@@ -15,7 +15,16 @@ from cctl_tf.features.kinds.lists import Sequence
 from cctl_tf.features.vocabulary import Vocabulary
 from cctl_tf.io import cells
 
-_FRESH_CLICKS = 32
+_FRESH_CLICKS = 32  # The latest clicks that are read of a request's history, where no stored one sets the length.
+
+
+def _row_count(raw: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    """The rows that the columns broadcast to: those of the longest, or 0 if any is empty."""
+    # One gather from all the shapes takes fewer ops than a slice of each.
+    dimensions = tf.concat([tf.shape(column) for column in raw.values()], axis=0)
+    first_dimensions = np.cumsum([0, *(column.shape.rank for column in raw.values())])[:-1]
+    lengths = tf.gather(dimensions, first_dimensions)
+    return tf.reduce_max(lengths) * tf.minimum(tf.reduce_min(lengths), 1)
 
 
 class Encoder(tf.Module):
@@ -37,7 +46,9 @@ class Encoder(tf.Module):
         histories: Mapping[str, np.ndarray],
     ) -> None:
         super().__init__()
-        self._columns, self._separator, self._tidy_ids = columns, separator, tidy_ids
+        self._columns = columns
+        self._separator = separator
+        self._tidy_ids = tidy_ids
         self._buckets = {key: vocabulary.size for key, vocabulary in vocabularies.items() if vocabulary.hashed}
         self._indexes = tensors.Indexes(ids)
         self._histories = {name: tf.Variable(table, trainable=False) for name, table in histories.items()}
@@ -48,55 +59,61 @@ class Encoder(tf.Module):
         A column of one row stands for every row. A feature that is not served may be left out, and a derived
         history may be given, to stand in for the stored one wherever it is not empty.
         """
-        sizes = tf.concat([tf.shape(column) for column in raw.values()], axis=0)
-        sizes = tf.gather(sizes, np.cumsum([0, *(column.shape.rank for column in raw.values())])[:-1])
-        rows = tf.reduce_max(sizes) * tf.minimum(tf.reduce_min(sizes), 1)
+        rows = _row_count(raw)
         encoded: dict[str, tf.Tensor] = {}
         parts = {"ids": [tf.zeros([rows, 0], tf.int32)], "numbers": [tf.zeros([rows, 0])]}
         shapes = {width: tf.stack([rows, width]) for width in sorted({feature.width for feature in self._columns})}
         for feature in self._columns:
             if feature.derived:
-                found = self._history(feature, raw, encoded[self._columns.id_names["user"]])
+                feature_cells = self._history(feature, raw, encoded[self._columns.id_names["user"]])
             elif feature.name in raw:
-                found = self.encode(feature, raw[feature.name])
+                feature_cells = self.encode(feature, raw[feature.name])
             else:
-                found = tf.fill([1, feature.width], tensors.PADDING)
-            encoded[feature.name] = found
-            parts["numbers" if feature.is_dense else "ids"].append(tf.broadcast_to(found, shapes[feature.width]))
+                feature_cells = tf.fill([1, feature.width], tensors.PADDING)
+            encoded[feature.name] = feature_cells
+            parts["numbers" if feature.is_dense else "ids"].append(
+                tf.broadcast_to(feature_cells, shapes[feature.width])
+            )
         return {name: tf.concat(columns, axis=1) for name, columns in parts.items()}
 
     def encode(self, feature: Feature, values: tf.Tensor) -> tf.Tensor:
-        """One column, to [batch, width]."""
+        """Encodes one column of a request, from [batch] to [batch, width]."""
         index = functools.partial(self._index, feature.vocabulary)
         return feature.encode(values, Lookup(self._separator, self.tidy, index))
 
     def fresh_clicks(self, history: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
         """From a request's history, [batch or 1], to the indexes of its items that the stored one lacks.
 
-        Takes what `__call__` made of the request. Returns [batch or 1, n], with 0 or less in the other places.
+        `batch` is what `__call__` made of the request. Returns [batch or 1, length], with 0 or less in the other cells.
         """
-        item, stored = self._columns.ids["item"], self._columns.get(HISTORY)
-        listed = self.encode(
-            Sequence(HISTORY, width=stored.width if stored else _FRESH_CLICKS, vocabulary=item.vocabulary), history
-        )
+        item = self._columns.ids["item"]
+        stored = self._columns.get(HISTORY)
+        length = stored.width if stored else _FRESH_CLICKS
+        listed = self.encode(Sequence(HISTORY, width=length, vocabulary=item.vocabulary), history)
         if HISTORY not in self._histories:
             return listed
-        known = tf.gather(self._histories[HISTORY], self._columns.read(batch, self._columns.id_names["user"])[:, 0])
-        return tf.where(tf.reduce_any(tf.expand_dims(listed, 2) == tf.expand_dims(known, 1), axis=2), 0, listed)
+        users = self._columns.read(batch, self._columns.id_names["user"])[:, 0]
+        known = tf.gather(self._histories[HISTORY], users)
+        is_known = tf.reduce_any(tf.expand_dims(listed, 2) == tf.expand_dims(known, 1), axis=2)
+        return tf.where(is_known, 0, listed)
 
     def tidy(self, texts: tf.Tensor) -> tf.Tensor:
-        """Respells ids as files are read."""
-        for pattern, replacement in cells.TIDYING if self._tidy_ids else ():
+        """Respells ids as they are when files are read, if the training logs had any that needed it."""
+        if not self._tidy_ids:
+            return texts
+        for pattern, replacement in cells.TIDYING:
             texts = tf.strings.regex_replace(texts, pattern, replacement)
         return texts
 
     def _index(self, vocabulary: str, texts: tf.Tensor) -> tf.Tensor:
+        """From ids to their indexes, of the same shape. Index 0 is for blank ids and, unless hashed, unknown ones."""
         hashes = tensors.fingerprint(texts)
         if vocabulary in self._buckets:
             return tf.where(texts == "", 0, 1 + tf.cast(hashes % (self._buckets[vocabulary] - 1), tf.int32))
         return self._indexes(vocabulary, hashes)
 
     def _history(self, feature: Feature, raw: Mapping[str, tf.Tensor], user: tf.Tensor) -> tf.Tensor:
+        """The request's history where it gives one, and else the user's stored one: [batch or 1, width]."""
         stored = tf.fill([1, feature.width], tensors.PADDING)
         if feature.name in self._histories:
             stored = tf.gather(self._histories[feature.name], user[:, 0])

@@ -25,15 +25,16 @@ class History(Sequence):
 
 
 def derive(ids: Mapping[str, Mapping[str, Feature]], length: int) -> dict[str, list[Feature]]:
-    """The histories of each domain, given its "user" and "item" id.
+    """Returns the history features of each domain, given its "user" and "item" id.
 
-    Each domain gets its own. Target rows also get the same user's source history, which only REN reads.
+    A domain that has both ids gets its own history. Where the domains share their users, target rows also get the same
+    user's source history, which only REN reads.
     """
-    found: dict[str, list[Feature]] = {domain: [] for domain in DOMAINS}
+    histories: dict[str, list[Feature]] = {domain: [] for domain in DOMAINS}
     for domain in DOMAINS:
-        if len(ids[domain]) == 2:
+        if "user" in ids[domain] and "item" in ids[domain]:
             item = ids[domain]["item"]
-            found[domain].append(History(HISTORY, "user", length, item.vocabulary, item.shared))
-    if all(found.values()) and ids[TARGET]["user"].vocabulary == ids[SOURCE]["user"].vocabulary:
-        found[TARGET].append(dataclasses.replace(found[SOURCE][0], name=SOURCE_HISTORY, served=False))
-    return found
+            histories[domain].append(History(HISTORY, "user", length, item.vocabulary, item.shared))
+    if all(histories.values()) and ids[TARGET]["user"].vocabulary == ids[SOURCE]["user"].vocabulary:
+        histories[TARGET].append(dataclasses.replace(histories[SOURCE][0], name=SOURCE_HISTORY, served=False))
+    return histories

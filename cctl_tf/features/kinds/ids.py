@@ -25,7 +25,7 @@ class Id(Feature):
 
 
 class Hashed(Id):
-    """An id of very many, hashed into a fixed number of buckets."""
+    """An id with too many values for a vocabulary, which is hashed into a fixed number of buckets."""
 
     kind = "hashed"
     hashed = True

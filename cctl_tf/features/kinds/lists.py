@@ -17,7 +17,32 @@ from cctl_tf.io.tables import Table
 from cctl_tf.settings import Logs
 from cctl_tf.spec import Column
 
-_SAMPLE = "LIMIT 20000"
+# Lists that are written with another separator:
+_SURVEYED_ROWS = 20_000  # Enough for the parts of lists to recur.
+_OTHER_SEPARATORS = ",;\x02^ /"  # \x02 is Hive's.
+_COMMON_IN_TAGS = " /"  # These occur inside single tags too, so they count only if the parts between them recur.
+_LIST_SHARE = 0.25  # A mark that is in no more of the distinct cells than this is taken to be part of a tag.
+_SHOWN_CHARACTERS = 60  # Of a cell in a message.
+# Sequences that are padded to one length:
+_PADDING_SAMPLE_ROWS = 2000  # Enough to tell whether all have the same length.
+_PADDED_SHARE = 0.1  # An id that fills an end of no more of them than this may just be popular.
+
+
+def _may_separate(mark: str, cells: set[str]) -> bool:
+    """Whether some distinct cells look like lists that are joined by `mark`."""
+    is_frequent = sum(mark in cell for cell in cells) > _LIST_SHARE * len(cells)
+    parts = {part.strip() for cell in cells for part in cell.split(mark)}
+    return is_frequent and (mark not in _COMMON_IN_TAGS or len(parts) < len(cells))
+
+
+def _leading_padding(sequences: list[list[str]]) -> str | None:
+    """The commonest first id, if it occurs only in runs at the start, in many sequences and at times repeated."""
+    filler = statistics.mode(ids[0] for ids in sequences)
+    runs = [ids[: ids.count(filler)] for ids in sequences if filler in ids]
+    is_frequent = len(runs) / len(sequences) > _PADDED_SHARE
+    is_repeated = max(map(len, runs)) > 1
+    is_only_at_start = all(set(run) == {filler} for run in runs)
+    return filler if is_frequent and is_repeated and is_only_at_start else None
 
 
 class Tags(Feature):
@@ -31,14 +56,14 @@ class Tags(Feature):
         if logs.list_separator or table.need(self.name).element:
             return self
         written = as_text(table.need(self.name))
-        plain = f"SELECT {written} {table.rows} WHERE {written} = nullif({self.parse(table, logs).value}, '')"
+        unchanged = f"SELECT {written} {table.rows} WHERE {written} = nullif({self.parse(table, logs).value}, '')"
         with sql.blaming(table.file.path):
-            cells = {cell for (cell,) in table.db.run(f"{plain} {_SAMPLE}")}
-        for mark in "" if any(logs.separator in cell for cell in cells) else ",;\x02^ /":
-            parts = {part.strip() for cell in cells for part in cell.split(mark)}
-            # Spaces and slashes are common inside one tag, so there the parts must also recur.
-            if sum(mark in cell for cell in cells) > len(cells) / 4 and (mark not in " /" or len(parts) < len(cells)):
-                shown = min(cell for cell in cells if mark in cell)[:60]
+            cells = {cell for (cell,) in table.db.run(f"{unchanged} LIMIT {_SURVEYED_ROWS}")}
+        if any(logs.separator in cell for cell in cells):
+            return self
+        for mark in _OTHER_SEPARATORS:
+            if _may_separate(mark, cells):
+                shown = min(cell for cell in cells if mark in cell)[:_SHOWN_CHARACTERS]
                 raise UserError(
                     f"{table.file.path}, column {self.name!r}: cells such as {shown!r}"
                     f" may be lists; give --list_separator={mark!r}, or --list_separator='|' if each is one value"
@@ -49,6 +74,7 @@ class Tags(Feature):
         return lists.joined(table.need(self.name), logs.separator)
 
     def fit(self, fitting: Fitting) -> Self:
+        """Sets `width` to the length of the longest list in any domain, up to `Preparation.list_length`."""
         parts = f"max(len(string_split({self.staged}, {sql.text(fitting.separator)})))"
         longest = max(fitting.db.row(f"SELECT {parts} FROM ({rows})")[0] or 1 for rows in fitting.all_rows.values())
         return dataclasses.replace(self, width=min(longest, fitting.preparation.list_length))
@@ -62,14 +88,15 @@ class Tags(Feature):
 
     def encode(self, values: tf.Tensor, lookup: Lookup) -> tf.Tensor:
         texts, row = self.split(values, lookup)
-        index, place = lookup.index(texts), self._places(row)
-        fits = tf.where((place >= 0) & (place < self.width))[:, 0]
-        where = tf.gather(tf.stack([tf.cast(row, tf.int32), place], axis=1), fits)
+        indexes = lookup.index(texts)
+        positions = self._positions(row)
+        kept = tf.where((positions >= 0) & (positions < self.width))[:, 0]
+        coordinates = tf.gather(tf.stack([tf.cast(row, tf.int32), positions], axis=1), kept)
         empty = tf.fill([tf.size(values), self.width], tensors.PADDING)
-        return tf.tensor_scatter_nd_update(empty, where, tf.gather(index, fits))
+        return tf.tensor_scatter_nd_update(empty, coordinates, tf.gather(indexes, kept))
 
-    def _places(self, row: tf.Tensor) -> tf.Tensor:
-        """Each part's cell, given the row that it is in. Both are [parts]."""
+    def _positions(self, row: tf.Tensor) -> tf.Tensor:
+        """From each part's row to its cell in that row, with the first part in cell 0. Both are [parts]."""
         return tf.range(tf.size(row)) - tf.searchsorted(row, row, side="left")
 
     def count_ids(self, db: sql.Database, rows: str, separator: str) -> str:
@@ -81,12 +108,13 @@ class Tags(Feature):
 
     def from_example(self, values: tf.RaggedTensor, separator: str) -> tf.Tensor:
         if values.dtype == tf.string:  # One value alone may be a list that is already joined.
-            several = tf.gather(values.row_lengths(), tensors.row_of_each(values)) > 1
-            whole = tf.strings.regex_replace(values.values, re.escape(separator), lists.SEPARATOR_IN_PART)
-            values = values.with_values(tf.where(several, whole, values.values))
+            is_one_of_several = tf.gather(values.row_lengths(), tensors.row_of_each(values)) > 1
+            escaped = tf.strings.regex_replace(values.values, re.escape(separator), lists.SEPARATOR_IN_PART)
+            values = values.with_values(tf.where(is_one_of_several, escaped, values.values))
         return super().from_example(values, separator)
 
     def category(self, cells: tf.Tensor) -> tf.Tensor:
+        """A row is counted under its first tag."""
         return tf.maximum(cells[:, 0], 0)
 
     def categories(self, vocabulary_size: int) -> int:
@@ -107,19 +135,24 @@ class Sequence(Tags):
     padding: str = ""
 
     def fit(self, fitting: Fitting) -> Self:
+        """Sets `width` as for tags, and finds the `padding` at either end if all sequences have the same length."""
+        fitted = super().fit(fitting)
         listed = f"SELECT string_split({self.staged}, {sql.text(fitting.separator)}) FROM ({fitting.rows})"
-        found = [ids for (ids,) in fitting.db.run(f"{listed} WHERE {self.staged} <> '' LIMIT 2000")]
-        if len(set(map(len, found))) == 1 and len(found[0]) > 1:
-            for rows in (found, [ids[::-1] for ids in found]):
-                filler = statistics.mode(ids[0] for ids in rows)
-                runs = [ids[: ids.count(filler)] for ids in rows if filler in ids]
-                if len(runs) > len(rows) / 10 and max(map(len, runs)) > 1 and all(set(run) == {filler} for run in runs):
-                    return dataclasses.replace(super().fit(fitting), padding=filler)
-        return super().fit(fitting)
+        sample = fitting.db.run(f"{listed} WHERE {self.staged} <> '' LIMIT {_PADDING_SAMPLE_ROWS}")
+        sequences = [ids for (ids,) in sample]
+        if len(set(map(len, sequences))) != 1 or len(sequences[0]) == 1:
+            return fitted
+        padding = _leading_padding(sequences)
+        if padding is None:
+            padding = _leading_padding([ids[::-1] for ids in sequences])
+        return fitted if padding is None else dataclasses.replace(fitted, padding=padding)
 
     def split(self, values: tf.Tensor, lookup: Lookup) -> tuple[tf.Tensor, tf.Tensor]:
         texts, row = super().split(values, lookup)
-        return (texts[texts != self.padding], row[texts != self.padding]) if self.padding else (texts, row)
+        if not self.padding:
+            return texts, row
+        is_id = texts != self.padding
+        return texts[is_id], row[is_id]
 
     def count_ids(self, db: sql.Database, rows: str, separator: str) -> str:
         return f"FROM ({super().count_ids(db, rows, separator)}) WHERE id <> {sql.text(self.padding)}"
@@ -131,7 +164,8 @@ class Sequence(Tags):
             raise UserError(f"sequence {column.name!r} lists {listed.name!r}, which is not an id column")
         return listed
 
-    def _places(self, row: tf.Tensor) -> tf.Tensor:
+    def _positions(self, row: tf.Tensor) -> tf.Tensor:
+        """A row's last part goes in its last cell. Parts that do not fit get negative positions."""
         return tf.range(tf.size(row)) + self.width - tf.searchsorted(row, row, side="right")
 
     def categories(self, vocabulary_size: int) -> int:

@@ -11,9 +11,11 @@ from cctl_tf.io import cells, sql
 from cctl_tf.io.tables import Table
 from cctl_tf.settings import Logs
 
-_KNOTS = 33
-_SAMPLE_ROWS = 200_000
-_BINS = 12
+_KNOTS = 33  # The rank is linear between this many quantiles, which follow any distribution to within 1/32.
+_SAMPLE_ROWS = 200_000  # Thousands of rows between each two knots.
+_FLOAT32_LIMIT = "3e38"  # SQL. Requests hold float32, in which larger numbers are infinite.
+_HALF_RANGE = 2  # Ranks run from minus this to this, which gives them a variance near 1.
+_BINS = 12  # The categories for target encodings: few enough that each has many rows.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,29 +41,36 @@ class Numeric(Feature):
         return cells.number(table.need(self.name), logs.reading.decimal_mark)
 
     def fit(self, fitting: Fitting) -> Self:
-        given = sql.even_sample(fitting.db, f"FROM ({fitting.rows}) WHERE abs({self.staged}) < 3e38", _SAMPLE_ROWS)
-        values = fitting.db.table(f"SELECT {self.staged} FROM ({given})")[0].to_numpy().astype(np.float32)
+        """Finds the knots of the piecewise linear function from a value to its rank."""
+        finite = f"FROM ({fitting.rows}) WHERE abs({self.staged}) < {_FLOAT32_LIMIT}"
+        sample = sql.even_sample(fitting.db, finite, _SAMPLE_ROWS)
+        values = fitting.db.table(f"SELECT {self.staged} FROM ({sample})")[0].to_numpy().astype(np.float32)
         distinct, counts = np.unique(values if len(values) else [0.0], return_counts=True)
-        masses = (counts / counts.sum() + 1 / len(counts)) / 2
-        ends = np.cumsum(masses)
+        masses = (counts / counts.sum() + 1 / len(counts)) / 2  # The mean of its share of the rows and of the values
+        cumulative = np.cumsum(masses)
+        midranks = cumulative - masses / 2
+        evenly_spaced = np.searchsorted(cumulative, np.linspace(0, 1, _KNOTS))
         heavy = np.flatnonzero(masses > 1 / _KNOTS)  # Their neighbours are knots too, to keep the step beside them.
-        knots = np.concatenate([np.searchsorted(ends, np.linspace(0, 1, _KNOTS)), heavy - 1, heavy + 1])
-        knots = np.unique(np.clip(knots, 0, len(ends) - 1))
-        return dataclasses.replace(self, quantiles=[distinct[knots].tolist(), (ends - masses / 2)[knots].tolist()])
+        knots = np.concatenate([evenly_spaced, heavy - 1, heavy + 1])
+        knots = np.unique(np.clip(knots, 0, len(distinct) - 1))
+        return dataclasses.replace(self, quantiles=[distinct[knots].tolist(), midranks[knots].tolist()])
 
     def encode(self, values: tf.Tensor, lookup: Lookup) -> tf.Tensor:
+        """From [batch] to [batch, 2]. The rank is interpolated back from the first knot at or above the value."""
         knots, ranks = np.array(self.quantiles)
         slopes = np.diff(ranks, prepend=ranks[0]) / np.diff(knots, prepend=-np.inf)
         missing = tf.math.is_nan(values)
-        inside = tf.clip_by_value(tf.cast(tf.where(missing, 0.0, values), tf.float64), knots[0], knots[-1])
-        right = tf.gather(np.stack([knots, ranks, slopes], axis=1), tf.searchsorted(knots, inside))
-        knot, rank, slope = tf.unstack(right, axis=1)
-        scaled = tf.cast(4 * (rank - slope * (knot - inside)) - 2, tf.float32)
+        clipped = tf.clip_by_value(tf.cast(tf.where(missing, 0.0, values), tf.float64), knots[0], knots[-1])
+        segments = tf.gather(np.stack([knots, ranks, slopes], axis=1), tf.searchsorted(knots, clipped))
+        knot, knot_rank, slope = tf.unstack(segments, axis=1)
+        rank = knot_rank - slope * (knot - clipped)
+        scaled = tf.cast(2 * _HALF_RANGE * rank - _HALF_RANGE, tf.float32)
         return tf.stack([tf.where(missing, 0.0, scaled), tf.cast(missing, tf.float32)], axis=1)
 
     def category(self, cells: tf.Tensor) -> tf.Tensor:
-        """Equal spans of the rank, and one more for missing numbers."""
-        span = tf.minimum(tf.cast((cells[:, 0] + 2) * (_BINS / 4), tf.int32), _BINS - 1)
+        """Categories 1 to _BINS are equal spans of the rank, and the next is for missing numbers."""
+        bins_per_unit = _BINS / (2 * _HALF_RANGE)
+        span = tf.minimum(tf.cast((cells[:, 0] + _HALF_RANGE) * bins_per_unit, tf.int32), _BINS - 1)
         return tf.where(cells[:, 1] > 0, _BINS + 1, span + 1)
 
     def categories(self, vocabulary_size: int) -> int:
@@ -71,5 +80,6 @@ class Numeric(Feature):
         return cells[:, 1] > 0
 
     def describe(self, category: int) -> str:
-        low, high = np.interp([(category - 1) / _BINS, category / _BINS], self.quantiles[1], self.quantiles[0])
+        knots, ranks = self.quantiles
+        low, high = np.interp([(category - 1) / _BINS, category / _BINS], ranks, knots)
         return f"{low:.4g} to {high:.4g}" if category <= _BINS else ""

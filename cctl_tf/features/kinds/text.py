@@ -19,15 +19,19 @@ from cctl_tf.settings import Logs
 # Scripts that put no spaces between words. Each character of theirs is a word, and so is each two in a row.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}][\x{3099}\x{309A}]?"
 _LAST_DECOMPOSED = 0x2FA1D  # No later character has another form.
-_MOST_TEXTS = 200_000
-_MOST_WORDS = 50_000
+_FIRST_NON_ASCII = 0x80  # Earlier characters need only lower case, which `split_words` gives them.
+_MOST_TEXTS = 200_000  # Words are counted in a sample of the distinct texts, which bounds memory.
+_MOST_WORDS = 50_000  # Rarer words occur too seldom to learn an embedding for.
+_SPARE_WORDS = 8  # Room for a new text that is longer than any in training.
+_WIDTH_PER_LIST_LENGTH = 2  # A text may be this many times as long as a list of tags, as each word says less.
 
 
 @functools.cache
 def _normal_forms() -> tuple[np.ndarray, list[str]]:
     """The rising code points of the letters, marks and digits that NFKD or case folding changes, and their forms."""
+    # Code point 0 is there so that every character has an entry at or before it.
     forms = {0: "", ord("\N{LATIN SMALL LETTER DOTLESS I}"): "i"}
-    for character in map(chr, range(0x80, _LAST_DECOMPOSED + 1)):
+    for character in map(chr, range(_FIRST_NON_ASCII, _LAST_DECOMPOSED + 1)):
         form = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).casefold())
         if form != character and unicodedata.category(character)[0] in "LMN":
             forms[ord(character)] = form
@@ -44,7 +48,8 @@ def normalise(texts: tf.Tensor) -> tf.Tensor:
         input_values=characters, input_splits=tf.range(tf.size(characters) + 1), output_encoding="UTF-8"
     )
     index = tf.searchsorted(codes, characters, side="right") - 1
-    spelt = tf.where((tf.gather(codes, index) == characters) & (index > 0), tf.gather(forms, index), unchanged)
+    has_form = (tf.gather(codes, index) == characters) & (index > 0)
+    spelt = tf.where(has_form, tf.gather(forms, index), unchanged)
     joined = tensors.join_rows(tf.RaggedTensor.from_row_splits(spelt, decoded.row_splits, validate=False), "")
     # The Turkish capital İ folds to an i with a second dot.
     return tf.tensor_scatter_nd_update(texts, rows, tf.strings.regex_replace(joined, r"[iI]\x{307}", "i"))
@@ -53,15 +58,18 @@ def normalise(texts: tf.Tensor) -> tf.Tensor:
 def split_words(texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """From [batch] to the words in lower case and in order, and the row of each. Both are [words]."""
     texts = tf.strings.regex_replace(tf.strings.lower(texts, "utf-8"), r"[^\pL\pN\pM ]+", " ")
-    found = tf.raw_ops.StringSplitV2(input=tf.strings.regex_replace(texts, _UNSPACED, r" \0 "), sep="")
-    words, rows = found.values, found.indices[:, 0]
-    single = tf.strings.regex_full_match(words, _UNSPACED)
-    first = tf.cast(tf.where(single[:-1] & single[1:] & (rows[:-1] == rows[1:]))[:, 0], tf.int32)
+    split = tf.raw_ops.StringSplitV2(input=tf.strings.regex_replace(texts, _UNSPACED, r" \0 "), sep="")
+    words = split.values
+    rows = split.indices[:, 0]
+    is_unspaced = tf.strings.regex_full_match(words, _UNSPACED)
+    starts_bigram = is_unspaced[:-1] & is_unspaced[1:] & (rows[:-1] == rows[1:])
+    first = tf.cast(tf.where(starts_bigram)[:, 0], tf.int32)
+    bigrams = tf.gather(words, first) + tf.gather(words, first + 1)
+    # Word n sorts at 2n, and a bigram just after its first character.
     order = tf.argsort(tf.concat([2 * tf.range(tf.size(words)), 2 * first + 1], axis=0))
-    pairs = tf.gather(words, first) + tf.gather(words, first + 1)
-    return tf.gather(tf.concat([words, pairs], 0), order), tf.gather(
-        tf.concat([rows, tf.gather(rows, first)], 0), order
-    )
+    all_words = tf.concat([words, bigrams], 0)
+    all_rows = tf.concat([rows, tf.gather(rows, first)], 0)
+    return tf.gather(all_words, order), tf.gather(all_rows, order)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,19 +92,26 @@ class Text(Tags):
         return cells.free_text(table.need(self.name))
 
     def _words(self, db: sql.Database, rows: str) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the words of a sample of the distinct texts, and the text that each is in. Both are [words]."""
         distinct = f"SELECT DISTINCT {self.staged} AS text FROM ({rows})"
         texts = db.table(f"FROM ({distinct}) ORDER BY md5(text) LIMIT {_MOST_TEXTS}")["text"]
         words, text_of_word = self._split(tensors.from_texts(texts))
         return words.numpy(), text_of_word.numpy()
 
     def fit(self, fitting: Fitting) -> Self:
-        counts = (np.bincount(self._words(fitting.db, rows)[1]).max(initial=1) for rows in fitting.all_rows.values())
-        return dataclasses.replace(self, width=min(max(map(int, counts)) + 8, 2 * fitting.preparation.list_length))
+        """Sets `width` by the longest text in any domain."""
+        longest = 1
+        for rows in fitting.all_rows.values():
+            _, text_of_word = self._words(fitting.db, rows)
+            longest = int(np.bincount(text_of_word).max(initial=longest))
+        limit = _WIDTH_PER_LIST_LENGTH * fitting.preparation.list_length
+        return dataclasses.replace(self, width=min(longest + _SPARE_WORDS, limit))
 
     def count_ids(self, db: sql.Database, rows: str, separator: str) -> str:
         """The commonest words, by their occurrences in distinct texts."""
-        db.connection.register("words", pa.table({"id": pa.array(self._words(db, rows)[0], pa.string())}))
-        name = f"words_{db.count('FROM duckdb_tables()')}"
+        words, _ = self._words(db, rows)
+        db.connection.register("words", pa.table({"id": pa.array(words, pa.string())}))
+        name = f"words_{db.count('FROM duckdb_tables()')}"  # A new name each time, as the query is run only later.
         commonest = f"SELECT id, count(*) AS n FROM words GROUP BY id ORDER BY n DESC, id LIMIT {_MOST_WORDS}"
         db.run(f"CREATE TABLE {name} AS {commonest}")
         return f"FROM {name}"
@@ -108,6 +123,7 @@ class Text(Tags):
         return split_words(normalise(texts) if self.normalised else texts)
 
     def encode(self, values: tf.Tensor, lookup: Lookup) -> tf.Tensor:
+        """Encodes each distinct text once, as an item's text recurs in many rows."""
         texts, text_of_row = tf.unique(values)
         return tf.gather(super().encode(texts, lookup), text_of_row)
 

@@ -30,12 +30,13 @@ class Vector(Feature):
     example_type: str = "float32"
 
     def survey(self, table: Table, logs: Logs) -> Self:
+        """Takes `width` from the first row that holds a vector."""
         vector = lists.vector(table.need(self.name), logs.separator, None).value
         with sql.blaming(table.file.path):
-            found = table.db.run(f"SELECT len({vector}) {table.rows} WHERE len({vector}) > 0 LIMIT 1")
-        if not found:
+            lengths = table.db.run(f"SELECT len({vector}) {table.rows} WHERE len({vector}) > 0 LIMIT 1")
+        if not lengths:
             raise UserError(f"{table.file.path}, column {self.name!r}: no row holds a vector")
-        return dataclasses.replace(self, width=found[0][0])
+        return dataclasses.replace(self, width=lengths[0][0])
 
     def parse(self, table: Table, logs: Logs) -> Parsed:
         return lists.vector(table.need(self.name), logs.separator, self.width)
@@ -49,8 +50,8 @@ class Vector(Feature):
 
     def raw(self, column: pa.Array | pa.ChunkedArray) -> tf.Tensor:
         values = np.full((len(column), self.width), np.nan, np.float32)
-        full = pc.list_value_length(column).fill_null(0).to_numpy() > 0
-        values[full] = pc.list_flatten(column).to_numpy(zero_copy_only=False).reshape(-1, self.width)
+        is_given = pc.list_value_length(column).fill_null(0).to_numpy() > 0
+        values[is_given] = pc.list_flatten(column).to_numpy(zero_copy_only=False).reshape(-1, self.width)
         return tf.constant(values)
 
     def from_example(self, values: tf.RaggedTensor, separator: str) -> tf.Tensor:
