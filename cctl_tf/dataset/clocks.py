@@ -7,7 +7,6 @@ from cctl_tf.io import sql, times
 from cctl_tf.settings import Logs
 from cctl_tf.spec import DOMAINS, SOURCE, domain_of
 
-
 _SAMPLE_ROWS = 1000  # Enough to tell whether a file's times are dates or plain numbers.
 _TICK = 0.001  # Seconds. A row moves to this long before the next day or hour, and so stays in its own.
 

@@ -13,40 +13,53 @@ from cctl_tf.io import sql
 from cctl_tf.settings import Logs
 from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, Task, domain_of
 
-_KEPT = ("Logs.label", "Logs.label_threshold", "Logs.negative_rate", "Logs.list_separator")
-_LATE_SHARE = 0.1  # Of a log, what may have arrived late and so be older than rows that were learnt.
-_SAMPLE_ROWS = 100_000
+# A change in any of these would change the meaning of what the earlier model has learnt.
+_FIXED_SETTINGS = ("Logs.label", "Logs.label_threshold", "Logs.negative_rate", "Logs.list_separator")
+_LATE_SHARE = 0.1  # The share of a log that may have arrived late, and so be older than rows that were learnt.
+_NEWEST_QUANTILE = 0.98  # Stands for the newest learnt time, as the very newest rows may have had a wrong clock.
+_SAMPLE_ROWS = 100_000  # Enough to estimate that quantile.
 
 
 def check_same_task(staged: Staged, today: origin.Origin, earlier: Manifest) -> None:
-    def outline(columns: Columns) -> set[tuple[object, ...]]:
-        return {(f.name, f.kind, f.token, f.served, f.vocabulary, tuple(f.spec().shape[1:])) for f in columns.logged}
-
+    """Refuses logs whose columns or labels are not read as the earlier run's were."""
     for domain in DOMAINS:
-        if differing := sorted(outline(staged.columns[domain]) ^ outline(earlier.columns[domain])):
+        differing = sorted(_signatures(staged.columns[domain]) ^ _signatures(earlier.columns[domain]))
+        if differing:
             name = differing[0][0]
             raise UserError(f"a warm start needs the earlier run's columns, in order; the {domain}'s {name!r} differs")
     if bool(today.logs["time"]) != earlier.timed:
         raise UserError("a warm start needs --time if the earlier run had it, and only then")
-    if changed := origin.difference(earlier.origin.identity, {key: today.identity[key] for key in _KEPT}):
+    changed = origin.difference(earlier.origin.identity, {key: today.identity[key] for key in _FIXED_SETTINGS})
+    if changed:
         raise UserError(f"a warm start must read logs as the earlier run did, but {changed}")
 
 
+def _signatures(columns: Columns) -> set[tuple[object, ...]]:
+    """What must stay the same of each feature, with its name first."""
+    return {
+        (feature.name, feature.kind, feature.token, feature.served, feature.vocabulary, tuple(feature.spec().shape[1:]))
+        for feature in columns.logged
+    }
+
+
 def check_new_rows(db: sql.Database, staged: Staged, logs: Logs, earlier: Prepared) -> None:
-    """Rows that were learnt would count twice in the statistics, and would flatter the figures if held out now."""
+    """Refuses logs of which the earlier run has already learnt a good part.
+
+    Such rows would count twice in the statistics, and would flatter the figures if they were held out now.
+    """
     before = earlier.manifest
     for role, query in staged.rows.items():
-        reason, domain = "", domain_of(role)
-        if logs.time and before.timed and before.splits[domain].rows and (role in DOMAINS or before.origin.refitted):
-            # Not the very newest, which may have had a wrong clock.
-            newest = float(np.quantile(earlier.sample(domain, _SAMPLE_ROWS)["time"], 0.98, method="lower"))
-            share = db.row(f"SELECT avg((time < {newest!r}::DOUBLE)::INT) FROM ({query})")[0] or 0
-            reason = f"rows that are newer than {share:.0%} of these" if share > _LATE_SHARE else ""
+        domain = domain_of(role)
+        reason = ""
+        has_times = logs.time and before.timed and before.splits[domain].rows
+        if has_times and (role in DOMAINS or before.origin.refitted):
+            share = _share_older(db, query, earlier, domain)
+            if share > _LATE_SHARE:
+                reason = f"rows that are newer than {share:.0%} of these"
         if not reason and domain == TARGET:
-            batches = db.batches(query, _SAMPLE_ROWS)
-            found = [sketch.fingerprints(rows, before.columns[TARGET].inputs, before.timed) for rows in batches]
-            share = before.trained_on.share_seen(np.concatenate(found))
-            reason = f"about {share:.0%} of these rows" if share > _LATE_SHARE else ""
+            share = _share_learnt(db, query, before)
+            if share > _LATE_SHARE:
+                reason = f"about {share:.0%} of these rows"
         if reason:
             raise UserError(
                 f"{spec_of(logs, role)}: the earlier run has already learnt {reason}, from other files. "
@@ -54,28 +67,44 @@ def check_new_rows(db: sql.Database, staged: Staged, logs: Logs, earlier: Prepar
             )
 
 
-def held_out(db: sql.Database, data: Prepared, task: Task) -> dict[str, str]:
-    """Queries of the staged rows that were not trained on: of each domain, and of "valid" alone.
+def _share_older(db: sql.Database, query: str, earlier: Prepared, domain: str) -> float:
+    """The share of some staged rows that are older than the newest that the earlier run trained on."""
+    learnt_times = earlier.sample(domain, _SAMPLE_ROWS)["time"]
+    newest = float(np.quantile(learnt_times, _NEWEST_QUANTILE, method="lower"))
+    return db.row(f"SELECT avg((time < {newest!r}::DOUBLE)::INT) FROM ({query})")[0] or 0
 
-    They have the staged columns of `task`, with nulls in those that the stored rows lack.
+
+def _share_learnt(db: sql.Database, query: str, earlier: Manifest) -> float:
+    """The share of some staged target rows that the earlier run trained on, as estimated by its sketch."""
+    features = earlier.columns[TARGET].inputs
+    fingerprints = [sketch.fingerprints(rows, features, earlier.timed) for rows in db.batches(query, _SAMPLE_ROWS)]
+    return earlier.trained_on.share_seen(np.concatenate(fingerprints))
+
+
+def held_out(db: sql.Database, data: Prepared, task: Task) -> dict[str, str]:
+    """Returns queries of the staged rows that were not trained on: of each domain, and of "valid" alone.
+
+    They have the staged columns of `task`. Those that the stored rows lack are null, except `source`, which is 0.
     """
     rows = {}
     for split in data.manifest.splits.keys() - {TARGET}:
-        if not files.gfile.exists(data.held_out_path(split)):
-            raise UserError(f"{data.held_out_path(split)}: no such file")
-        files.gfile.copy(data.held_out_path(split), copy := db.scratch("rows.parquet"))
-        stored = f"FROM read_parquet({sql.path(copy)}, hive_partitioning = false)"
+        path = data.held_out_path(split)
+        if not files.gfile.exists(path):
+            raise UserError(f"{path}: no such file")
+        local_path = db.scratch("rows.parquet")
+        files.gfile.copy(path, local_path)
+        stored = f"FROM read_parquet({sql.path(local_path)}, hive_partitioning = false)"
         types = staging.staged_types(task, data.manifest.columns[domain_of(split)]) | {"place": "", "key": ""}
-        absent = {
-            name: f"{0 if name == 'source' else 'NULL'}::{types[name]}" for name in types - db.types(stored).keys()
-        }
-        rows[split] = f"SELECT {', '.join(f'{absent.get(n, sql.name(n))} AS {sql.name(n)}' for n in types)} {stored}"
+        absent = types.keys() - db.types(stored).keys()
+        defaults = {name: f"{0 if name == 'source' else 'NULL'}::{types[name]}" for name in absent}
+        selected = ", ".join(f"{defaults.get(name, sql.name(name))} AS {sql.name(name)}" for name in types)
+        rows[split] = f"SELECT {selected} {stored}"
     target = " UNION ALL ".join(rows[split] for split in HELD_OUT if split in rows)
     return {TARGET: target, SOURCE: rows[SOURCE], "valid": rows["valid"]}
 
 
 def carried_rows(db: sql.Database, staged: Staged, logs: Logs, earlier: Prepared) -> dict[str, str]:
-    """The rows that the earlier run has yet to learn."""
+    """Returns a query of each domain's rows that the earlier run has yet to learn. After a refit there are none."""
     if earlier.manifest.origin.refitted:
         return {domain: f"SELECT *, place AS key FROM ({staged.rows[domain]}) LIMIT 0" for domain in DOMAINS}
     rows = held_out(db, earlier, logs.task())

@@ -9,7 +9,7 @@ import dataclasses
 
 import numpy as np
 
-GROUP = '"group"'  # Its SQL, among the columns of an identity
+GROUP = '"group"'  # SQL for the staged --group, as the columns of an identity name it.
 MOST_REPEATS = 30  # Retries and double logging make a few copies of an event, never this many.
 
 
@@ -42,8 +42,9 @@ class Folding:
     """Which rows of an untimed log stay in one fold, so that none reads its own label through another.
 
     Attributes:
-        by_group: Whether the rows of a group do.
-        identity: Otherwise, or where the group is blank, those that are one event do. With None each row is alone.
+        by_group: Whether the rows of a group stay together.
+        identity: Otherwise, or where the group is blank, the rows that are one event by this identity stay together.
+            With None, each row is alone.
     """
 
     by_group: bool = False
@@ -69,7 +70,10 @@ class Links:
         def identity(stored: dict | None) -> Identity | None:
             return Identity(**stored) if stored else None
 
-        folding = {name: Folding(one["by_group"], identity(one["identity"])) for name, one in values["folding"].items()}
+        folding = {
+            domain: Folding(stored["by_group"], identity(stored["identity"]))
+            for domain, stored in values["folding"].items()
+        }
         return cls(identity(values["held_out"]), list(map(identity, values["sources"])), folding)
 
 
@@ -91,15 +95,19 @@ class Events:
         self._is_crowded = np.zeros(len(keys), bool)
 
     def find(self, keys: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """For each of some other rows, the number of the first row here that it repeats, or −1. All are [rows]."""
+        """For each of some other rows, returns the index of the first row here that it repeats, or −1: [rows]."""
         originals = np.full(len(keys), -1)
         if not len(self._keys):
             return originals
-        ranks = np.searchsorted(self._keys, keys) % len(self._keys)
+        ranks = np.searchsorted(self._keys, keys) % len(self._keys)  # A key past the last wraps round, and fails below.
         candidates = np.flatnonzero(self._keys[ranks] == keys)
-        ranks, times = ranks[candidates], times[candidates]
-        ranges = [(ranks + 1j * (times - high), ranks + 1j * (times - low)) for low, high in self._lags]
-        for first, last in ranges or [(ranks, ranks)]:
+        ranks = ranks[candidates]
+        times = times[candidates]
+        if self._lags:
+            ranges = [(ranks + 1j * (times - high), ranks + 1j * (times - low)) for low, high in self._lags]
+        else:
+            ranges = [(ranks, ranks)]
+        for first, last in ranges:
             starts = np.searchsorted(self._points, first, "left")
             counts = np.searchsorted(self._points, last, "right") - starts
             is_repeat = (counts > 0) & (counts <= MOST_REPEATS)
@@ -107,9 +115,9 @@ class Events:
         return np.where(self._is_crowded[originals], -1, originals)
 
     def drop_crowded(self, originals: np.ndarray) -> np.ndarray:
-        """Takes what `find` gave for another log, and stops finding rows that too many of that log's repeat.
+        """Marks the rows here that over MOST_REPEATS rows of another log repeat. `find` no longer returns those.
 
-        Returns which of those rows are still repeats, [rows].
+        Takes what `find` gave for that log, and returns which of its rows are still repeats. Both are [rows].
         """
         is_repeat = originals >= 0
         self._is_crowded |= np.bincount(originals[is_repeat], minlength=len(self._is_crowded)) > MOST_REPEATS

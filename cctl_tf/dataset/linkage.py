@@ -13,26 +13,40 @@ Labels only choose the rule. Whether a given row is a repeat never depends on it
 """
 
 import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import scipy.special
 
 from cctl_tf.dataset.events import Identity
 from cctl_tf.dataset.sketch import mix
 from cctl_tf.io import sql
 
+# These three keep the work to a fraction of a second.
 _SAMPLE_ROWS = 100_000
-_MOST_PAIRS, _MOST_CELLS = 400_000, 12_000_000  # They keep the work to a fraction of a second.
-_LAG_STEP = 900.0  # Time zones are multiples of a quarter of an hour apart,
-_MOST_LAG = 26 * 3600.0  # and at most this far.
+_MOST_PAIRS = 400_000
+_MOST_CELLS = 12_000_000  # Pairs times columns.
+
+_LAG_STEP = 900.0  # Lags are binned by this many seconds, as time zones are multiples of a quarter of an hour apart.
+_MOST_LAG = 26 * 3600.0  # No two time zones are further apart.
+_TIME_TOLERANCE = 1e-4  # Seconds. It keeps times that are one whole unit of rounding apart from counting as one.
+_SPIKE_DISTANCE = 2  # In bins. The very next bins are skipped, as a lag on a bin's edge spills into one.
+_SPIKE_RATIO = 3  # Visits' lags thin out smoothly, and do not fall this many times over so short a distance.
+_COMMON_LAG_RATIO = 5  # Nor does the daily rhythm of visits make one bin this many times as full as the median one.
+
 # Agreement is the share of the pairs with a click on either side that have one on both (Jaccard's index).
-_COPY_AGREEMENT = 0.9  # Under 1, as a few of a pattern's pairs may be visits.
-_VISIT_AGREEMENT, _COPY_P_VALUE = 0.5, 1e-5  # What strong habits give, and how surely copies must beat that
-_ENOUGH_PAIRS = 60  # with a click. Larger blocks, which mix copies with visits, are read only until there are as many.
+_COPY_AGREEMENT = 0.9  # It is under 1, as a few of a pattern's pairs may be visits.
+_VISIT_AGREEMENT = 0.5  # What separate visits give where users have strong habits.
+_COPY_P_VALUE = 1e-5  # How surely copies must beat that. It is small because many patterns are tested.
+_ENOUGH_PAIRS = 60  # The pairs tested of a pattern, from the smallest blocks. Larger ones mix copies with visits.
+
 _VISIT_CORRELATION = 0.6  # Labels that are surely less alike than this are those of visits.
+_VISIT_STANDARD_ERRORS = 2  # What "surely" means there.
 _LEAST_EXCESS = 0.03  # A correlation across logs that is less above that within them leaks nothing measurable.
-_LEAST_CLICKS = 5
+_EXCESS_STANDARD_ERRORS = 3  # Nor does an excess count that is within this many standard errors of none.
+_LEAST_CLICKS = 5  # With fewer of either class, the normal approximation to a correlation's error fails.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +71,7 @@ class Fields:
 
     @property
     def block(self) -> str:
+        """SQL for the hash that names a block: of the user and item or, if either is missing, of all features."""
         everything = f"hash({', '.join(self.features)})"
         if not self.ids:
             return everything
@@ -68,12 +83,20 @@ class Fields:
         """The lags of rows whose times may be one, given how they are rounded."""
         if self.precision is None:
             return []
-        reach = max(self.precision, 1) - 1e-4
+        reach = max(self.precision, 1) - _TIME_TOLERANCE
         return [[-reach, reach]]
 
 
 class _Pairs(NamedTuple):
-    """Each two rows of some blocks. `differs` is [pairs, columns], `labels` [pairs, 2], and the others [pairs]."""
+    """Every pair of rows within some blocks.
+
+    Attributes:
+        block: The number of the pair's block, [pairs].
+        block_size: The rows in that block, [pairs].
+        labels: Those of the first row and the second, [pairs, 2].
+        lag: The second row's time minus the first's, [pairs].
+        differs: Whether the rows differ in each of the `Fields`' features and then of its others, [pairs, columns].
+    """
 
     block: np.ndarray
     block_size: np.ndarray
@@ -86,19 +109,21 @@ class _Pairs(NamedTuple):
 
 
 def identify(db: sql.Database, fields: Fields, originals: str, others: str | None = None) -> Identity | None:
-    """How the staged rows of the query `others` repeat those of `originals`, or without `others` those each other.
+    """Finds how the staged rows of the query `others` repeat those of `originals`. Returns None if they do not.
 
-    Returns None if they do not.
+    Without `others`, it finds how the rows of `originals` repeat each other.
     """
     pairs, within_logs = _sample_pairs(db, fields, originals, others)
-    is_lagged = others and fields.precision is not None and len(pairs.block)
-    span = db.row(f"SELECT max(time) - min(time) FROM ({originals})")[0] if is_lagged else 0.0
-    if copies := _find_copies(pairs, fields, span, is_one_log=others is None):
+    has_lags = others and fields.precision is not None and len(pairs.block)
+    span = db.row(f"SELECT max(time) - min(time) FROM ({originals})")[0] if has_lags else 0.0
+    copies = _find_copies(pairs, fields, span, is_one_log=others is None)
+    if copies:
         return copies
     if not fields.is_complete:
         return None
     for columns in (fields.features, fields.features + fields.others):
-        equal, equal_within = (_equal_in(own, len(columns), fields) for own in (pairs, within_logs))
+        equal = _equal_in(pairs, len(columns), fields)
+        equal_within = _equal_in(within_logs, len(columns), fields)
         if not _are_visits(equal, equal_within):
             is_seen = bool(len(equal.block))
             return Identity(columns, fields.same_time, is_seen) if is_seen or columns == fields.features else None
@@ -106,46 +131,60 @@ def identify(db: sql.Database, fields: Fields, originals: str, others: str | Non
 
 
 def _common_label(db: sql.Database, fields: Fields, queries: list[str]) -> str:
+    """The staged name of the first label that every query has observed, or else of the last label."""
     for name in fields.labels[:-1]:
         if all(db.run(f"SELECT 1 FROM ({query}) WHERE {name} NOT NULL LIMIT 1") for query in queries):
             return name
     return fields.labels[-1]
 
 
-def _sample_pairs(db: sql.Database, fields: Fields, originals: str, others: str | None) -> tuple[_Pairs, _Pairs]:
-    """The pairs that are in question and, if there are two logs, those whose rows are in the same one."""
+def _sample_blocks(db: sql.Database, fields: Fields, originals: str, others: str | None) -> pa.Table:
+    """Returns all rows of a sample of the blocks that have several, sorted by block.
+
+    The columns are `block`, `side` (0 for `originals`, 1 for `others`), `label`, `time`, and a hash of each compared
+    cell as `cell0`, `cell1` and so on. If there are too many pairs, the largest blocks are left out.
+    """
     columns = fields.features + fields.others
-    every = 1 + db.count(originals) // _SAMPLE_ROWS
+    stride = 1 + db.count(originals) // _SAMPLE_ROWS
     queries = [originals, others] if others else [originals]
     label_name = _common_label(db, fields, queries)
     logs = [f"SELECT *, {fields.block} AS block FROM ({query}) WHERE {label_name} NOT NULL" for query in queries]
-    sampled = f"SELECT block FROM ({logs[0]}) WHERE block % {every} = 0"
+    sampled = f"SELECT block FROM ({logs[0]}) WHERE block % {stride} = 0"
     blocks = f"{sampled} UNION ALL SELECT block FROM ({logs[1]}) WHERE block IN ({sampled})" if others else sampled
     budget = min(_MOST_PAIRS, _MOST_CELLS // len(columns))
     db.run(
         f"CREATE OR REPLACE TEMP TABLE blocks AS SELECT block FROM (SELECT block, count(*) AS n FROM ({blocks})"
         f" GROUP BY block HAVING n > 1) QUALIFY sum(n * (n - 1) // 2) OVER (ORDER BY n, block) <= {budget}"
     )
-    cells = ", ".join(f"(hash({column}) >> 32)::UINTEGER AS cell{n}" for n, column in enumerate(columns))
+    cells = ", ".join(f"(hash({column}) >> 32)::UINTEGER AS cell{index}" for index, column in enumerate(columns))
     selected = " UNION ALL ".join(
         f"SELECT block, {side} AS side, {label_name} AS label, coalesce(time, 0) AS time, place, {cells} FROM ({log})"
         " WHERE block IN (FROM blocks)"
         for side, log in enumerate(logs)
     )
-    rows = db.table(f"FROM ({selected}) ORDER BY block, side, time, place")
-    side, label, time = (rows[name].to_numpy() for name in ("side", "label", "time"))
-    _, block, sizes = np.unique(rows["block"].to_numpy(), return_inverse=True, return_counts=True)
+    return db.table(f"FROM ({selected}) ORDER BY block, side, time, place")
 
-    later_rows = np.cumsum(sizes)[block] - np.arange(len(block)) - 1
+
+def _sample_pairs(db: sql.Database, fields: Fields, originals: str, others: str | None) -> tuple[_Pairs, _Pairs]:
+    """Returns the pairs with one row in each log, and those with both in the same. One log has only the first."""
+    rows = _sample_blocks(db, fields, originals, others)
+    side = rows["side"].to_numpy()
+    label = rows["label"].to_numpy()
+    time = rows["time"].to_numpy()
+    _, block, block_sizes = np.unique(rows["block"].to_numpy(), return_inverse=True, return_counts=True)
+
+    # Each row is paired with every later row of its block.
+    later_rows = np.cumsum(block_sizes)[block] - np.arange(len(block)) - 1
     first = np.repeat(np.arange(len(block)), later_rows)
-    second = first + 1 + np.arange(len(first)) - np.repeat(np.cumsum(later_rows) - later_rows, later_rows)
-    hashes = (rows[f"cell{n}"].to_numpy() for n in range(len(columns)))
+    first_pair_of_row = np.cumsum(later_rows) - later_rows
+    second = first + 1 + np.arange(len(first)) - first_pair_of_row[first]
+    columns = (rows[f"cell{index}"].to_numpy() for index in range(len(fields.features + fields.others)))
     pairs = _Pairs(
-        block[first],
-        sizes[block[first]],
-        np.stack([label[first], label[second]], axis=1),
-        time[second] - time[first],
-        np.stack([own[first] != own[second] for own in hashes], axis=1),
+        block=block[first],
+        block_size=block_sizes[block[first]],
+        labels=np.stack([label[first], label[second]], axis=1),
+        lag=time[second] - time[first],
+        differs=np.stack([cells[first] != cells[second] for cells in columns], axis=1),
     )
     in_question = side[first] != side[second] if others else np.ones(len(first), bool)
     return pairs.take(in_question), pairs.take(~in_question)
@@ -155,79 +194,113 @@ def _is_same_time(pairs: _Pairs, fields: Fields) -> np.ndarray:
     return np.abs(pairs.lag) <= (fields.same_time[0][1] if fields.same_time else 0)
 
 
-def _equal_in(pairs: _Pairs, columns: int, fields: Fields) -> _Pairs:
-    """Those that agree in their time and in their first few columns."""
-    return pairs.take(_is_same_time(pairs, fields) & ~pairs.differs[:, :columns].any(axis=1))
+def _equal_in(pairs: _Pairs, column_count: int, fields: Fields) -> _Pairs:
+    """The pairs that agree in their time and in their first `column_count` columns."""
+    return pairs.take(_is_same_time(pairs, fields) & ~pairs.differs[:, :column_count].any(axis=1))
+
+
+def _agreeing_patterns(pairs: _Pairs, patterns: np.ndarray, longest_lag: float) -> Iterator[int]:
+    """Yields the index of one pair of each pattern whose labels agree as those of copies do.
+
+    It is a one-sided binomial test of the pattern's agreement against _VISIT_AGREEMENT. `patterns` is [pairs].
+    """
+    rarer_label = pairs.labels.mean() < 0.5  # It takes the part of the click, even where most rows are clicks.
+    is_click = pairs.labels == rarer_label
+    tested = np.flatnonzero(is_click.any(axis=1) & (np.abs(pairs.lag) <= longest_lag))
+    tested = tested[np.lexsort((pairs.block[tested], pairs.block_size[tested], patterns[tested]))]
+    # Only one pair of each block and pattern is kept, so that the pairs are independent.
+    is_first = np.diff(mix(patterns[tested], [pairs.block[tested]]), prepend=np.uint64(0)) != 0
+    tested = tested[is_first]
+    _, starts, counts = np.unique(patterns[tested], return_index=True, return_counts=True)
+    can_pass = _VISIT_AGREEMENT**counts < _COPY_P_VALUE
+    for start, count in zip(starts[can_pass], counts[can_pass], strict=True):
+        sample = tested[start : start + min(count, _ENOUGH_PAIRS)]
+        agreeing = int(is_click[sample].all(axis=1).sum())
+        p_value = scipy.special.bdtrc(agreeing - 1, len(sample), _VISIT_AGREEMENT)
+        if agreeing >= _COPY_AGREEMENT * len(sample) and p_value <= _COPY_P_VALUE:
+            yield int(sample[0])
 
 
 def _find_copies(pairs: _Pairs, fields: Fields, span: float, is_one_log: bool) -> Identity | None:
-    """The identity of all patterns whose labels agree as those of copies do. The log spans `span` seconds."""
+    """Returns the identity that covers all patterns of copies, if there are any. The log spans `span` seconds."""
     if not len(pairs.block):
         return None
-    step = max(fields.precision or 0, _LAG_STEP)
-    is_same_time, steps = _is_same_time(pairs, fields), np.round(pairs.lag / step).astype(np.int64)
-    steps[is_same_time] = 0
-    patterns = mix(is_same_time, [steps, *np.packbits(pairs.differs, axis=1).T])
-    rare = pairs.labels == (pairs.labels.mean() < 0.5)  # Clicks, unless most rows are
-    telling = np.flatnonzero(rare.any(axis=1) & (np.abs(pairs.lag) <= _MOST_LAG + step))
-    telling = telling[np.lexsort((pairs.block[telling], pairs.block_size[telling], patterns[telling]))]
-    # One pair of each block and pattern, so that the pairs are independent.
-    telling = telling[np.diff(mix(patterns[telling], [pairs.block[telling]]), prepend=np.uint64(0)) != 0]
-    _, starts, counts = np.unique(patterns[telling], return_index=True, return_counts=True)
-    is_testable = _VISIT_AGREEMENT**counts < _COPY_P_VALUE
+    bin_seconds = max(fields.precision or 0, _LAG_STEP)
+    is_same_time = _is_same_time(pairs, fields)
+    lag_bins = np.round(pairs.lag / bin_seconds).astype(np.int64)
+    lag_bins[is_same_time] = 0
+    patterns = mix(is_same_time, [lag_bins, *np.packbits(pairs.differs, axis=1).T])
 
     columns = np.array(fields.features + fields.others)
-    differs, lagged_steps, has_copies = np.zeros(len(columns), bool), set[int](), False
-    spread_steps = set[int]()  # Of copies whose lag varies, as in a log that has only the start of each session
-    for start, count in zip(starts[is_testable], counts[is_testable], strict=True):
-        sample = telling[start : start + min(count, _ENOUGH_PAIRS)]
-        agreeing, pair = int(rare[sample].all(axis=1).sum()), sample[0]
-        p_value = scipy.special.bdtrc(agreeing - 1, len(sample), _VISIT_AGREEMENT)
-        if agreeing < _COPY_AGREEMENT * len(sample) or p_value > _COPY_P_VALUE:
-            continue
+    copies_differ = np.zeros(len(columns), bool)
+    has_copies = False
+    fixed_bins: set[int] = set()  # Of copies at one lag, as in a log that keeps another clock.
+    spread_bins: set[int] = set()  # Of copies whose lag varies, as in a log that has only the start of each session.
+    for pair in _agreeing_patterns(pairs, patterns, longest_lag=_MOST_LAG + bin_seconds):
+        lag_bin = int(lag_bins[pair])
         if not is_same_time[pair]:
-            if _is_spike(steps[~is_same_time], steps[pair]):
-                lagged_steps.add(int(steps[pair]))
-            elif _is_common_lag(steps, steps[pair], reach=int(min(span / 2, _MOST_LAG) / step)):
-                spread_steps.add(int(steps[pair]))
+            if _is_spike(lag_bins[~is_same_time], lag_bin):
+                fixed_bins.add(lag_bin)
+            elif _is_common_lag(lag_bins, lag_bin, reach=int(min(span / 2, _MOST_LAG) / bin_seconds)):
+                spread_bins.add(lag_bin)
             else:
                 continue
-        has_copies, differs = True, differs | pairs.differs[pair]
+        has_copies = True
+        copies_differ |= pairs.differs[pair]
     # A user alone, say, names no event: a time must go with it, or a column that differs between their other rows.
-    is_specific = fields.is_complete or fields.precision is not None or pairs.differs[:, ~differs].any()
+    is_specific = fields.is_complete or fields.precision is not None or pairs.differs[:, ~copies_differ].any()
     if not (has_copies and is_specific):
         return None
-    earliest = min(lagged_steps, default=0)
-    offset = -float(np.median(pairs.lag[steps == earliest])) if earliest < 0 else 0.0
-    lagged_steps |= {-number for number in lagged_steps} if is_one_log else set()
-    lags = [[(number - 0.5) * step, (number + 0.5) * step] for number in sorted(lagged_steps)]
-    if spread_steps:
-        lags.append([(min(spread_steps) - 1.5) * step, (max(spread_steps) + 1.5) * step])
-    return Identity(columns[~differs].tolist(), fields.same_time + lags, True, True, offset)
+
+    earliest_bin = min(fixed_bins, default=0)
+    clock_offset = -float(np.median(pairs.lag[lag_bins == earliest_bin])) if earliest_bin < 0 else 0.0
+    if is_one_log:  # Either row of a pair may be the one that is looked up.
+        fixed_bins |= {-lag_bin for lag_bin in fixed_bins}
+    lags = fields.same_time + _lag_intervals(fixed_bins, spread_bins, bin_seconds)
+    return Identity(columns[~copies_differ].tolist(), lags, is_seen=True, has_copies=True, clock_offset=clock_offset)
 
 
-def _is_spike(steps: np.ndarray, number: int) -> bool:
+def _lag_intervals(fixed_bins: set[int], spread_bins: set[int], bin_seconds: float) -> list[list[float]]:
+    """The seconds [low, high] of each fixed bin, and of all spread bins together with one more bin on either side."""
+    intervals = [[(lag_bin - 0.5) * bin_seconds, (lag_bin + 0.5) * bin_seconds] for lag_bin in sorted(fixed_bins)]
+    if spread_bins:
+        intervals.append([(min(spread_bins) - 1.5) * bin_seconds, (max(spread_bins) + 1.5) * bin_seconds])
+    return intervals
+
+
+def _is_spike(lag_bins: np.ndarray, lag_bin: int) -> bool:
     """Whether many more pairs have one lag than those around it. Labels that never change agree at every lag."""
-    around = max(np.count_nonzero(steps == number + distance) for distance in (-2, 2))
-    return bool(np.count_nonzero(steps == number) > 3 * around)
+    before = np.count_nonzero(lag_bins == lag_bin - _SPIKE_DISTANCE)
+    after = np.count_nonzero(lag_bins == lag_bin + _SPIKE_DISTANCE)
+    return bool(np.count_nonzero(lag_bins == lag_bin) > _SPIKE_RATIO * max(before, after))
 
 
-def _is_common_lag(steps: np.ndarray, number: int, reach: int) -> bool:
-    """Whether many more pairs have one lag than have most of those within `reach` steps either way."""
-    usual = np.median(np.bincount(steps[np.abs(steps) <= reach] + reach, minlength=2 * reach + 1))
-    return bool(reach and np.count_nonzero(steps == number) > 5 * usual)
+def _is_common_lag(lag_bins: np.ndarray, lag_bin: int, reach: int) -> bool:
+    """Whether many more pairs are in one bin than in the median of the bins from −`reach` to `reach`."""
+    counts = np.bincount(lag_bins[np.abs(lag_bins) <= reach] + reach, minlength=2 * reach + 1)
+    return bool(reach and np.count_nonzero(lag_bins == lag_bin) > _COMMON_LAG_RATIO * np.median(counts))
 
 
-def _correlation(pairs: _Pairs) -> tuple[float, float] | None:
-    """Of the pairs' two labels, with a standard error that is clustered by block. None if clicks are too few."""
+class _Correlation(NamedTuple):
+    value: float
+    standard_error: float
+
+
+def _correlation(pairs: _Pairs) -> _Correlation | None:
+    """Pearson's correlation r of the pairs' two labels, or None if either class is too rare.
+
+    With standardised labels x and y, a pair's influence on r is xy − r(x² + y²)/2. The standard error sums the
+    influences within each block, whose pairs are not independent. It is at least that of independent labels, 1/√pairs.
+    """
     clicks = pairs.labels.sum(axis=0)
-    if min(*clicks, *(len(pairs.block) - clicks)) < _LEAST_CLICKS:
+    non_clicks = len(pairs.block) - clicks
+    if min(*clicks, *non_clicks) < _LEAST_CLICKS:
         return None
-    left, right = ((pairs.labels - pairs.labels.mean(axis=0)) / pairs.labels.std(axis=0)).T
-    correlation = float(np.mean(left * right))
-    influence = left * right - correlation * (left**2 + right**2) / 2
-    error = float(np.linalg.norm(np.bincount(pairs.block, influence))) / len(left)
-    return correlation, max(error, len(left) ** -0.5)
+    x, y = ((pairs.labels - pairs.labels.mean(axis=0)) / pairs.labels.std(axis=0)).T
+    correlation = float(np.mean(x * y))
+    influence = x * y - correlation * (x**2 + y**2) / 2
+    standard_error = float(np.linalg.norm(np.bincount(pairs.block, influence))) / len(x)
+    return _Correlation(correlation, max(standard_error, len(x) ** -0.5))
 
 
 def _are_visits(pairs: _Pairs, within_logs: _Pairs) -> bool:
@@ -235,8 +308,12 @@ def _are_visits(pairs: _Pairs, within_logs: _Pairs) -> bool:
 
     The second condition finds copies that are hidden among many visits.
     """
-    if not (across := _correlation(pairs)) or across[0] + 2 * across[1] >= _VISIT_CORRELATION:
+    across = _correlation(pairs)
+    if across is None or across.value + _VISIT_STANDARD_ERRORS * across.standard_error >= _VISIT_CORRELATION:
         return False
-    if not (within := _correlation(within_logs)):
+    within = _correlation(within_logs)
+    if within is None:
         return True
-    return across[0] - max(within[0], 0) <= max(3 * float(np.hypot(across[1], within[1])), _LEAST_EXCESS)
+    excess = across.value - max(within.value, 0)
+    standard_error = float(np.hypot(across.standard_error, within.standard_error))
+    return excess <= max(_EXCESS_STANDARD_ERRORS * standard_error, _LEAST_EXCESS)

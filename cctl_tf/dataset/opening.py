@@ -1,6 +1,7 @@
 """Opening every file of a run, and finding which columns each domain has."""
 
 import dataclasses
+import math
 from collections.abc import Collection
 
 from cctl_tf import files
@@ -12,8 +13,8 @@ from cctl_tf.io.tables import Table
 from cctl_tf.settings import Logs
 from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, Task
 
-STREAM_SAMPLE_ROWS = 2**17
-_STREAM_SAMPLE_FILES = 8
+STREAM_SAMPLE_ROWS = 2**17  # The rows of a stream that are staged: enough to fit features to, and read in seconds.
+_STREAM_SAMPLE_FILES = 8  # They come from this many files, so that one odd file does not decide.
 
 
 @dataclasses.dataclass
@@ -34,6 +35,7 @@ class Opened:
 
 
 def new_files(spec: str, learnt: Collection[str], may_be_absent: bool) -> list[str]:
+    """Returns the files that `spec` names, except for those that were `learnt`."""
     try:
         return [path for path in readers.expand(spec) if path not in learnt]
     except NoRows:
@@ -43,14 +45,15 @@ def new_files(spec: str, learnt: Collection[str], may_be_absent: bool) -> list[s
 
 
 def open_logs(db: sql.Database, logs: Logs, learnt: Collection[str], warm: bool) -> Opened:
-    """Skips the `learnt` files. In a `warm` start, a source may have no rows."""
+    """Opens all files but the `learnt` ones, and joins the user and item tables. If `warm`, a source may be empty."""
     task = logs.task()
     wanted = logs.wanted_names()
     joins = tables.load_joins(db, logs.reading, columns.id_columns(task.columns), wanted)
 
     def read(spec: str, role: str) -> list[readers.File]:
         optional = warm and role == SOURCE
-        if not (paths := new_files(spec, learnt, optional)) and not optional:
+        paths = new_files(spec, learnt, optional)
+        if not paths and not optional:
             raise UserError(f"{spec}: the earlier run has already learnt these same files; a warm start needs new ones")
         limit = None
         if logs.stream and role in DOMAINS and paths:
@@ -62,55 +65,77 @@ def open_logs(db: sql.Database, logs: Logs, learnt: Collection[str], warm: bool)
     target = {role: [Table(db, file, joins) for file in read(getattr(logs, role), role)] for role in roles}
     opened = Opened(target, [], [])
     for spec in logs.source_specs:
-        found = read(spec, SOURCE)
-        bare = [Table(db, file, (), logs.renames()) for file in found]
-        apart = [join for join in joins if spec != logs.target and _collides(join.key, target[TARGET], bare, task)]
-        opened.notes += [
-            f"The table on {join.key} was joined to the target alone, as the source has the same ids and they are not "
-            f"--shared. If they mean the same thing in both, add {join.key} to --shared."
-            for join in apart
-        ]
-        opened.sources.append([Table(db, file, [j for j in joins if j not in apart], logs.renames()) for file in found])
+        source_files = read(spec, SOURCE)
+        unjoined = [Table(db, file, (), logs.renames()) for file in source_files]
+        source_joins = []
+        for join in joins:
+            if spec != logs.target and _collides(join.key, target[TARGET], unjoined, task):
+                opened.notes.append(
+                    f"The table on {join.key} was joined to the target alone, as the source has the same ids and they "
+                    f"are not --shared. If they mean the same thing in both, add {join.key} to --shared."
+                )
+            else:
+                source_joins.append(join)
+        opened.sources.append([Table(db, file, source_joins, logs.renames()) for file in source_files])
     return opened
 
 
 def stream_sample(paths: list[str], logs: Logs) -> list[str]:
+    """Returns a few of a stream's files, evenly spaced among those that are not empty. All must be TFRecords."""
     for path in paths:
         if readers.format_of(path, logs.reading) != "tfrecord":
             raise UserError(f"{path}: --stream reads only TFRecords; if this is one, give --format=tfrecord")
     paths = [path for path in paths if files.gfile.stat(path).length] or paths
-    return paths[:: -(-len(paths) // _STREAM_SAMPLE_FILES)]
+    stride = math.ceil(len(paths) / _STREAM_SAMPLE_FILES)
+    return paths[::stride]
 
 
 def _collides(key: str, target: list[Table], source: list[Table], task: Task) -> bool:
     """Whether two logs have ids in common that mean different things, so that one table cannot describe both."""
     if not source or any(column.shared and column.name == key for column in task.columns):
         return False
-    ours, theirs = (" UNION ALL ".join(table.keys(key) for table in side) for side in (target, source))
+    target_ids = " UNION ALL ".join(table.keys(key) for table in target)
+    source_ids = " UNION ALL ".join(table.keys(key) for table in source)
     with sql.blaming(f"{source[0].file.path} or {target[0].file.path}"):
-        return bool(target[0].db.run(f"FROM (({ours}) INTERSECT ({theirs})) ids(id) WHERE id <> '' LIMIT 1"))
+        return bool(target[0].db.run(f"FROM (({target_ids}) INTERSECT ({source_ids})) ids(id) WHERE id <> '' LIMIT 1"))
 
 
 def find_columns(opened: Opened, logs: Logs, earlier: dict[str, Columns] | None) -> dict[str, Columns]:
-    """A domain has the columns that any of its files has. A source with no rows tonight keeps its `earlier` ones."""
-    task, found = logs.task(), {}
+    """Gives each domain the declared columns that any of its files has.
+
+    If a source has no rows in a warm start, the sources also keep their `earlier` columns.
+    """
+    task = logs.task()
+    by_domain = {}
     for domain in DOMAINS:
         features = []
         for name, feature in columns.declare(task, domain).items():
             before = earlier[domain].get(name) if earlier else None
-            if table := next((table for table in opened.tables(domain) if table.find(name)), None):
+            table = next((table for table in opened.tables(domain) if table.find(name)), None)
+            if table:
                 features.append(feature.survey(table, logs))
             elif before and domain == SOURCE and not all(opened.sources):
                 features.append(before)
         names = {feature.name for feature in features}
-        found[domain] = Columns(features, columns.id_columns(column for column in task.columns if column.name in names))
+        id_names = columns.id_columns(column for column in task.columns if column.name in names)
+        by_domain[domain] = Columns(features, id_names)
+    _check_columns(opened, task, by_domain)
+    return by_domain
+
+
+def _check_columns(opened: Opened, task: Task, by_domain: dict[str, Columns]) -> None:
+    """Refuses a column that neither domain has, a shared one that either lacks, and a log with no served column.
+
+    `Table.need` raises the error, which names the file and the nearest column that it has.
+    """
     for column in task.columns:
-        lacking = [domain for domain in DOMAINS if not found[domain].get(column.name)]
-        if len(lacking) == 2:
+        lacking = [domain for domain in DOMAINS if not by_domain[domain].get(column.name)]
+        if len(lacking) == len(DOMAINS):
             opened.tables(TARGET)[0].need(column.name)
-        for table in opened.tables(lacking[0]) if lacking and column.shared else ():
-            table.need(column.name, " (a shared column must be in both domains; see --source_names)")
-    for parts in filter(None, (opened.tables(TARGET), *opened.sources)):
-        if not any(table.find(column.name) for table in parts for column in task.columns if column.served):
-            parts[0].need(task.columns[0].name)
-    return found
+        if lacking and column.shared and opened.tables(lacking[0]):
+            hint = " (a shared column must be in both domains; see --source_names)"
+            opened.tables(lacking[0])[0].need(column.name, hint)
+    served = [column.name for column in task.columns if column.served]
+    for log in (opened.tables(TARGET), *opened.sources):
+        if log and not any(table.find(name) for table in log for name in served):
+            log[0].need(task.columns[0].name)

@@ -9,7 +9,14 @@ from cctl_tf import files
 from cctl_tf.dataset import opening
 from cctl_tf.settings import Logs, Preparation, bindings, from_dict, to_dict
 
-_PATHS = ("Logs.source", "Logs.target", "Logs.valid", "Logs.test", "Reading.user_table", "Reading.item_table")
+# The settings that name files.
+_TRAINING_PATHS = ("Logs.source", "Logs.target")
+_HELD_OUT_PATHS = ("Logs.valid", "Logs.test")
+_PATHS = (*_TRAINING_PATHS, *_HELD_OUT_PATHS, "Reading.user_table", "Reading.item_table")
+# Digests are stored, so the first two of these must not change.
+_DIGEST_CHARACTERS = 16  # 64 bits, which no two files share by accident.
+_HEAD_BYTES = 2**12  # All that is read of a stream's file, as reading it whole would be a pass over the data.
+_READ_BYTES = 2**22  # Few large reads suit an object store.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,20 +39,30 @@ class Origin:
 
     @classmethod
     def of(cls, logs: Logs, preparation: Preparation, earlier: "Origin | None") -> "Origin":
+        """Digests the files that `logs` names. `earlier` is the origin of the data that a warm start goes on from."""
         identity = bindings(logs) | bindings(preparation) | {"Logs.list_separator": logs.separator}
-        learnt, by_file = set(earlier.trained_on() if earlier else ()), dict[str, dict[str, str]]()
-        for name in filter(identity.get, _PATHS):
-            totals, by_file[name] = [], {}
-            for spec in logs.source_specs if name == "Logs.source" else [identity[name]]:
-                paths = opening.new_files(spec, (), may_be_absent=bool(earlier) and name == "Logs.source")
-                own, running = _digests(paths, whole=not logs.stream)
-                by_file[name] |= zip(paths, own, strict=True)
-                totals += running[-1:]
-                # Format 1 has only one digest for all the files of a flag.
-                known = max((count for count, digest in enumerate(running, 1) if digest in learnt), default=0)
-                learnt.update(own[:known])
-            identity[name] = f"content {','.join(totals)}"
-        identity["--warm_start"] = earlier and hashlib.sha256(json.dumps(earlier.identity).encode()).hexdigest()[:16]
+        learnt = set(earlier.trained_on() if earlier else ())
+        by_file: dict[str, dict[str, str]] = {}
+        for name in _PATHS:
+            if not identity.get(name):
+                continue
+            is_source = name == "Logs.source"
+            specs = logs.source_specs if is_source else [identity[name]]
+            spec_digests = []
+            by_file[name] = {}
+            for spec in specs:
+                paths = opening.new_files(spec, (), may_be_absent=bool(earlier) and is_source)
+                file_digests, running_digests = _digests(paths, whole=not logs.stream)
+                by_file[name] |= zip(paths, file_digests, strict=True)
+                spec_digests += running_digests[-1:]
+                # Format 1 has only one digest for all the files of a flag, which matches a leading run of today's.
+                matches = [count for count, digest in enumerate(running_digests, 1) if digest in learnt]
+                learnt.update(file_digests[: max(matches, default=0)])
+            identity[name] = f"content {','.join(spec_digests)}"
+        identity["--warm_start"] = None
+        if earlier:
+            digest = hashlib.sha256(json.dumps(earlier.identity).encode())
+            identity["--warm_start"] = digest.hexdigest()[:_DIGEST_CHARACTERS]
         return cls(to_dict(logs), identity, by_file, sorted(learnt))
 
     @property
@@ -54,38 +71,44 @@ class Origin:
 
     def trained_on(self) -> list[str]:
         """The digests of the files that this data, or any that it went on from, trains on."""
-        found = list(self.learnt)
-        for name in _PATHS[: 4 if self.refitted else 2]:
-            found += [*self.files.get(name, {}).values(), self.identity[name].removeprefix("content ")]
-        return [digest for digest in found if digest]
+        digests = list(self.learnt)
+        names = _TRAINING_PATHS + _HELD_OUT_PATHS if self.refitted else _TRAINING_PATHS
+        for name in names:
+            digests += self.files.get(name, {}).values()
+            digests.append(self.identity[name].removeprefix("content "))
+        return [digest for digest in digests if digest]
 
     def learnt_paths(self) -> set[str]:
+        """The paths of those of its files that an earlier run has learnt."""
         learnt = set(self.learnt)
         return {path for digests in self.files.values() for path, digest in digests.items() if digest in learnt}
 
 
 def _digests(paths: list[str], whole: bool) -> tuple[list[str], list[str]]:
-    """Of each file, and of all the files up to each. Unless `whole`, they cover a file's size and first bytes.
+    """Returns the digest of each file, and that of all the files up to each.
 
-    They are of content, not paths or times, so that logs fetched anew to another machine still match.
+    They are of content, not of paths or times, so that logs fetched anew to another machine still match. Unless
+    `whole`, they cover only a file's size and first bytes.
     """
-    own: list[str] = []
-    running, total = [], hashlib.sha256()
+    file_digests: list[str] = []
+    running_digests = []
+    running = hashlib.sha256()
     for path in paths:
-        digests = [total, hashlib.sha256()] if own else [total]
+        # The first file's digest is the running one, so its bytes need be hashed only once.
+        hashers = [running, hashlib.sha256()] if file_digests else [running]
         with files.gfile.GFile(path, "rb") as file:
-            chunk = str(files.gfile.stat(path).length).encode() + file.read(2**12)
+            chunk = str(files.gfile.stat(path).length).encode() + file.read(_HEAD_BYTES)
             while chunk:
-                for digest in digests:
-                    digest.update(chunk)
-                chunk = file.read(2**22) if whole else b""
-        own.append(digests[-1].hexdigest()[:16])
-        running.append(total.hexdigest()[:16])
-    return own, running
+                for hasher in hashers:
+                    hasher.update(chunk)
+                chunk = file.read(_READ_BYTES) if whole else b""
+        file_digests.append(hashers[-1].hexdigest()[:_DIGEST_CHARACTERS])
+        running_digests.append(running.hexdigest()[:_DIGEST_CHARACTERS])
+    return file_digests, running_digests
 
 
 def difference(stored: dict[str, Any], wanted: dict[str, Any]) -> str | None:
-    """The first entry that differs, in words. A setting that `stored` predates does not count."""
+    """Describes the first entry in which two identities differ. A setting that `stored` lacks does not count."""
     for name, value in json.loads(json.dumps(wanted, default=dataclasses.asdict)).items():
         if stored.get(name, value) != value:
             return f"{name} was {stored[name]!r} and is now {value!r}"

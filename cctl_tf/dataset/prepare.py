@@ -31,7 +31,8 @@ def prepare(
     Raises:
         UserError: The logs cannot be read, or the folder holds something else.
     """
-    folder, preparation = os.fspath(output_dir), preparation or Preparation()
+    folder = os.fspath(output_dir)
+    preparation = preparation or Preparation()
     with frames.scratch() as scratch:
         logs = scratch.logs(logs)
         wanted = Origin.of(logs, preparation, earlier.manifest.origin if earlier else None)
@@ -39,36 +40,45 @@ def prepare(
             if changed := origin.difference(Prepared(folder).manifest.origin.identity, wanted.identity):
                 raise UserError(f"{folder} holds other data: {changed}. Choose another --output_dir")
             return Prepared(folder)
-        # An upload to an object store may have been cut short, and can simply be made again.
-        found = [name for name in files.entries(folder) if not (files.is_remote(folder) and OWN_FILE.fullmatch(name))]
-        if found or (files.gfile.exists(folder) and not files.gfile.isdir(folder)):
-            raise UserError(f"{folder} is not an empty folder. Choose another --output_dir")
+        _check_empty(folder)
         with sql.Database() as db, files.replacing(folder) as partial:
             files.gfile.makedirs(partial)
             _prepare(db, logs, wanted, preparation, earlier, partial)
     return Prepared(folder)
 
 
+def _check_empty(folder: str) -> None:
+    entries = list(files.entries(folder))
+    if files.is_remote(folder):  # An upload to an object store may have been cut short, and can simply be made again.
+        entries = [name for name in entries if not OWN_FILE.fullmatch(name)]
+    if entries or (files.gfile.exists(folder) and not files.gfile.isdir(folder)):
+        raise UserError(f"{folder} is not an empty folder. Choose another --output_dir")
+
+
 def _prepare(
     db: sql.Database, logs: Logs, wanted: Origin, preparation: Preparation, earlier: Prepared | None, folder: str
 ) -> None:
+    """Stages the logs, splits them, fits the features to the training rows, and writes the folder."""
     learnt = wanted.learnt_paths()
     staged = staging.stage(db, logs, learnt, earlier.manifest if earlier else None)
     if learnt:
         staged.notes.append(f"{len(learnt):,} of the files were learnt by an earlier run, and were skipped.")
+    carried = None
     if earlier:
         continuing.check_same_task(staged, wanted, earlier.manifest)
         continuing.check_new_rows(db, staged, logs, earlier)
-    split = splits.split(db, staged, logs, continuing.carried_rows(db, staged, logs, earlier) if earlier else None)
+        carried = continuing.carried_rows(db, staged, logs, earlier)
+    split = splits.split(db, staged, logs, carried)
     columns = earlier.manifest.columns if earlier else _fit(db, staged, split, logs, preparation)
-    tidy = any(db.run(f"SELECT 1 FROM ({query}) WHERE untidy LIMIT 1") for query in staged.rows.values())
+
+    has_untidy_ids = any(db.run(f"SELECT 1 FROM ({query}) WHERE untidy LIMIT 1") for query in staged.rows.values())
     manifest = Manifest(
         wanted,
         columns,
         [Source(name) for name in staged.sources.names],
         staged.sources.column,
         logs.separator,
-        tidy or bool(earlier and earlier.manifest.tidy_ids),
+        has_untidy_ids or bool(earlier and earlier.manifest.tidy_ids),
         split.source_cut,
         links=split.links,
         clock_offsets=staged.clock_offsets,
@@ -77,16 +87,16 @@ def _prepare(
     if logs.stream:
         manifest.streams = streaming.describe(logs, manifest, learnt, staged.rounded_up)
     held_out = {name: query for name, query in split.rows.items() if name not in DOMAINS} | {SOURCE: split.withheld}
-    Writer(db, Prepared(folder, manifest), preparation, earlier).write(
-        split.rows, held_out, staged.notes, split.unkeyed
-    )
+    writer = Writer(db, Prepared(folder, manifest), preparation, earlier)
+    writer.write(split.rows, held_out, staged.notes, split.unkeyed)
 
 
 def _fit(
     db: sql.Database, staged: staging.Staged, split: splits.Splits, logs: Logs, preparation: Preparation
 ) -> dict[str, Columns]:
     """Fits each feature to the training rows, and derives the histories."""
-    fitted, rows = {}, split.rows | split.unkeyed
+    rows = split.rows | split.unkeyed
+    fitted = {}
     for domain, columns in staged.columns.items():
         features = []
         for feature in columns:
@@ -101,7 +111,7 @@ def _fit(
 
 
 def prepare_refit(data: Prepared, folder: str, preparation: Preparation) -> Prepared:
-    """Data that goes on from `data` and trains on its held-out rows. Its validation rows are thus in-sample."""
+    """Prepares data that goes on from `data` and trains on its held-out rows, so validation is in-sample."""
     if not files.gfile.exists(os.path.join(folder, MANIFEST)):
         with sql.Database() as db, files.replacing(folder) as partial:
             files.gfile.makedirs(partial)

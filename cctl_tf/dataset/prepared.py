@@ -17,8 +17,9 @@ from cctl_tf.features.encoder import Encoder
 from cctl_tf.features.kinds.history import History
 
 MANIFEST = "manifest.json"
+# The names of all other files in the folder.
 OWN_FILE = re.compile(r"(ids|held-out)-.*\.parquet|history-.*\.npy|(source|target|valid|test)-\d{5}\.tfrecord")
-_STEERING_ROWS = 200_000
+_STEERING_ROWS = 200_000  # They are scored after every round, and more would add time but little precision.
 
 
 class Prepared:
@@ -43,7 +44,7 @@ class Prepared:
         return self.path(f"history-{domain}.npy")
 
     def held_out_path(self, split: str) -> str:
-        """Staged rows that were not trained on. Warm starts learn from them, and exports are checked on them."""
+        """The file of staged rows that were not trained on, for warm starts to learn and for checks of exports."""
         return self.path(f"held-out-{split}.parquet")
 
     def vocabulary(self, key: str, columns: list[str] | None = None) -> pa.Table:
@@ -58,25 +59,32 @@ class Prepared:
         return np.concatenate([[0], np.where(was > 0, was, -1)])
 
     def history(self, domain: str) -> np.ndarray:
+        """Each user's latest clicks as item indexes, [users, length], oldest first and padded on the left."""
         with files.local_copy(self.history_path(domain)) as path:
             return np.load(path)
 
     def encoder(
         self, domain: str, features: Sequence[Feature] | None = None, histories: bool = True, with_source: bool = True
     ) -> Encoder:
-        """An encoder with what `features` need, by default all. `with_source=False` leaves out the source's own ids."""
+        """Builds an encoder with the ids and histories that `features` need, by default all of the domain's.
+
+        With `with_source=False`, ids that only the source has are left out, and so count as unknown.
+        """
         manifest = self.manifest
         features = manifest.columns[domain].features if features is None else features
-        ids, stored = {}, {}
+        ids = {}
+        stored_histories = {}
         for feature in features:
             vocabulary = manifest.vocabularies.get(feature.vocabulary)
             if vocabulary and not vocabulary.hashed and feature.vocabulary not in ids:
                 size = vocabulary.size if with_source else vocabulary.target_size
                 ids[feature.vocabulary] = self.vocabulary(feature.vocabulary, ["id"])["id"][: size - 1]
             if isinstance(feature, History) and histories:
-                stored[feature.name] = self.history(feature.clicked_in(domain))
-        columns, separator = manifest.columns[domain], manifest.list_separator
-        return Encoder(columns, manifest.vocabularies, separator, manifest.tidy_ids, ids, stored)
+                stored_histories[feature.name] = self.history(feature.clicked_in(domain))
+        columns = manifest.columns[domain]
+        return Encoder(
+            columns, manifest.vocabularies, manifest.list_separator, manifest.tidy_ids, ids, stored_histories
+        )
 
     def records(self, split: str) -> Records:
         return Records(self.path(split), self.manifest.splits[split].shards, self.manifest.widths(split))
@@ -89,14 +97,18 @@ class Prepared:
         return self.sample("valid", _STEERING_ROWS)
 
     def raw_rows(self, split: str, rows: np.ndarray) -> pa.Table:
-        """The staged form of held-out records, by their "row"."""
-        order, parts, start = np.sort(rows), [], 0
+        """Returns the staged form of some held-out records, given their "row", in the order given."""
+        ascending = np.sort(rows)
+        parts = []
+        start = 0
         with files.local_copy(self.held_out_path(split)) as path, open(path, "rb") as file:
             for batch in pq.ParquetFile(file).iter_batches():
-                parts.append(batch.take(order[(order >= start) & (order < start + len(batch))] - start))
+                in_batch = (ascending >= start) & (ascending < start + len(batch))
+                parts.append(batch.take(ascending[in_batch] - start))
                 start += len(batch)
-        return pa.Table.from_batches(parts).take(np.searchsorted(order, rows))
+        return pa.Table.from_batches(parts).take(np.searchsorted(ascending, rows))
 
     def training_rows(self, domain: str) -> int:
+        """The number of a domain's training rows. For streams it is an estimate."""
         streams = self.manifest.streams.get(domain)
         return sum(stream["rows"] for stream in streams) if streams else self.manifest.splits[domain].rows

@@ -15,7 +15,7 @@ from cctl_tf.io.frames import Scratch
 from cctl_tf.io.tables import Table
 from cctl_tf.settings import Logs
 
-_BATCH_ROWS = 16384
+_BATCH_ROWS = 16384  # Enough that the cost of each call to the model does not count.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,16 +40,15 @@ class Request:
         return [*(feature.name for feature in self.columns), *self.others, *renamed]
 
     def with_tables(self, scratch: Scratch) -> "Request":
-        """With files in place of a user or item table that is a frame."""
+        """Returns the request with a file in place of each user or item table that is a data frame."""
         reading = scratch.reading(self.logs.reading, self.wanted)
         return dataclasses.replace(self, logs=dataclasses.replace(self.logs, reading=reading))
 
     def open(self, db: sql.Database, spec: str, say: Say) -> list[Table]:
-        reading, renames, wanted = self.logs.reading, self.renames, self.wanted
-        joins = tables.load_joins(db, reading, self.columns.id_names, wanted)
-        opened = [
-            Table(db, file, joins, renames) for file in tables.open_all(db, readers.expand(spec), reading, wanted)
-        ]
+        """Opens the files that `spec` names with their tables joined, and says how many rows those tables lack."""
+        joins = tables.load_joins(db, self.logs.reading, self.columns.id_names, self.wanted)
+        files = tables.open_all(db, readers.expand(spec), self.logs.reading, self.wanted)
+        opened = [Table(db, file, joins, self.renames) for file in files]
         for table in opened:
             with sql.blaming(table.file.path):
                 for note in table.unmatched():
@@ -73,5 +72,6 @@ def batches(table: Table, columns: Mapping[str, Parsed | str], keep: str = "true
     """A file's rows in order. A file of no rows yields one empty batch."""
     with table.selecting(columns, keep) as query:
         reader = table.db.batches(query, _BATCH_ROWS)
-        yield next(reader, pa.RecordBatch.from_pylist([], table.db.table(f"FROM ({query}) LIMIT 0").schema))
+        schema = table.db.table(f"FROM ({query}) LIMIT 0").schema
+        yield next(reader, pa.RecordBatch.from_pylist([], schema))
         yield from reader

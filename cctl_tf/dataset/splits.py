@@ -13,13 +13,18 @@ from cctl_tf.dataset.staging import Staged, spec_of
 from cctl_tf.errors import UserError
 from cctl_tf.io import readers, sql, times
 from cctl_tf.settings import Logs
-from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET
+from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, domain_of
 
-MIN_ROWS = 20
-_SAMPLE_ROWS = 2_000_000
+MIN_ROWS = 20  # With fewer, a tenth would be a single row or none.
+_SAMPLE_ROWS = 2_000_000  # Times enough to cut a log exactly where it is smaller, and nearly so where it is not.
 _GROUP = f"nullif({events.GROUP}, '')"
-_LARGEST_GROUP = 0.05  # of all rows. One larger would be half of a held-out split.
-_MOST_MOVED = 0.25  # Of the held-out rows, the share that may go to an earlier split to stay with their groups.
+_SHARES = (0.8, 0.9)  # The shares of the rows that come before validation and before the test.
+_SHARES_WITH_TEST = (0.9,)  # The same where --test is given, so that only validation rows are cut off.
+_HASH_BUCKETS = 10  # Untimed rows are dealt into this many, of which each split takes its share.
+_LARGEST_GROUP = 0.05  # As a share of all rows. A larger group would be half of a held-out split.
+_MOST_MOVED = 0.25  # The share of the held-out rows that may go to an earlier split to stay with their groups.
+_BULK_QUANTILES = (0.01, 0.99)  # Times outside these may be strays from a wrong clock.
+_TICK = 1e-3  # Seconds. A row that stays with its group counts as this long before the cut.
 
 
 @dataclasses.dataclass
@@ -51,9 +56,14 @@ def split(db: sql.Database, staged: Staged, logs: Logs, carried: dict[str, str] 
     Args:
         carried: For each domain, a query of staged rows that an earlier run held out. They now train.
     """
-    _check(db, staged, logs, both_classes=not carried)
-    repeats, rows = Repeats(db, staged, logs), dict(staged.rows)
+    _check_disjoint_files(logs)
+    if not carried and not logs.stream:  # A night's rows, or a stream's sample, may happen to be of one class.
+        _check_both_classes(db, staged, logs)
+    repeats = Repeats(db, staged, logs)
+    rows = dict(staged.rows)
     todays_target = sql.union(query for role, query in rows.items() if role != SOURCE)
+
+    # Given held-out rows are dealt with before the fold keys are chosen. A cut of our own needs those keys first.
     if logs.valid:
         held_out = sql.union(rows[role] for role in HELD_OUT if role in rows)
         with_held_out = repeats.drop_held_out(rows[TARGET], held_out)
@@ -73,7 +83,9 @@ def split(db: sql.Database, staged: Staged, logs: Logs, carried: dict[str, str] 
     folding[SOURCE] = _folding(db, repeats, logs, SOURCE, rows[SOURCE])
     keys[SOURCE] = _key(db, folding[SOURCE], SOURCE, rows[SOURCE])
 
-    cut, withheld = None, f"FROM ({rows[SOURCE]}) WHERE false"
+    # Source rows from the time of the held-out rows would show the model the future.
+    cut = None
+    withheld = f"FROM ({rows[SOURCE]}) WHERE false"
     if logs.time:
         cut = _start(sample_times(db, held_out))
         withheld = f"FROM ({rows[SOURCE]}) WHERE time >= {cut!r}::DOUBLE"
@@ -87,19 +99,22 @@ def split(db: sql.Database, staged: Staged, logs: Logs, carried: dict[str, str] 
         staged.notes.append(f"{count:,} source rows {why}, and were kept out of training.")
 
     def keyed(query: str, role: str) -> str:
-        return f"SELECT *, {keys[SOURCE if role == SOURCE else TARGET]} AS key FROM ({query})"
+        return f"SELECT *, {keys[domain_of(role)]} AS key FROM ({query})"
 
     return Splits(
-        {role: keyed(query, role) for role, query in rows.items()},
-        keyed(withheld, SOURCE),
-        cut,
-        {domain: rows[domain] for domain in DOMAINS},
-        Links(with_held_out, with_sources, folding),
+        rows={role: keyed(query, role) for role, query in rows.items()},
+        withheld=keyed(withheld, SOURCE),
+        source_cut=cut,
+        unkeyed={domain: rows[domain] for domain in DOMAINS},
+        links=Links(with_held_out, with_sources, folding),
     )
 
 
 def _folding(db: sql.Database, repeats: Repeats, logs: Logs, domain: str, query: str) -> Folding:
-    """With times, folds are spans of time, and this serves only a stream's search for copies."""
+    """Chooses which of a domain's rows stay in one fold.
+
+    With times, folds are spans of time and need no such rule. A streamed target still gets one, to find its copies by.
+    """
     if logs.time and not (logs.stream and domain == TARGET):
         return Folding()
     identity = repeats.within(domain, query)
@@ -107,7 +122,8 @@ def _folding(db: sql.Database, repeats: Repeats, logs: Logs, domain: str, query:
         # Keeping look-alikes together in a split of our own loses no row, so it needs no proof that they are copies.
         identity = Identity(repeats.fields(TARGET).features)
     copies_cross_groups = identity and identity.has_copies and events.GROUP not in identity.columns
-    return Folding(bool(logs.group) and not copies_cross_groups and _groups_are_small(db, query), identity)
+    by_group = bool(logs.group) and not copies_cross_groups and _groups_are_small(db, query)
+    return Folding(by_group, identity)
 
 
 def _groups_are_small(db: sql.Database, query: str) -> bool:
@@ -117,10 +133,14 @@ def _groups_are_small(db: sql.Database, query: str) -> bool:
 
 
 def _key(db: sql.Database, folding: Folding, domain: str, query: str) -> str:
-    """SQL for a hash that the staged rows of one fold's unit have in common."""
+    """Returns SQL for a row's fold key, a hash that is equal for rows that must stay in one fold.
+
+    Where too many rows have the same identity to be one event, each is keyed by its own `place`.
+    """
     key = "place"
     if folding.identity and not folding.identity.lags:
-        key, crowded = folding.identity.key, f"crowded_{domain}"
+        key = folding.identity.key
+        crowded = f"crowded_{domain}"
         db.run(
             f"CREATE TABLE {crowded} AS SELECT {key} FROM ({query}) GROUP BY 1 HAVING count(*) > {events.MOST_REPEATS}"
         )
@@ -133,11 +153,14 @@ def _by_group(key: str) -> str:
     return f"CASE WHEN {_GROUP} IS NULL THEN hash({key}) ELSE hash({_GROUP}) END"
 
 
-def _check(db: sql.Database, staged: Staged, logs: Logs, both_classes: bool) -> None:
+def _check_disjoint_files(logs: Logs) -> None:
     for role in HELD_OUT:
         if in_both := sorted(_paths(getattr(logs, role)) & _paths(logs.target)):
             raise UserError(f"{in_both[0]} is in both --target and --{role}, so held-out rows would be trained on")
-    for role in (TARGET, SOURCE) if both_classes and not logs.stream else ():
+
+
+def _check_both_classes(db: sql.Database, staged: Staged, logs: Logs) -> None:
+    for role in (TARGET, SOURCE):
         low, high = db.row(f"SELECT min(label), max(label) FROM ({staged.rows[role]})")
         if low is not None and low == high:
             raise UserError(
@@ -152,23 +175,31 @@ def _paths(spec: str) -> set[str]:
 
 
 def _start(held_out_times: np.ndarray) -> float:
-    """The first of some sorted times, but for stray ones far before the rest, which a wrong clock gave."""
-    low, high = np.quantile(held_out_times, [0.01, 0.99], method="nearest")
-    return float(held_out_times[np.searchsorted(held_out_times, low - max(high - low, times.DAY))])
+    """Returns the first of some sorted times, ignoring strays from a wrong clock.
+
+    A stray comes before the bulk of the times by more than the bulk's own span, and by more than a day.
+    """
+    low, high = np.quantile(held_out_times, _BULK_QUANTILES, method="nearest")
+    earliest_plausible = low - max(high - low, times.DAY)
+    return float(held_out_times[np.searchsorted(held_out_times, earliest_plausible)])
 
 
 def _cut(db: sql.Database, target: str, key: str, logs: Logs, notes: list[str]) -> dict[str, str]:
-    """80/10/10, or 90/10 where test rows were given. Rows with one time, key or group stay together."""
+    """Cuts the target into training, validation and test rows, by time or else by hash. Returns a query of each.
+
+    The shares are 80/10/10, or 90/10 where test rows were given. Rows with one time, key or group stay together.
+    """
     total = db.count(target)
-    shares = [0.9] if logs.test else [0.8, 0.9]
+    shares = _SHARES_WITH_TEST if logs.test else _SHARES
     if logs.time and total:
         cuts = _times_at(db, target, shares, logs)
         order = _time_of_group(db, target, cuts) if logs.group else "time"
         keeps_groups = order != "time"
     else:
-        cuts = [10 * share for share in shares]
+        cuts = [_HASH_BUCKETS * share for share in shares]
         keeps_groups = bool(logs.group) and _groups_are_small(db, target)
-        order = f"{_by_group(key) if keeps_groups else f'hash({key})'} % 10"
+        hashed = _by_group(key) if keeps_groups else f"hash({key})"
+        order = f"{hashed} % {_HASH_BUCKETS}"
     if logs.group and not keeps_groups:
         notes.append(
             f"The groups of --group={logs.group} are too large or last too long to be held out whole, so the split "
@@ -185,15 +216,16 @@ def _cut(db: sql.Database, target: str, key: str, logs: Logs, notes: list[str]) 
     return parts
 
 
-def _times_at(db: sql.Database, target: str, shares: list[float], logs: Logs) -> list[float]:
-    """Rising times, each with about that share of the rows before it."""
-    ordered, cuts = sample_times(db, target), []
-    later = np.unique(ordered)[1:]
+def _times_at(db: sql.Database, target: str, shares: tuple[float, ...], logs: Logs) -> list[float]:
+    """Returns a rising time for each of the `shares`, with about that share of the rows before it."""
+    ordered = sample_times(db, target)
+    candidates = np.unique(ordered)[1:]  # A cut at the first time would leave no row before it.
+    cuts = []
     for share in shares:
-        if len(later):
-            index = np.searchsorted(later, ordered[int(share * len(ordered))])
-            cuts.append(float(later[min(index, len(later) - 1)]))
-            later = later[later > cuts[-1]]
+        if len(candidates):
+            index = np.searchsorted(candidates, ordered[int(share * len(ordered))])
+            cuts.append(float(candidates[min(index, len(candidates) - 1)]))
+            candidates = candidates[candidates > cuts[-1]]
     if not cuts:
         raise UserError(f"{logs.target}, column {logs.time!r}: every row has the same time; leave out --time")
     return cuts
@@ -203,13 +235,13 @@ def _time_of_group(db: sql.Database, target: str, cuts: list[float]) -> str:
     """SQL for a time that puts a row in the split of its group's first row; plain "time" if too many would move."""
     order = "time"
     for number, cut in enumerate(cuts):
-        begun = f"begun_{number}"
+        straddling = f"begun_{number}"
         db.run(
-            f"CREATE TABLE {begun} AS SELECT {_GROUP} FROM ({target}) WHERE {_GROUP} NOT NULL GROUP BY 1"
+            f"CREATE TABLE {straddling} AS SELECT {_GROUP} FROM ({target}) WHERE {_GROUP} NOT NULL GROUP BY 1"
             f" HAVING min(time) < {cut!r}::DOUBLE AND max(time) >= {cut!r}::DOUBLE"
         )
-        moves = f"coalesce({_GROUP} IN (FROM {begun}), false)"
+        moves = f"coalesce({_GROUP} IN (FROM {straddling}), false)"
         if db.row(f"SELECT avg({moves}::INT) FROM ({target}) WHERE time >= {cut!r}::DOUBLE")[0] > _MOST_MOVED:
             return "time"
-        order = f"least({order}, CASE WHEN {moves} THEN {cut - 1e-3!r}::DOUBLE END)"
+        order = f"least({order}, CASE WHEN {moves} THEN {cut - _TICK!r}::DOUBLE END)"
     return order
