@@ -5,9 +5,11 @@ from typing import Any
 import tensorflow as tf
 import tf_keras as keras
 
+_MASK_PENALTY = 1e4  # Taken off the score of padding, so that the softmax gives it no weight and stays finite.
+
 
 def masked_mean(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-    """The mean of [batch, length, size] over the places where `mask`, [batch, length], is 1. Zero if there are none."""
+    """Averages `values`, [batch, length, size], where `mask`, [batch, length], is 1. An empty row gives zeros."""
     weights = mask / tf.maximum(tf.reduce_sum(mask, axis=1, keepdims=True), 1.0)
     return tf.reduce_sum(values * tf.expand_dims(weights, 2), axis=1)
 
@@ -27,7 +29,8 @@ class HistoryAttention(keras.layers.Layer):
 
     def __init__(self, size: int, units: int = 8, **options: Any) -> None:
         super().__init__(**options)
-        self.size, self.units = size, units
+        self.size = size
+        self.units = units
         self.query = self.add_weight("query", [size, units])
         self.bias = self.add_weight("bias", [units], initializer="zeros")
         self.keys = self.add_weight("keys", [2 * size, units])
@@ -35,11 +38,13 @@ class HistoryAttention(keras.layers.Layer):
 
     def call(self, query: tf.Tensor, keys: tf.Tensor, present: tf.Tensor) -> tf.Tensor:
         length = keys.shape[1]
-        pairs = tf.reshape(tf.concat([keys, keys * tf.expand_dims(query, 1)], axis=2), [-1, 2 * self.size])
-        asked = tf.expand_dims(query @ self.query + self.bias, 1)
-        hidden = tf.nn.relu(tf.reshape(pairs @ self.keys, [-1, length, self.units]) + asked)
+        keys_and_products = tf.concat([keys, keys * tf.expand_dims(query, 1)], axis=2)
+        keys_and_products = tf.reshape(keys_and_products, [-1, 2 * self.size])
+        query_term = tf.expand_dims(query @ self.query + self.bias, 1)  # [batch, 1, units]
+        key_term = tf.reshape(keys_and_products @ self.keys, [-1, length, self.units])
+        hidden = tf.nn.relu(key_term + query_term)
         scores = tf.reshape(tf.reshape(hidden, [-1, self.units]) @ self.score, [-1, length])
-        weights = tf.nn.softmax(scores + 1e4 * (present - 1)) * present
+        weights = tf.nn.softmax(scores + _MASK_PENALTY * (present - 1)) * present
         return tf.reduce_sum(keys * tf.expand_dims(weights, 2), axis=1)
 
     def get_config(self) -> dict[str, Any]:

@@ -10,6 +10,8 @@ import tf_keras as keras
 from cctl_tf.registry import Registry
 
 BACKBONES = Registry("backbone", "cctl_tf.layers")
+_OUTPUT_STDDEV = 0.05  # Small output weights start the logit near zero.
+_CROSS_LAYERS = 2  # Each adds a degree, so two give products of up to three inputs.
 
 
 class MLP(keras.layers.Layer):
@@ -21,9 +23,9 @@ class MLP(keras.layers.Layer):
     by its name in lower case.
 
     Args:
-        units: The hidden layers.
+        units: The width of each hidden layer.
         fields: The input starts with this many embeddings.
-        size: The width of each.
+        size: The width of each embedding.
     """
 
     def __init_subclass__(cls) -> None:
@@ -32,14 +34,16 @@ class MLP(keras.layers.Layer):
 
     def __init__(self, units: Sequence[int], fields: int, size: int, **options: Any) -> None:
         super().__init__(**options)
-        self.units, self.fields, self.size = tuple(units), fields, size
+        self.units = tuple(units)
+        self.fields = fields
+        self.size = size
         self.hidden = tfrs.layers.blocks.MLP(list(units), final_activation="relu")
         self.top = keras.layers.Dense(
-            1, use_bias=False, kernel_initializer=keras.initializers.RandomNormal(stddev=0.05)
+            1, use_bias=False, kernel_initializer=keras.initializers.RandomNormal(stddev=_OUTPUT_STDDEV)
         )
 
     def embeddings(self, inputs: tf.Tensor) -> tf.Tensor:
-        """[batch, fields, size]"""
+        """Returns the embeddings that the input starts with, [batch, fields, size]."""
         return tf.reshape(inputs[:, : self.fields * self.size], [tf.shape(inputs)[0], self.fields, self.size])
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
@@ -59,8 +63,11 @@ class DeepFM(MLP):
         if self.fields < 2:
             return super().call(inputs)
         embeddings = self.embeddings(inputs)
-        squares = tf.reduce_sum(tf.square(tf.reduce_sum(embeddings, axis=1)), axis=1)
-        return super().call(inputs) + (squares - tf.reduce_sum(tf.square(embeddings), axis=[1, 2])) / 2
+        # The factorisation machine's identity: Σ_{i<j} e_i · e_j = (‖Σ e_i‖² − Σ ‖e_i‖²) / 2.
+        square_of_sum = tf.reduce_sum(tf.square(tf.reduce_sum(embeddings, axis=1)), axis=1)
+        deep_logit = super().call(inputs)
+        sum_of_squares = tf.reduce_sum(tf.square(embeddings), axis=[1, 2])
+        return deep_logit + (square_of_sum - sum_of_squares) / 2
 
 
 class DCN(MLP):
@@ -68,7 +75,7 @@ class DCN(MLP):
 
     def __init__(self, units: Sequence[int], fields: int, size: int, **options: Any) -> None:
         super().__init__(units, fields, size, **options)
-        self.crosses = [tfrs.layers.dcn.Cross() for _ in range(2)]
+        self.crosses = [tfrs.layers.dcn.Cross() for _ in range(_CROSS_LAYERS)]
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         crossed = inputs
@@ -86,5 +93,6 @@ class DLRM(MLP):
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         if self.fields > 1:
-            inputs = tf.concat([inputs, self.interaction(tf.unstack(self.embeddings(inputs), axis=1))], axis=1)
+            dot_products = self.interaction(tf.unstack(self.embeddings(inputs), axis=1))
+            inputs = tf.concat([inputs, dot_products], axis=1)
         return super().call(inputs)

@@ -7,7 +7,7 @@ import tf_keras as keras
 
 from cctl_tf.layers import tables
 
-_INITIAL_SCALE = 0.05
+_INITIAL_SCALE = 0.05  # Vectors start uniform within ± this, as those of Keras's own Embedding do.
 
 
 class Embedded(NamedTuple):
@@ -32,13 +32,20 @@ class Embeddings(keras.layers.Layer):
 
     def __init__(self, rows: int, size: int, seed: int | None = 0, **options: Any) -> None:
         super().__init__(**options)
-        self.rows, self.size, self.seed = rows, size, seed
+        self.rows = rows
+        self.size = size
+        self.seed = seed
         self.vectors = self.add_weight("vectors", [rows, size], initializer="zeros", trainable=self.trainable)
         self.biases = self.add_weight("biases", [rows], initializer="zeros", trainable=self.trainable)
-        # An initializer would have a large table in memory twice.
-        for at in tables.chunks([rows, size]) if seed is not None else ():
-            drawn = tf.random.stateless_uniform([len(at), size], [seed, at[0]], -_INITIAL_SCALE, _INITIAL_SCALE)
-            tables.fill_rows(self.vectors, at, drawn)
+        if seed is not None:
+            self._draw_vectors(seed)
+
+    def _draw_vectors(self, seed: int) -> None:
+        """Fills the table a chunk at a time. A Keras initializer would have a large table in memory twice."""
+        for rows in tables.chunks([self.rows, self.size]):
+            chunk_seed = [seed, rows[0]]
+            vectors = tf.random.stateless_uniform([len(rows), self.size], chunk_seed, -_INITIAL_SCALE, _INITIAL_SCALE)
+            tables.fill_rows(self.vectors, rows, vectors)
 
     def call(self, indexes: Any) -> Any:
         def look_up(rows: tf.Tensor) -> Embedded:

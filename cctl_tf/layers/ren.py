@@ -8,9 +8,10 @@ _SOFTENING = 1e-2
 
 
 def cosine(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
-    """From two of [..., size] to [...]."""
-    lengths = [tf.reduce_sum(tf.square(vectors), axis=-1) + _SOFTENING for vectors in (left, right)]
-    return tf.reduce_sum(left * right, axis=-1) * tf.math.rsqrt(lengths[0] * lengths[1])
+    """Returns the softened cosine `a · b / √((‖a‖² + ε)(‖b‖² + ε))`, [...], of two tensors of [..., size]."""
+    left_squared_length = tf.reduce_sum(tf.square(left), axis=-1) + _SOFTENING
+    right_squared_length = tf.reduce_sum(tf.square(right), axis=-1) + _SOFTENING
+    return tf.reduce_sum(left * right, axis=-1) * tf.math.rsqrt(left_squared_length * right_squared_length)
 
 
 @keras.saving.register_keras_serializable("cctl_tf")

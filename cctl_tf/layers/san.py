@@ -37,19 +37,24 @@ class SemanticAlign(keras.layers.Layer):
             "units": units,
             "sources": sources,
         }
-        own = np.repeat(np.unique(tokens), units)
-        hidden = np.tile(own, sources)
-        self._inward_mask = (np.concatenate([tokens, extra_tokens])[:, None] == hidden).astype(np.float32)
-        self._outward_mask = (hidden[:, None] == np.array(tokens)).astype(np.float32)
-        self._of_source = np.repeat(np.eye(sources, dtype=np.float32), len(own), axis=1)
+        # The hidden layer has `units` units for each token, once for each source. The masks connect a unit only to
+        # the columns of its own token, and switch it on only for rows of its own source.
+        unit_tokens_of_one_source = np.repeat(np.unique(tokens), units)
+        unit_tokens = np.tile(unit_tokens_of_one_source, sources)  # [hidden]
+        input_tokens = np.concatenate([tokens, extra_tokens])
+        self._inward_mask = (input_tokens[:, None] == unit_tokens).astype(np.float32)  # [inputs, hidden]
+        self._outward_mask = (unit_tokens[:, None] == np.array(tokens)).astype(np.float32)  # [hidden, slots]
+        units_per_source = len(unit_tokens_of_one_source)
+        self._source_mask = np.repeat(np.eye(sources, dtype=np.float32), units_per_source, axis=1)  # [sources, hidden]
         self.inward = self.add_weight("inward", self._inward_mask.shape)
-        self.bias = self.add_weight("bias", [len(hidden)], initializer="zeros")
+        self.bias = self.add_weight("bias", [len(unit_tokens)], initializer="zeros")
         self.outward = self.add_weight("outward", self._outward_mask.shape, initializer="zeros")
 
     def call(self, slots: tf.Tensor, extra: tf.Tensor, source: tf.Tensor) -> tf.Tensor:
-        both = tf.concat([slots, extra], axis=1) if extra.shape[1] else slots
-        hidden = tf.nn.relu(tf.nn.bias_add(both @ (self.inward * self._inward_mask), self.bias))
-        return slots + (hidden * (source @ self._of_source)) @ (self.outward * self._outward_mask)
+        inputs = tf.concat([slots, extra], axis=1) if extra.shape[1] else slots
+        hidden = tf.nn.relu(tf.nn.bias_add(inputs @ (self.inward * self._inward_mask), self.bias))
+        hidden = hidden * (source @ self._source_mask)  # All zero for a target row
+        return slots + hidden @ (self.outward * self._outward_mask)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | dict(self._sizes)

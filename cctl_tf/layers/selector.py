@@ -8,6 +8,8 @@ import tensorflow as tf
 import tf_keras as keras
 
 _ROW_SCALE = 0.1  # The aligned row has many noisy columns, so the selector learns from it slowly.
+_EMBEDDING_STDDEV = 0.3  # Large enough that a column's values differ in the hidden layer from the first step.
+_INITIAL_BIAS = 0.1  # Above zero, so that most ReLUs start active.
 
 
 @keras.saving.register_keras_serializable("cctl_tf")
@@ -23,6 +25,8 @@ class Selector(keras.layers.Layer):
 
     Attributes:
         starts: Each column's first row in `table`.
+        table: The embeddings `e` of all columns, one block after another.
+        own, row, bias, top, offset: `W_own`, `W_row`, `b`, `w` and `c`. Checkpoints hold them under these names.
     """
 
     def __init__(
@@ -31,11 +35,12 @@ class Selector(keras.layers.Layer):
         super().__init__(**options)
         self._sizes = {"width": width, "cardinalities": list(cardinalities), "size": size, "units": units}
         self.starts = np.cumsum([0, *cardinalities], dtype=np.int32)[:-1]
-        normal, rows = keras.initializers.RandomNormal(stddev=0.3), max(sum(cardinalities), 1)
+        normal = keras.initializers.RandomNormal(stddev=_EMBEDDING_STDDEV)
+        rows = max(sum(cardinalities), 1)
         self.table = self.add_weight("table", [rows, size], initializer=normal)
         self.own = self.add_weight("own", [max(len(cardinalities), 1) * size, units])
         self.row = self.add_weight("row", [width, units], initializer="zeros")
-        self.bias = self.add_weight("bias", [units], initializer=keras.initializers.Constant(0.1))
+        self.bias = self.add_weight("bias", [units], initializer=keras.initializers.Constant(_INITIAL_BIAS))
         self.top = self.add_weight("top", [units, 1], initializer="zeros")
         self.offset = self.add_weight("offset", [], initializer="zeros")
 
@@ -44,7 +49,8 @@ class Selector(keras.layers.Layer):
         if len(self.starts):
             embedded = tf.gather(tf.convert_to_tensor(self.table), indexes + self.starts)
             hidden += tf.reshape(embedded, [-1, self.own.shape[0]]) @ self.own
-        return tf.squeeze(tf.nn.relu(tf.nn.bias_add(hidden, self.bias)) @ self.top, 1) + self.offset
+        hidden = tf.nn.relu(tf.nn.bias_add(hidden, self.bias))
+        return tf.squeeze(hidden @ self.top, 1) + self.offset
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | dict(self._sizes)

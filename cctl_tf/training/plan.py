@@ -7,13 +7,19 @@ from typing import NamedTuple
 from cctl_tf.settings import Settings
 from cctl_tf.transfer.base import method_class
 
-_MOST_STEPS_PER_ROUND = 128
-_EPOCHS = 8
-_LEAST_STEPS = 200
+_MOST_STEPS_PER_ROUND = 128  # A round's batches are all in memory at once, and the towers drift apart until it ends.
+_EPOCHS = 8  # The default length of training, within the limits on steps.
+_LEAST_STEPS = 200  # Dense weights need some steps, however few the rows are.
+_BATCH_MULTIPLE = 8  # Default batches are a multiple of this, so that they can be cut into equal microbatches.
+_BATCH_PER_ROOT_ROW = 2  # The default target batch is about this many times √rows, so batch and steps grow alike.
+_LEAST_SOURCE_RATIO = 1e-9  # Above zero, so that rounding up never gives an empty source batch.
+_LEAST_EVALUATIONS = 10  # A run of the default length has about this many at least, to choose a checkpoint from.
+_MOST_EVALUATIONS = 20  # It has about this many at most in its usual steps, as each one takes time.
+_ROUNDING_SLACK = 1e-9  # Keeps a whole number, computed in floats, from being rounded to its neighbour.
 
 
 class _Limits(NamedTuple):
-    """The most that the defaults allow. Where ids are learnt, one whole epoch goes before `steps`."""
+    """Upper limits on the defaults. A model that learns ids gets one whole epoch, even if that exceeds `steps`."""
 
     target_batch: int
     source_ratio: int
@@ -44,43 +50,75 @@ class Plan:
     windows: int = 1
 
     def window(self, round_number: int) -> int:
-        """The last window that has been counted when a round starts. Both count from 0."""
-        return min(math.ceil((round_number + 1) * self.windows / (self.pretraining or self.rounds)), self.windows) - 1
+        """Returns the last window of a stream that has been counted when a round starts. Both count from 0."""
+        rounds = self.pretraining or self.rounds
+        counted = math.ceil((round_number + 1) * self.windows / rounds)
+        return min(counted, self.windows) - 1
 
     def epoch(self, round_number: int) -> int:
-        """The epochs begun by the end of a round, counting from 0. They start anew after pre-training."""
-        since = round_number - self.pretraining * (round_number >= self.pretraining)
-        return math.floor(since / self.rounds_per_epoch + 1e-9) + 1
+        """Returns the epoch, from 1, of a round that is numbered from 0. Epochs start anew after pre-training."""
+        if round_number >= self.pretraining:
+            round_number -= self.pretraining
+        return math.floor(round_number / self.rounds_per_epoch + _ROUNDING_SLACK) + 1
 
 
 def make_plan(
     settings: Settings, target_rows: int, source_rows: int, replicas: int = 1, learns_ids: bool = True
 ) -> Plan:
-    """Both domains end an epoch together, unless the source is too many times larger for that to pay.
+    """Works out the batch sizes and the rounds of a run. What the schedule's settings give overrides the defaults.
 
     Args:
         learns_ids: Whether many ids have embeddings, which need their own rows. Dense weights alone need few steps.
     """
-    schedule, multiple, limits = settings.schedule, math.lcm(8, replicas), _WITH_IDS if learns_ids else _DENSE_ONLY
+    limits = _WITH_IDS if learns_ids else _DENSE_ONLY
+    target_batch, source_batch = _batch_sizes(settings, target_rows, source_rows, replicas, limits)
+    steps_per_epoch = math.ceil(target_rows / target_batch)
+    epochs, steps_per_evaluation = _length(settings, steps_per_epoch, limits, learns_ids)
 
-    def shared_out(rows: float, given: int) -> int:
-        return math.ceil(given / replicas) * replicas or math.ceil(rows / multiple) * multiple
+    least_rounds_per_evaluation = math.ceil(steps_per_evaluation / _MOST_STEPS_PER_ROUND)
+    steps = settings.schedule.sync_every or math.ceil(steps_per_evaluation / least_rounds_per_evaluation)
+    rounds_per_evaluation = max(round(steps_per_evaluation / steps), 1)
+    rounds_per_epoch = steps_per_epoch / steps
 
-    target = min(2 ** round(math.log2(2 * math.sqrt(target_rows))), limits.target_batch)
-    target = shared_out(target, schedule.target_batch)
-    source = shared_out(target * min(max(source_rows / target_rows, 1e-9), limits.source_ratio), schedule.source_batch)
-    steps_per_epoch = math.ceil(target_rows / target)
-    epochs: float = schedule.passes
-    steps_per_evaluation = math.ceil(steps_per_epoch / schedule.evaluations)
-    if not epochs:
-        usual = min(max(_EPOCHS * steps_per_epoch, _LEAST_STEPS), limits.steps)
-        epochs = max(usual / steps_per_epoch, 1 if learns_ids else 0)
-        steps_per_evaluation = max(min(steps_per_evaluation, round(epochs * steps_per_epoch / 10)), usual // 20)
-    rounds_per_evaluation = math.ceil(steps_per_evaluation / _MOST_STEPS_PER_ROUND)
-    steps = schedule.sync_every or math.ceil(steps_per_evaluation / rounds_per_evaluation)
-    per_evaluation, per_epoch = max(round(steps_per_evaluation / steps), 1), steps_per_epoch / steps
     method = method_class(settings)
-    source = source if method.reads_source and source_rows else 0
-    pretraining = math.ceil(min(epochs, method.pretraining_epochs) * per_epoch) if source else 0
-    rounds = pretraining + math.ceil(epochs * per_epoch - 1e-9)
-    return Plan(target, source, steps, rounds, per_evaluation, per_epoch, pretraining)
+    if not (method.reads_source and source_rows):
+        source_batch = 0
+    pretraining = math.ceil(min(epochs, method.pretraining_epochs) * rounds_per_epoch) if source_batch else 0
+    rounds = pretraining + math.ceil(epochs * rounds_per_epoch - _ROUNDING_SLACK)
+    return Plan(target_batch, source_batch, steps, rounds, rounds_per_evaluation, rounds_per_epoch, pretraining)
+
+
+def _batch_sizes(
+    settings: Settings, target_rows: int, source_rows: int, replicas: int, limits: _Limits
+) -> tuple[int, int]:
+    """Returns the target's batch size and the source's, each a multiple of the replicas.
+
+    By default both domains end an epoch together, unless the source is too many times larger for that to pay.
+    """
+
+    def batch_size(given: int, default: float) -> int:
+        if given:
+            return _round_up(given, replicas)
+        return _round_up(default, math.lcm(_BATCH_MULTIPLE, replicas))
+
+    power_of_two = 2 ** round(math.log2(_BATCH_PER_ROOT_ROW * math.sqrt(target_rows)))
+    target_batch = batch_size(settings.schedule.target_batch, min(power_of_two, limits.target_batch))
+    source_ratio = min(max(source_rows / target_rows, _LEAST_SOURCE_RATIO), limits.source_ratio)
+    source_batch = batch_size(settings.schedule.source_batch, target_batch * source_ratio)
+    return target_batch, source_batch
+
+
+def _length(settings: Settings, steps_per_epoch: int, limits: _Limits, learns_ids: bool) -> tuple[float, int]:
+    """Returns the number of epochs, which may be a fraction, and the steps between two evaluations."""
+    steps_per_evaluation = math.ceil(steps_per_epoch / settings.schedule.evaluations)
+    if settings.schedule.passes:
+        return settings.schedule.passes, steps_per_evaluation
+    usual_steps = min(max(_EPOCHS * steps_per_epoch, _LEAST_STEPS), limits.steps)
+    epochs = max(usual_steps / steps_per_epoch, 1 if learns_ids else 0)
+    steps_per_evaluation = min(steps_per_evaluation, round(epochs * steps_per_epoch / _LEAST_EVALUATIONS))
+    steps_per_evaluation = max(steps_per_evaluation, usual_steps // _MOST_EVALUATIONS)
+    return epochs, steps_per_evaluation
+
+
+def _round_up(value: float, multiple: int) -> int:
+    return math.ceil(value / multiple) * multiple

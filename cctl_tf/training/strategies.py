@@ -18,10 +18,11 @@ import tensorflow as tf
 from cctl_tf.errors import UserError, nearest
 from cctl_tf.settings import STRATEGIES
 
-_LEAST_SHARD_ROWS = 2**16
+_LEAST_SHARD_ROWS = 2**16  # A smaller shard is not worth a request to another parameter server.
 
 
 def _cluster() -> tuple[dict[str, list[str]], dict[str, Any]]:
+    """Returns TF_CONFIG's "cluster" (addresses by kind of task) and "task" (this process). Either may be empty."""
     try:
         config = json.loads(os.environ.get("TF_CONFIG") or "{}")
         return config.get("cluster", {}), config.get("task", {})
@@ -30,7 +31,7 @@ def _cluster() -> tuple[dict[str, list[str]], dict[str, Any]]:
 
 
 def resolve(name: str) -> str:
-    """What "auto" means here, by TF_CONFIG and the devices found."""
+    """Checks a strategy's name and returns it. For "auto" it picks one, by TF_CONFIG and the devices present."""
     if name not in STRATEGIES:
         raise UserError(f"--strategy cannot be {name!r}; {nearest(name, STRATEGIES)}")
     cluster, _ = _cluster()
@@ -60,7 +61,7 @@ def serve_if_told_to(name: str) -> None:
 
 @functools.cache
 def _strategy(name: str) -> tf.distribute.Strategy:
-    """One of each for the process. A second would reuse the first's collective keys, and fail on other shapes."""
+    """Makes a strategy, once for the process. A second would reuse its collective keys, and fail on other shapes."""
     if name == "mirrored":
         devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
         return tf.distribute.MirroredStrategy([device.name for device in devices])
@@ -70,7 +71,9 @@ def _strategy(name: str) -> tf.distribute.Strategy:
         servers = len(_cluster()[0]["ps"])
 
         def shards(shape: tf.TensorShape, dtype: tf.DType, axis: int = 0) -> list[int]:
-            return [max(min(servers, shape[0] // _LEAST_SHARD_ROWS), 1)] + [1] * (len(shape) - 1)
+            """Returns the number of shards along each axis. Only the rows are split."""
+            row_shards = max(min(servers, shape[0] // _LEAST_SHARD_ROWS), 1)
+            return [row_shards] + [1] * (len(shape) - 1)
 
         resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver(rpc_layer="grpc")
         return tf.distribute.ParameterServerStrategy(resolver, variable_partitioner=shards)
@@ -86,18 +89,24 @@ class Devices:
 
     Attributes:
         is_chief: Whether this process is the one that writes.
-        worker, workers: Which of how many processes that read and train in step this is.
+        workers: How many processes read and train in step with each other.
+        worker: This process's index among them.
         microbatches: The cores that a step can keep busy only by cutting its batch, because each op runs on one thread.
     """
 
     def __init__(self, name: str = "auto") -> None:
-        self.name, self.is_chief, self._coordinator, self._remote_workers = resolve(name), True, None, 0
-        self.worker, self.workers = 0, 1
+        self.name = resolve(name)
+        self.is_chief = True
+        self.worker = 0
+        self.workers = 1
+        self._coordinator = None
+        self._remote_workers = 0
         cluster, task = _cluster()
         self.strategy = tf.distribute.get_strategy() if self.name == "single" else _strategy(self.name)
         if self.name == "multi_worker":
             tasks = [(kind, index) for kind in ("chief", "worker") for index in range(len(cluster.get(kind, [])))]
-            self.worker, self.workers = tasks.index((task["type"], task["index"])), len(tasks)
+            self.worker = tasks.index((task["type"], task["index"]))
+            self.workers = len(tasks)
             self.is_chief = self.worker == 0
         elif self.name == "parameter_server":
             self._coordinator = tf.distribute.coordinator.ClusterCoordinator(self.strategy)
@@ -114,9 +123,10 @@ class Devices:
         return tf.nest.map_structure(lambda result: self.strategy.experimental_local_results(result)[0], results)
 
     def everywhere(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """A tf.function that runs whole on every replica. It is traced once for all numbers of rows."""
+        """Wraps a function to run whole on every replica. It is traced once for all numbers of rows, save on a TPU."""
         body = function if self.asynchronous else lambda *arguments: self.run(function, *arguments)
-        traced, concrete = tf.function(body, autograph=False), None
+        traced = tf.function(body, autograph=False)
+        concrete = None
 
         def spec(value: Any) -> tf.TensorSpec:
             return tf.TensorSpec([None, *value.shape[1:]] if value.shape.rank else [], value.dtype)
@@ -135,10 +145,15 @@ class Devices:
         """Runs a round's steps, which `batches` holds along its first axis, and returns once all are done."""
         if not self._coordinator:
             return [steps(batches, *others)]
-        count = len(tf.nest.flatten(batches)[0])
-        parts = [part for part in np.array_split(np.arange(count), self._remote_workers) if len(part)]
-        batches_of = [tf.nest.map_structure(lambda column, p=part: column[p[0] : p[-1] + 1], batches) for part in parts]
-        results = [self._coordinator.schedule(steps, (own, *others)) for own in batches_of]
+
+        def batches_of(step_indexes: np.ndarray) -> Any:
+            return tf.nest.map_structure(lambda column: column[step_indexes[0] : step_indexes[-1] + 1], batches)
+
+        # Under parameter servers, each remote worker is sent a run of consecutive steps.
+        step_count = len(tf.nest.flatten(batches)[0])
+        parts = np.array_split(np.arange(step_count), self._remote_workers)
+        worker_batches = [batches_of(part) for part in parts if len(part)]
+        results = [self._coordinator.schedule(steps, (part, *others)) for part in worker_batches]
         self._coordinator.join()
         return list(self._coordinator.fetch(results))
 
@@ -155,8 +170,8 @@ class Devices:
             raise UserError("the chief worker stopped with an error; see its output")
 
     def agree(self, values: Sequence[float]) -> np.ndarray:
-        """The mean over all workers, so that they take each decision alike. It is also a barrier."""
+        """Returns the mean of `values` over all workers, so that they take each decision alike. It is a barrier too."""
         if self.name != "multi_worker":
             return np.array(values, float)
-        mine = self.strategy.experimental_distribute_values_from_function(lambda _: tf.constant(values, tf.float64))
-        return np.array(self.strategy.reduce("MEAN", mine, axis=None))
+        local = self.strategy.experimental_distribute_values_from_function(lambda _: tf.constant(values, tf.float64))
+        return np.array(self.strategy.reduce("MEAN", local, axis=None))

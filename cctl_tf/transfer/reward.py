@@ -1,12 +1,13 @@
-"""The towers' reward over a round."""
+"""The selector's reward over a round of k steps, as REINFORCE uses it: discounted returns, less a baseline."""
 
 import numpy as np
 
-_MEMORY = 0.8
+_DECAY = 0.8  # Of the baseline's moving averages, which so follow about the last five rounds.
+_EPSILON = 1e-12  # Keeps the division finite when every reward is zero.
 
 
 def accumulate(rewards: np.ndarray, gamma: float) -> np.ndarray:
-    """`r_accu(t) = r_t + γ r_{t+1} + γ² r_{t+2} + …`, to the end of the round. Both are [k]."""
+    """Returns each step's discounted return to the end of the round, `r_t + γ r_{t+1} + γ² r_{t+2} + …`, [k]."""
     accumulated = np.array(rewards, float)
     for step in range(len(rewards) - 2, -1, -1):
         accumulated[step] += gamma * accumulated[step + 1]
@@ -14,12 +15,16 @@ def accumulate(rewards: np.ndarray, gamma: float) -> np.ndarray:
 
 
 def advantage(accumulated: np.ndarray, baseline: dict[str, float]) -> np.ndarray:
-    """`r_accu − baseline`, [k], in standard deviations, the scale that credits have.
+    """Returns the standardised returns, `(return − mean) / √variance`, [k], which are on the scale of the credits.
 
-    Moves on the running "mean" and "variance" in `baseline`.
+    Args:
+        accumulated: The discounted returns, [k].
+        baseline: The exponential moving "mean" and "variance" of the returns. It starts empty, and is updated in place.
     """
-    gap = accumulated - baseline.get("mean", 0.0)
-    spread = float(np.mean(gap**2))
-    baseline["variance"] = _MEMORY * (baseline.get("variance") or spread) + (1 - _MEMORY) * spread
-    baseline["mean"] = baseline.get("mean", 0.0) + (1 - _MEMORY) * float(np.mean(gap))
-    return gap / (np.sqrt(baseline["variance"]) + 1e-12)
+    mean = baseline.get("mean", 0.0)
+    deviation = accumulated - mean
+    round_variance = float(np.mean(deviation**2))
+    variance = baseline.get("variance") or round_variance
+    baseline["variance"] = _DECAY * variance + (1 - _DECAY) * round_variance
+    baseline["mean"] = mean + (1 - _DECAY) * float(np.mean(deviation))
+    return deviation / (np.sqrt(baseline["variance"]) + _EPSILON)

@@ -23,14 +23,30 @@ class Cctl(Method):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.mixed, self.pure = self.learners[0], context.learner(source=False)
-        self.learners, self.served = [self.mixed, self.pure], self.pure
-        self.weigher, self._ren = Weigher(self.mixed.ranker, context.distrusted), RepresentationEnhancement()
-        self.reinforce, self.sync = Reinforce(context, self.weigher), Sync(context, self.pure, self.mixed)
+        self.mixed = self.learners[0]
+        self.pure = context.learner(source=False)
+        self.learners = [self.mixed, self.pure]
+        self.served = self.pure
+        self.weigher = Weigher(self.mixed.ranker, context.distrusted)
+        self._ren = RepresentationEnhancement()
+        self.reinforce = Reinforce(context, self.weigher)
+        self.sync = Sync(context, self.pure, self.mixed)
 
     def losses(self, tape: tf.GradientTape, batches: Mapping[str, Batch]) -> tuple[list[Loss], Figures]:
-        target, beta = batches[TARGET], self.context.settings.transfer.beta
-        count, weights, p = target["weight"].shape[0], target["weight"], tf.constant(0.0)
+        """Returns the mixed tower's loss and the pure tower's, each summed over rows, and the step's figures.
+
+            loss_pure  = Σ_target CE(pure tower)
+            loss_tgt   = Σ_target CE(mixed tower)
+            loss_mixed = loss_tgt + Σ_source p_i · CE_i(mixed tower) + β · Σ_target REN's loss
+            reward     = loss_pure − loss_tgt
+
+        `p_i` is the selector's weight of a source row. The mixed tower's rows are the target's and then the source's.
+        """
+        target = batches[TARGET]
+        beta = self.context.settings.transfer.beta
+        count = target["weight"].shape[0]
+        weights = target["weight"]
+        p = tf.constant(0.0)
         paired = self.mixed.ranker.layout.paired_lookups(target) if beta else {}
         pure = forward(tape, self.pure.ranker, {TARGET: target})
         mixed = forward(tape, self.mixed.ranker, batches, paired)
@@ -46,26 +62,27 @@ class Cctl(Method):
         if paired:
             loss_mixed += beta * tf.reduce_sum(self._enhancement(mixed, paired))
 
-        occurrences = dict.fromkeys(mixed.lookups, weights) | dict.fromkeys(paired, tf.zeros([count]))
+        # The lookups that only REN makes do not count as occurrences of their ids.
+        mixed_occurrences = dict.fromkeys(mixed.lookups, weights) | dict.fromkeys(paired, tf.zeros([count]))
+        pure_occurrences = dict.fromkeys(pure.lookups, target["weight"])
         losses = [
-            Loss(loss_mixed + count * self.mixed.ranker.penalty(), mixed.lookups, mixed.embedded, occurrences),
-            Loss(
-                loss_pure + count * self.pure.ranker.penalty(),
-                pure.lookups,
-                pure.embedded,
-                dict.fromkeys(pure.lookups, target["weight"]),
-            ),
+            Loss(loss_mixed + count * self.mixed.ranker.penalty(), mixed.lookups, mixed.embedded, mixed_occurrences),
+            Loss(loss_pure + count * self.pure.ranker.penalty(), pure.lookups, pure.embedded, pure_occurrences),
         ]
         return losses, Figures(loss_pure / count, loss_tgt / count, reward / count, tf.reduce_mean(p))
 
     def _enhancement(self, mixed: Forward, paired: Mapping[str, tf.Tensor]) -> tf.Tensor:
-        """REN's loss of each target row, [batch]."""
+        """Returns the Representation Enhancement Network's loss of each target row, [batch]."""
         vectors = {group: mixed.embedded[group].vectors for group in paired}
         for group in vectors.keys() & {"source_history", "target_history"}:
             vectors[group] = masked_mean(vectors[group], tf.cast(paired[group] > 0, tf.float32))
         return self._ren(vectors)
 
     def after_round(self, done: Round) -> dict[str, float]:
+        """Updates the selector, and syncs the towers by a share of the mixed one.
+
+        A refit has no held-out rows to steer by, so it leaves the selector alone and uses the share from before.
+        """
         share = self.context.refit_share
         if share is None:
             if SOURCE in done.batches:

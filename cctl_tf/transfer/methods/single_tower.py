@@ -17,7 +17,7 @@ class Pooled(Method):
 
 
 class Pretrained(Method):
-    """Source rows alone at first, and then target rows alone."""
+    """Pre-trains on source rows alone, and then fine-tunes on target rows alone."""
 
     name = "pretrained"
     pretraining_epochs = 2
