@@ -11,35 +11,36 @@ import pyarrow.compute as pc
 from cctl_tf.evaluation import intervals, metrics
 from cctl_tf.evaluation.metrics import Outcomes
 
-_MOST_VALUES = 30
+_MOST_VALUES = 30  # Slices of one column. More would not be read, and would have few rows each.
 
 
-def as_dict(found: intervals.Difference | None) -> dict[str, float] | None:
-    return dataclasses.asdict(found) if found else None
+def as_dict(difference: intervals.Difference | None) -> dict[str, float] | None:
+    return dataclasses.asdict(difference) if difference else None
 
 
 def against_baseline(outcomes: Outcomes, score: np.ndarray, baseline: np.ndarray) -> dict[str, Any]:
-    """The baseline's figures and the model's gain over it, on the rows that have a baseline score."""
-    rows = ~np.isnan(baseline)
-    outcomes, score, baseline = outcomes[rows], score[rows], baseline[rows]
-    found = metrics.measure(outcomes, baseline)
+    """Returns the baseline's figures and the model's gains in AUC and GAUC, on the rows that have a baseline score."""
+    has_baseline = ~np.isnan(baseline)
+    outcomes = outcomes[has_baseline]
+    score = score[has_baseline]
+    baseline = baseline[has_baseline]
+    figures = metrics.measure(outcomes, baseline)
     if ((baseline < 0) | (baseline > 1)).any():  # It ranks, but is no probability.
-        found |= {"log_loss": None, "predicted_over_observed": None}
-    gain, ranking = (
-        intervals.difference(outcomes, [score], [baseline]),
-        intervals.ranking_difference(outcomes, score, baseline),
-    )
-    return found | {"gain": as_dict(gain), "ranking_gain": as_dict(ranking)}
+        figures |= {"log_loss": None, "predicted_over_observed": None}
+    auc_gain = intervals.difference(outcomes, [score], [baseline])
+    gauc_gain = intervals.ranking_difference(outcomes, score, baseline)
+    return figures | {"gain": as_dict(auc_gain), "ranking_gain": as_dict(gauc_gain)}
 
 
 def by_value(values: pa.Array | pa.ChunkedArray) -> dict[str, np.ndarray]:
-    """Which rows have each of a column's commonest values, and which have any other."""
-    values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
-    coded = pc.dictionary_encode(values.fill_null(""))
-    codes = coded.indices.to_numpy()
-    common = np.argsort(-np.bincount(codes), kind="stable")[:_MOST_VALUES]
-    found = {coded.dictionary[code].as_py() or "(empty)": codes == code for code in common.tolist()}
-    return found | {"(other)": ~np.isin(codes, common)}
+    """Returns a mask of rows, [rows], for each of a column's commonest values, and one for all "(other)" values."""
+    if isinstance(values, pa.ChunkedArray):
+        values = values.combine_chunks()
+    encoded = pc.dictionary_encode(values.fill_null(""))
+    codes = encoded.indices.to_numpy()
+    commonest = np.argsort(-np.bincount(codes), kind="stable")[:_MOST_VALUES]
+    masks = {encoded.dictionary[code].as_py() or "(empty)": codes == code for code in commonest.tolist()}
+    return masks | {"(other)": ~np.isin(codes, commonest)}
 
 
 def by_slice(
@@ -48,21 +49,23 @@ def by_slice(
     score: np.ndarray,
     gains: Mapping[str, tuple[np.ndarray, np.ndarray]],
 ) -> dict[str, dict[str, Any]]:
-    """The figures of each slice that has rows. One with very few clicks, or non-clicks, gets no AUC.
+    """Returns the figures of each slice that has rows. One with very few clicks, or non-clicks, gets no AUC.
 
     Args:
-        gains: By the key to put it under, the scores of a model and of what it is compared with.
+        slices: A mask of rows, [rows], for each slice's name.
+        gains: Differences in AUC to add to the figures. Each key has a model's scores and those it is compared with.
     """
-    found: dict[str, dict[str, Any]] = {}
-    for name, rows in slices.items():
-        if rows.any():
-            enough = metrics.has_enough_of_each_class(outcomes[rows])
-            found[name] = metrics.measure(outcomes[rows], score[rows]) | (
-                {} if enough else dict.fromkeys(("auc", "gauc", "ndcg"))
-            )
-            for key, (ours, theirs) in gains.items():
-                both = rows & ~np.isnan(theirs)
-                found[name][key] = (
-                    as_dict(intervals.difference(outcomes[both], [ours[both]], [theirs[both]])) if enough else None
-                )
-    return found
+    return {name: _slice_figures(outcomes, rows, score, gains) for name, rows in slices.items() if rows.any()}
+
+
+def _slice_figures(
+    outcomes: Outcomes, rows: np.ndarray, score: np.ndarray, gains: Mapping[str, tuple[np.ndarray, np.ndarray]]
+) -> dict[str, Any]:
+    figures: dict[str, Any] = metrics.measure(outcomes[rows], score[rows])
+    if not metrics.has_enough_of_each_class(outcomes[rows]):
+        return figures | dict.fromkeys(("auc", "gauc", "ndcg", *gains))
+    for key, (model_score, reference_score) in gains.items():
+        compared = rows & ~np.isnan(reference_score)
+        gain = intervals.difference(outcomes[compared], [model_score[compared]], [reference_score[compared]])
+        figures[key] = as_dict(gain)
+    return figures
