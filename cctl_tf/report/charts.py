@@ -11,6 +11,15 @@ from cctl_tf.report.results import RunResults
 
 Points = Sequence[tuple[float, float]]
 
+_MARGIN = 0.03  # Of an axis, left free at each end so that no line runs along the frame.
+_DATA_EXTENT = 0.94  # What the two margins leave
+# Ticks are a round multiple of a power of ten apart: the least that leaves room for their labels.
+_ROUND_MULTIPLES = (1, 2, 5, 10)
+_LEAST_INTERVALS = 3  # The power of ten fits into the axis at least this many times.
+_MOST_INTERVALS = 4.5  # So an axis has five ticks at most.
+_DIGITS = 9  # Rounding to these hides the error of floats, as in 0.30000000000000004.
+_MONTH_AND_DAY = slice(5, 10)  # Of "2026-01-31T00:00:00"
+
 
 @dataclasses.dataclass(frozen=True)
 class Chart:
@@ -24,24 +33,26 @@ class Chart:
 
 
 def _axis(values: Sequence[float], spell: Callable[[float], str]) -> tuple[Callable[[float], float], dict[str, float]]:
-    low, high = min(values), max(values)
-    span = high - low or abs(high) or 1.0
-    power = 10.0 ** math.floor(math.log10(span / 3))
-    step = power * min(multiple for multiple in (1, 2, 5, 10) if span / (multiple * power) <= 4.5)
+    """Fits an axis to `values`. Returns a function from a value to its position, and the ticks' positions by label."""
+    low = min(values)
+    high = max(values)
+    span = (high - low) or abs(high) or 1.0  # Above zero, even if all values are equal.
+    power = 10.0 ** math.floor(math.log10(span / _LEAST_INTERVALS))
+    step = power * min(multiple for multiple in _ROUND_MULTIPLES if span / (multiple * power) <= _MOST_INTERVALS)
 
-    def place(value: float) -> float:
-        return 0.03 + 0.94 * (value - low) / span
+    def position(value: float) -> float:
+        return _MARGIN + _DATA_EXTENT * (value - low) / span
 
     ticks = step * np.arange(math.ceil(low / step), math.floor(high / step) + 1)
-    return place, {spell(float(tick)): place(tick) for tick in ticks}
+    return position, {spell(float(tick)): position(tick) for tick in ticks}
 
 
 def _number(value: float) -> str:
-    return f"{round(value, 9):,g}"
+    return f"{round(value, _DIGITS):,g}"
 
 
 def _day(seconds: float) -> str:
-    return str(np.datetime64(int(seconds), "s"))[5:10] if times.is_date(seconds) else _number(seconds)
+    return str(np.datetime64(int(seconds), "s"))[_MONTH_AND_DAY] if times.is_date(seconds) else _number(seconds)
 
 
 def _chart(
@@ -51,33 +62,43 @@ def _chart(
     y_covers: Sequence[float] = (),
     spell_x: Callable[[float], str] = _number,
 ) -> Chart:
-    across, x_ticks = _axis([x for points in lines.values() for x, _ in points], spell_x)
-    up, y_ticks = _axis([*y_covers, *(y for points in lines.values() for _, y in points)], _number)
-    scaled: dict[str, Points] = {name: [(across(x), up(y)) for x, y in points] for name, points in lines.items()}
+    """Scales `lines`, which are by their legends, to fit a chart. Its y axis also takes in the values of `y_covers`."""
+    all_points = [point for points in lines.values() for point in points]
+    x_position, x_ticks = _axis([x for x, _ in all_points], spell_x)
+    y_position, y_ticks = _axis([*y_covers, *(y for _, y in all_points)], _number)
+    scaled: dict[str, Points] = {}
+    for legend, points in lines.items():
+        scaled[legend] = [(x_position(x), y_position(y)) for x, y in points]
     return Chart(x_label, y_label, scaled, x_ticks, y_ticks)
 
 
 def draw(results: RunResults) -> dict[str, Chart]:
-    def over_training(y_label: str, legends: Mapping[str, str], *y_covers: float) -> Chart:
+    """Returns a run's charts, under the names that the page uses. Some are only for runs that have a selector."""
+
+    def over_training(y_label: str, legends: Mapping[str, str], y_covers: Sequence[float] = ()) -> Chart:
+        """Plots figures of the training history against the step. `legends` has a legend for each figure's key."""
         lines = {
-            text: [(one["step"], one[key]) for one in results.history if key in one] for key, text in legends.items()
+            legend: [(entry["step"], entry[key]) for entry in results.history if key in entry]
+            for key, legend in legends.items()
         }
         return _chart("step", y_label, lines, y_covers)
 
-    tenths, trust = [(one["predicted"], one["observed"]) for one in results.reliability], results.trust
-    losses = {"loss_pure": "pure tower", "loss_tgt": "mixed tower"} if trust else {"loss_tgt": ""}
-    found = {
-        "reliability": _chart(
-            "predicted click rate", "observed", {"by tenth": tenths, "ideal": [(x, x) for x, _ in tenths]}
-        ),
+    trust = results.trust
+    deciles = [(decile["predicted"], decile["observed"]) for decile in results.reliability]
+    diagonal = [(predicted, predicted) for predicted, _ in deciles]
+    loss_legends = {"loss_pure": "pure tower", "loss_tgt": "mixed tower"} if trust else {"loss_tgt": ""}
+    charts = {
+        "reliability": _chart("predicted click rate", "observed", {"by tenth": deciles, "ideal": diagonal}),
         "auc": over_training("validation AUC", {"valid_auc": ""}),
-        "losses": over_training("loss on target rows", losses),
+        "losses": over_training("loss on target rows", loss_legends),
     }
     if trust:
-        spread = [((place + 0.5) / len(trust["histogram"]), part) for place, part in enumerate(trust["histogram"])]
-        found["spread"] = _chart("weight", "part of the source rows", {"": spread}, [0])
-        found["reward"] = over_training("reward", {"reward": ""}, 0)
-        found["sync"] = over_training("", {"sync": "taken by the sync", "weight": "mean weight"}, 0, 1)
-        if points := [(one["time"], one["weight"]) for one in trust["over_time"]]:
-            found["over_time"] = _chart("", "mean weight", {"": points}, [0, 1], _day)
-    return found
+        bins = len(trust["histogram"])
+        histogram = [((index + 0.5) / bins, share) for index, share in enumerate(trust["histogram"])]  # At bin centres
+        charts["spread"] = _chart("weight", "part of the source rows", {"": histogram}, y_covers=[0])
+        charts["reward"] = over_training("reward", {"reward": ""}, y_covers=[0])
+        charts["sync"] = over_training("", {"sync": "taken by the sync", "weight": "mean weight"}, y_covers=[0, 1])
+        weight_by_time = [(period["time"], period["weight"]) for period in trust["over_time"]]
+        if weight_by_time:
+            charts["over_time"] = _chart("", "mean weight", {"": weight_by_time}, y_covers=[0, 1], spell_x=_day)
+    return charts

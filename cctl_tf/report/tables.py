@@ -15,38 +15,52 @@ _FIGURES = {
     "log_loss": "log loss",
     "predicted_over_observed": "predicted/observed",
 }
+_BRIEF_FIGURES = ("auc", "gauc", "predicted_over_observed")  # They leave room for the gains.
 _GAINS = {"baseline_gain": "AUC over the baseline", "gain": "AUC from the source"}
+_MOST_LABEL_CHARACTERS = 60  # A slice's label is a value from the logs, which may be of any length.
 
 
 def figure(value: float | None, spec: str = ".4f") -> str:
+    """Formats a number, or gives a dash for None."""
     return "–" if value is None else format(value, spec)
 
 
 def interval(gain: Mapping[str, float] | None) -> str:
+    """Formats a difference with its confidence interval, or gives a dash for None."""
     return f"{gain['value']:+.4f} ({gain['low']:+.4f} to {gain['high']:+.4f})" if gain else "–"
 
 
 def printable(text: str) -> str:
+    """Replaces control characters, so that text from the logs cannot act on a terminal."""
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def aligned(table: Table) -> str:
+    """Lays a table out as lines of text, with each column padded to its widest cell."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in table)
     return "\n".join(printable(line.rstrip()) for line in lines)
 
 
 def splits(summary: Mapping[str, Any]) -> Table:
-    found = {
-        label: split for name, label in _SPLITS.items() if (split := summary["splits"].get(name)) and split["rows"]
-    }
-    rows = [[label, f"{split['rows']:,}", f"{split['rate']:.2%}", split["span"]] for label, split in found.items()]
-    return [row[: 4 if rows[0][3] else 3] for row in [["data", "rows", "click rate", "time (UTC)"], *rows]]
+    """Each split's rows and click rate, and its span of time if the logs have times."""
+    header = ["data", "rows", "click rate", "time (UTC)"]
+    body = []
+    for name, label in _SPLITS.items():
+        split = summary["splits"].get(name)
+        if split and split["rows"]:
+            body.append([label, f"{split['rows']:,}", f"{split['rate']:.2%}", split["span"]])
+    has_times = bool(body[0][-1])
+    return [row if has_times else row[:-1] for row in [header, *body]]
 
 
 def columns(summary: Mapping[str, Any]) -> Table:
+    """Each column's kind, its number of ids in each domain, their overlap, and the share unknown in validation."""
+
     def ids(column: Mapping[str, Any], domain: str) -> str:
-        return f"{column[domain]:,}" if domain in column else "yes" if domain in column["domains"] else "–"
+        if domain in column:
+            return f"{column[domain]:,}"
+        return "yes" if domain in column["domains"] else "–"  # A column with no ids is just present or absent.
 
     rows = [
         [
@@ -63,75 +77,86 @@ def columns(summary: Mapping[str, Any]) -> Table:
 
 
 def figures(rows: Mapping[str, Mapping[str, Any]], title: str = "", brief: bool = False) -> Table:
-    """A row for each entry's figures, with any gains that the entries have."""
-    shown = {
-        key: name for key, name in _FIGURES.items() if not brief or key in ("auc", "gauc", "predicted_over_observed")
-    }
-    gains = {key: name for key, name in _GAINS.items() if brief and any(key in found for found in rows.values())}
+    """A row for each entry's figures. A `brief` table has fewer of them, and adds any gains that the entries have."""
+    shown = _FIGURES
+    gains = {}
+    if brief:
+        shown = {key: _FIGURES[key] for key in _BRIEF_FIGURES}
+        gains = {key: name for key, name in _GAINS.items() if any(key in entry for entry in rows.values())}
     body = [
         [
-            label[:60],
-            f"{found['rows']:,}",
-            *(figure(found.get(key)) for key in shown),
-            *(interval(found[key]) for key in gains),
+            label[:_MOST_LABEL_CHARACTERS],
+            f"{entry['rows']:,}",
+            *(figure(entry.get(key)) for key in shown),
+            *(interval(entry[key]) for key in gains),
         ]
-        for label, found in rows.items()
+        for label, entry in rows.items()
     ]
     return [[title, "rows", *shown.values(), *gains.values()], *body]
 
 
 def models(results: RunResults, label: str | None = None) -> Table:
     """Each model on each held-out split, for one label; by default the first, with the baseline."""
-    each = results.labels[label]["models"] if label else results.models
-    rows = {
-        f"{m['method']}, {word}": m[split] for split, word in _HELD_OUT.items() for m in each.values() if split in m
-    }
+    label_models = results.labels[label]["models"] if label else results.models
+    rows = {}
+    for split, split_name in _HELD_OUT.items():
+        for model in label_models.values():
+            if split in model:
+                rows[f"{model['method']}, {split_name}"] = model[split]
     if results.baseline and not label:
         rows[f"baseline, {_HELD_OUT[results.verdict['split']]}"] = results.baseline
     return figures(rows, label or "")
 
 
 def sources(results: RunResults) -> Table:
+    """Each source's rows, and the selector's mean weight of them."""
     body = [[name, f"{source['rows']:,}", figure(source["weight"], ".2f")] for name, source in results.sources.items()]
     return [["source", "rows", "mean weight"], *body]
 
 
 def importance(results: RunResults) -> Table:
-    lent = results.importance_from_source
-    body = [
-        [name, f"{value:+.4f}", *([f"{lent[name]:+.4f}"] if lent else [])] for name, value in results.importance.items()
-    ]
-    return [["column", "AUC lost without it", *(["of which from the source"] if lent else [])], *body]
+    """Each column's permutation importance and, if it was measured, the part of that which the source gives."""
+    from_source = results.importance_from_source
+    header = ["column", "AUC lost without it"]
+    if from_source:
+        header.append("of which from the source")
+    body = []
+    for name, auc_lost in results.importance.items():
+        row = [name, f"{auc_lost:+.4f}"]
+        if from_source:
+            row.append(f"{from_source[name]:+.4f}")
+        body.append(row)
+    return [header, *body]
 
 
 def cohorts(results: RunResults) -> Table:
+    """The AUC with the source and without it, for users grouped by how much history they have in the target."""
     body = [
-        [one["history"], f"{one['rows']:,}", figure(one["model"]), figure(one["control"])] for one in results.cohorts
+        [cohort["history"], f"{cohort['rows']:,}", figure(cohort["model"]), figure(cohort["control"])]
+        for cohort in results.cohorts
     ]
     return [["target history", "rows", "AUC with the source", "without"], *body]
 
 
 def comparison(rows: Sequence[Mapping[str, Any]]) -> Table:
-    def between(row: Mapping[str, Any], key: str) -> str:
-        return (
-            "–"
-            if row[key] is None
-            else interval({"value": row[key], "low": row[f"{key}_low"], "high": row[f"{key}_high"]})
-        )
+    """A row for each method that was compared, with its figures over the seeds and its gains."""
 
-    gains = {"gain": "over target_only (95%)"} | ({"worth": "the source's worth (95%)"} if "worth" in rows[0] else {})
-    body = [
-        [
-            row["method"],
-            figure(row.get("valid_auc")),
-            f"{row['auc']:.4f}" + (f" ± {row['auc_sd']:.4f}" if row["seeds"] > 1 else ""),
-            f"{row['log_loss']:.4f}",
-            *(between(row, key) for key in gains),
-        ]
-        for row in rows
-    ]
-    seeds = "1 seed" if rows[0]["seeds"] == 1 else f"{rows[0]['seeds']} seeds"
-    return [
-        ["method", "validation AUC", f"{_HELD_OUT[rows[0]['rows']]} AUC ({seeds})", "log loss", *gains.values()],
-        *body,
-    ]
+    def gain(row: Mapping[str, Any], key: str) -> str:
+        if row[key] is None:
+            return "–"
+        return interval({"value": row[key], "low": row[f"{key}_low"], "high": row[f"{key}_high"]})
+
+    first = rows[0]
+    gains = {"gain": "over target_only (95%)"}
+    if "worth" in first:
+        gains["worth"] = "the source's worth (95%)"
+    seeds = "1 seed" if first["seeds"] == 1 else f"{first['seeds']} seeds"
+    header = ["method", "validation AUC", f"{_HELD_OUT[first['rows']]} AUC ({seeds})", "log loss", *gains.values()]
+    body = []
+    for row in rows:
+        auc = f"{row['auc']:.4f}"
+        if row["seeds"] > 1:
+            auc += f" ± {row['auc_sd']:.4f}"
+        gain_cells = [gain(row, key) for key in gains]
+        body.append([row["method"], figure(row.get("valid_auc")), auc, f"{row['log_loss']:.4f}", *gain_cells])
+    return [header, *body]

@@ -10,8 +10,14 @@ from cctl_tf.report import tables
 from cctl_tf.report.results import Publication, RunResults
 from cctl_tf.report.tables import aligned, interval
 
-_MOST_COLUMNS = 25
-_MOST_SEGMENTS = 5
+_MOST_COLUMNS = 25  # About one screen of a terminal
+_MOST_SEGMENTS = 5  # They are listed on one line.
+_MOST_VALUE_CHARACTERS = 40  # A value from the logs may be of any length.
+
+# The directions of a gain, worded as a verdict states them.
+_BETTER = "better"
+_UNCLEAR = "not clearly different"
+_WORSE = "worse"
 
 
 class Verdict(NamedTuple):
@@ -25,35 +31,55 @@ class Verdict(NamedTuple):
 
 
 def tell_data(summary: Mapping[str, Any], say: Say) -> None:
-    columns = tables.columns(summary)
-    more = f"\nand {len(columns) - 1 - _MOST_COLUMNS} more columns" if len(columns) > _MOST_COLUMNS + 1 else ""
-    say(f"{aligned(tables.splits(summary))}\n\n{aligned(columns[: _MOST_COLUMNS + 1])}{more}\n")
+    """Says what the prepared data holds: its splits, its columns, and any notes on it."""
+    header, *columns = tables.columns(summary)
+    text = f"{aligned(tables.splits(summary))}\n\n{aligned([header, *columns[:_MOST_COLUMNS]])}"
+    if len(columns) > _MOST_COLUMNS:
+        text += f"\nand {len(columns) - _MOST_COLUMNS} more columns"
+    say(f"{text}\n")
     for note in summary["notes"]:
         say(Note(note))
 
 
-def _direction(gain: Mapping[str, float]) -> int:
+def _direction(gain: Mapping[str, float]) -> str:
+    """Calls a gain better or worse only if it is not negligible and its whole interval is on one side of zero."""
     if abs(gain["value"]) < NEGLIGIBLE:
-        return 0
-    return 1 if gain["low"] > 0 else -1 if gain["high"] < 0 else 0
+        return _UNCLEAR
+    if gain["low"] > 0:
+        return _BETTER
+    if gain["high"] < 0:
+        return _WORSE
+    return _UNCLEAR
 
 
 def judge(gain: Mapping[str, float] | None, ranking: Mapping[str, float] | None, rows: str, within: str) -> Verdict:
-    """From the gains in AUC and in GAUC. It is a plain yes only if both are beyond chance."""
+    """Says whether one model is better than another. It is a plain yes only if each gain given is beyond chance.
+
+    Args:
+        gain, ranking: The gains in AUC and in GAUC, with their intervals.
+        rows: What to call the rows that they were measured on.
+        within: What to call the groups of the GAUC, such as "user".
+    """
     if not gain:
         return Verdict("Not clearly.", f"The {rows} are all of one class.")
-    found = {_direction(one) for one in (gain, ranking) if one}
-    answer = (
-        "Yes." if found == {1} else "Partly." if 1 in found else "No, it is worse." if -1 in found else "Not clearly."
-    )
+    directions = {_direction(gain)}
     evidence = f"AUC {interval(gain)}"
     if ranking:
-        moved = {1: "better", 0: "not clearly different", -1: "worse"}[_direction(ranking)]
-        evidence += f", and ranking within a {within} is {moved}: GAUC {interval(ranking)}"
+        directions.add(_direction(ranking))
+        evidence += f", and ranking within a {within} is {_direction(ranking)}: GAUC {interval(ranking)}"
+    if directions == {_BETTER}:
+        answer = "Yes."
+    elif _BETTER in directions:
+        answer = "Partly."
+    elif _WORSE in directions:
+        answer = "No, it is worse."
+    else:
+        answer = "Not clearly."
     return Verdict(answer, f"{evidence}. The intervals are 95%, on {rows}.")
 
 
-def _rows(results: RunResults) -> str:
+def _judged_rows(results: RunResults) -> str:
+    """Names the rows that a run's verdicts were measured on."""
     on_test = results.verdict["split"] == "test"
     return "test rows" if on_test else "validation rows, which also steered the run and so flatter it"
 
@@ -61,41 +87,45 @@ def _rows(results: RunResults) -> str:
 def baseline_verdict(results: RunResults) -> Verdict:
     """The answer to "is it better than the baseline?"."""
     assert results.baseline
-    return judge(results.baseline["gain"], results.baseline["ranking_gain"], _rows(results), results.ranked_within)
+    return judge(
+        results.baseline["gain"], results.baseline["ranking_gain"], _judged_rows(results), results.ranked_within
+    )
 
 
 def verdict(results: RunResults, label: str | None = None) -> Verdict:
     """The answer to "did the source help?", for the first label unless another is named."""
-    found = results.labels[label]["verdict"] if label else results.verdict
-    if not found["gain"]:
+    measured = results.labels[label]["verdict"] if label else results.verdict
+    if not measured["gain"]:
         has_control = "control" in (results.models or {})
-        return Verdict(
-            "Not measured.", "The rows are all of one class." if has_control else "No target-only control was trained."
-        )
-    split = results.data["splits"][found["split"]]
-    figures = (
-        (results.labels[label]["models"] if label else results.models or {}).get("model", {}).get(found["split"], {})
-    )
+        reason = "The rows are all of one class." if has_control else "No target-only control was trained."
+        return Verdict("Not measured.", reason)
+
+    split = results.data["splits"][measured["split"]]
+    models = results.labels[label]["models"] if label else (results.models or {})
+    figures = models.get("model", {}).get(measured["split"], {})
     rows = figures.get("rows", split["rows"])
     clicks = figures.get("clicks", rows * split["rate"])  # Format 2 has only the rate.
     if min(clicks, rows - clicks) < LEAST_CLICKS_TO_COMPARE:
         return Verdict("Not clearly.", f"The {rows:,} held-out rows have too few clicks, or non-clicks, to tell.")
-    answer, evidence = judge(found["gain"], found.get("ranking_gain"), _rows(results), results.ranked_within)
-    answer, evidence = answer.replace("it is worse", "it hurt"), f"Against a model of the target alone, {evidence}"
-    if found["split"] == "test" and results.choice and not label:
+
+    judged = judge(measured["gain"], measured.get("ranking_gain"), _judged_rows(results), results.ranked_within)
+    answer = judged.answer.replace("it is worse", "it hurt")
+    evidence = f"Against a model of the target alone, {judged.evidence}"
+    if measured["split"] == "test" and results.choice and not label:
         evidence += f" Validation rows, which choose the export, gave {results.choice['value']:+.4f}."
     return Verdict(answer, evidence)
 
 
 def exported(results: RunResults) -> str:
-    """Which model was chosen, and by which routes the source reaches it."""
+    """Says which model was exported and what it uses of the source, in words that follow "Exported"."""
     if results.exported == "control":
         nights = " of this run and those before it" if results.routes["carried"] else ""
         chosen = f"the target-only control, as it was ahead on the validation rows{nights}."
         if results.keeps_source_ids:
             return f"{chosen} The {results.models['model']['method']} model scores ids that only the source knows."
         return f"{chosen} It uses nothing of the source."
-    routes, used = results.routes, []
+    routes = results.routes
+    used = []
     if routes["rows"] == "selected" and (routes["share_taken"] or routes["carried"]):
         used.append(f"rows (mean weight {results.trust['mean']:.2f})" if results.trust else "rows")
     elif routes["rows"] not in ("selected", "none"):
@@ -105,43 +135,57 @@ def exported(results: RunResults) -> str:
     method = results.models["model"]["method"]
     if used:
         return f"the {method} model, which uses the source's {' and '.join(used)}."
-    return f"the {method} model" + (", which uses nothing of the source." if routes["rows"] == "none" else ".")
+    if routes["rows"] == "none":
+        return f"the {method} model, which uses nothing of the source."
+    return f"the {method} model."
 
 
 def distrusted(results: RunResults) -> list[str]:
-    """The parts of the source that the evidence is against beyond chance, the largest first."""
-    found = []
+    """Describes the segments of the source that the evidence is against beyond chance, the largest first."""
+    descriptions = []
     for segment in (results.trust or {}).get("distrusted", []):
-        parts = (f"{name} = {value[:40] or '(empty)'}" for name, value in segment["values"].items())
-        found.append(f"{' and '.join(parts) or 'all of them'} (weight {segment['weight']:.2f})")
-    return found[:_MOST_SEGMENTS] + ([f"and {len(found) - _MOST_SEGMENTS} more"] if len(found) > _MOST_SEGMENTS else [])
+        conditions = [
+            f"{name} = {value[:_MOST_VALUE_CHARACTERS] or '(empty)'}" for name, value in segment["values"].items()
+        ]
+        descriptions.append(f"{' and '.join(conditions) or 'all of them'} (weight {segment['weight']:.2f})")
+    if len(descriptions) > _MOST_SEGMENTS:
+        return [*descriptions[:_MOST_SEGMENTS], f"and {len(descriptions) - _MOST_SEGMENTS} more"]
+    return descriptions
 
 
 def closing_summary(results: RunResults, report: str) -> str:
+    """Returns what `train` prints at its end: the figures, the verdicts, and the paths of the model and `report`."""
     lines = []
     if results.baseline:
         lines.append(f"Is it better than the baseline? {baseline_verdict(results)}")
     lines.append(f"Did the source help? {verdict(results)}")
-    for name, label in list(results.labels.items())[1:]:
-        own = tables.figure(label["test_auc"] or label["valid_auc"])
-        rows = label["models"]["model"]["test" if label["test_auc"] else "valid"]["rows"]
-        lines.append(
-            f"For {name}, with an AUC of {own} on {rows:,} rows: {verdict(results, name).answer} "
-            f"Gain {interval(label['verdict']['gain'])}."
-        )
+    for name in list(results.labels)[1:]:
+        lines.append(_further_label(results, name))
     if len(results.sources) > 1:
-        each = (f"{name} ({rows} rows, weight {weight})" for name, rows, weight in tables.sources(results)[1:])
-        lines.append(f"Sources: {', '.join(each)}")
-    if low := distrusted(results):
-        lines.append(f"Least trusted source rows: {', '.join(low)}")
+        _, *source_rows = tables.sources(results)
+        sources = [f"{name} ({rows} rows, weight {weight})" for name, rows, weight in source_rows]
+        lines.append(f"Sources: {', '.join(sources)}")
+    if segments := distrusted(results):
+        lines.append(f"Least trusted source rows: {', '.join(segments)}")
     lines.append(f"Exported {exported(results)}")
     if results.refit:
         lines.append("It was then refitted on the held-out rows; the figures above are from before that.")
-    ending = publication(results.export, results.publication), f"Report: {report}"
-    return "\n".join([aligned(tables.models(results)), "", *map(tables.printable, lines), *ending])
+    paths = [publication(results.export, results.publication), f"Report: {report}"]
+    return "\n".join([aligned(tables.models(results)), "", *map(tables.printable, lines), *paths])
+
+
+def _further_label(results: RunResults, name: str) -> str:
+    """Returns one line on a label after the first: its AUC, and whether the source helped."""
+    label = results.labels[name]
+    split = "test" if label["test_auc"] else "valid"
+    auc = tables.figure(label[f"{split}_auc"])
+    rows = label["models"]["model"][split]["rows"]
+    answer = verdict(results, name).answer
+    return f"For {name}, with an AUC of {auc} on {rows:,} rows: {answer} Gain {interval(label['verdict']['gain'])}."
 
 
 def publication(export: str, offered: Publication | None) -> str:
+    """Says where the export is and, if it was offered to a base path, whether it was published there."""
     line = f"Model:  {export}"
     if not offered:
         return line
@@ -150,17 +194,21 @@ def publication(export: str, offered: Publication | None) -> str:
     return f"{line}\nNOT published. {offered.note} `cctl-tf export --force` publishes it all the same."
 
 
-def evaluation(found: Mapping[str, Any]) -> str:
-    """What `evaluate` returned."""
-    rows = (found.get("labels") or {"export": found}) | ({"baseline": found["baseline"]} if "baseline" in found else {})
+def evaluation(figures: Mapping[str, Any]) -> str:
+    """Formats what `evaluate` returned."""
+    rows = dict(figures.get("labels") or {"export": figures})
+    if "baseline" in figures:
+        rows["baseline"] = figures["baseline"]
     parts = [aligned(tables.figures(rows))]
-    if baseline := found.get("baseline"):
+    if baseline := figures.get("baseline"):
         answer = judge(baseline["gain"], baseline["ranking_gain"], "these rows", "group")
         parts.append(f"Is it better than the baseline? {answer}")
-    parts += [aligned(tables.figures(slices, name, brief=True)) for name, slices in found.get("slices", {}).items()]
+    for name, slices in figures.get("slices", {}).items():
+        parts.append(aligned(tables.figures(slices, name, brief=True)))
     return "\n\n".join(parts)
 
 
 def comparison(rows: Sequence[Mapping[str, Any]]) -> str:
+    """Formats a comparison of methods, with a warning if it had no test rows."""
     caveat = "" if rows[0]["rows"] == "test" else "\nThese validation rows also steered the runs, and so flatter them."
     return aligned(tables.comparison(rows)) + caveat

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,21 +32,31 @@ def predict(
     model: files.PathLike, input: Any, output: files.PathLike, reading: Reading | None = None, *, say: Say | None = None
 ) -> int:
     """Writes the input's rows, in order, plus `score` and one for each further label. Returns how many there were."""
-    loaded, unknown, tell = load(model), list[dict[str, int]](), say or silent
+    loaded = load(model)
+    export = loaded.export
+    output = os.fspath(output)
+    tell = say or silent
+    unknown_by_batch: list[dict[str, int]] = []  # A list, because several threads score batches at once.
     with frames.scratch() as scratch, sql.Database() as db:
-        request, export = loaded.request(reading).with_tables(scratch), loaded.export
-        check_output(output := os.fspath(output), [spec := scratch.path(input, "input")], request.logs.reading)
+        request = loaded.request(reading).with_tables(scratch)
+        spec = scratch.path(input, "input")
+        check_output(output, [spec], request.logs.reading)
 
         def score(rows: pa.RecordBatch) -> np.ndarray:
             raw = request.tensors(rows)
-            unknown.append(export.count_unknown(raw) if say else {})
+            if say:
+                unknown_by_batch.append(export.count_unknown(raw))
             return export(raw)
 
         tables = loaded.open(request, db, spec, tell)
         count = _annotate(tables, request.cells, score, export.score_names, output, request.logs.separator)
-    for name, rows in sum(map(collections.Counter, unknown), collections.Counter[str]()).items():
+
+    unknown = collections.Counter[str]()
+    for batch_counts in unknown_by_batch:
+        unknown += collections.Counter(batch_counts)
+    for name, unknown_rows in unknown.items():
         kind = "unknown or empty" if name in export.inputs.id_names.values() else "unknown"
-        tell(Note(f"{rows:,} of {count:,} rows have an {kind} {name}."))
+        tell(Note(f"{unknown_rows:,} of {count:,} rows have an {kind} {name}."))
     return count
 
 
@@ -65,22 +75,28 @@ def weights(
     Args:
         source: The name of the source that they are from, if the run has several and their file's name does not tell.
     """
-    run, say = Run(model), say or silent
-    run.results()
-    settings, data = run.settings(), run.data()
+    run = Run(model)
+    output = os.fspath(output)
+    say = say or silent
+    run.results()  # Raises if the folder holds no finished run.
+    settings = run.settings()
+    data = run.data()
     if not trust.has_selector(settings):
         raise UserError(f"{run.folder} was trained by {settings.method}, which has no selector; use cctl or paper")
-    selector, encoder = Trained(data, settings, run.checkpoints(MODEL), SOURCE), data.encoder(SOURCE)
-    columns, known = data.manifest.columns[SOURCE], data.manifest.source_names
+    selector = Trained(data, settings, run.checkpoints(MODEL), SOURCE)
+    encoder = data.encoder(SOURCE)
+    columns = data.manifest.columns[SOURCE]
+    known = data.manifest.source_names
     with frames.scratch() as scratch, sql.Database() as db:
         logs = dataclasses.replace(data.manifest.origin.flags, reading=reading or Reading())
         request = Request(Columns(columns.logged, columns.id_names), logs, renames=logs.renames()).with_tables(scratch)
-        check_output(output := os.fspath(output), [spec := scratch.path(input, "input")], request.logs.reading)
+        spec = scratch.path(input, "input")
+        check_output(output, [spec], request.logs.reading)
 
         def cells(table: Table) -> dict[str, Parsed | str]:
             number = _source_number(known, table, request, source, say)
-            own = {feature.staged: known.cells(table, feature, logs, number) for feature in request.columns}
-            return own | {"source": f"{number}::INTEGER"}
+            features = {feature.staged: known.cells(table, feature, logs, number) for feature in request.columns}
+            return features | {"source": f"{number}::INTEGER"}
 
         def weigh(rows: pa.RecordBatch) -> np.ndarray:
             records = encoder(request.tensors(rows)) | {"source": rows["source"].to_numpy()}
@@ -90,27 +106,34 @@ def weights(
 
 
 def _source_number(known: sources.Sources, table: Table, request: Request, named: str | None, say: Say) -> str:
-    """SQL for the source of a file's rows: the `named` one, or by the source column, or by the file's path."""
-    if named and named not in known.names:
-        raise UserError(f"the run has no source {named!r}; {nearest(named, known.names)}")
-    if named or len(known.names) == 1:
-        return str(known.names.index(named) if named else 0)
+    """Returns SQL for the index of the source that each of a file's rows is from.
+
+    That is the `named` source; or else the one in the row's source column; or else one that the file's path names.
+    """
+    if named:
+        if named not in known.names:
+            raise UserError(f"the run has no source {named!r}; {nearest(named, known.names)}")
+        return str(known.names.index(named))
+    if len(known.names) == 1:
+        return "0"
     if known.column and table.find(known.column):
         return f"coalesce({known.number(table, request.logs, 0)}, 0)"
-    if by_path := [name for name in sources.path_parts(table.file.path) if name in known.names]:
-        return str(known.names.index(by_path[0]))
+    path = table.file.path
+    for name in sources.path_parts(path):
+        if name in known.names:
+            return str(known.names.index(name))
     if known.column:
-        say(
-            Note(f"{table.file.path} has no column {known.column!r}, and is taken as {known.names[0]}'s; see --source.")
-        )
+        say(Note(f"{path} has no column {known.column!r}, and is taken as {known.names[0]}'s; see --source."))
         return "0"
-    raise UserError(f"{table.file.path}: say which source this is with --source, one of {', '.join(known.names)}")
+    raise UserError(f"{path}: say which source this is with --source, one of {', '.join(known.names)}")
 
 
 def check_output(output: str, specs: Sequence[str], reading: Reading) -> None:
-    inputs = [
-        path for spec in (*specs, reading.user_table, reading.item_table) if spec for path in readers.expand(spec)
-    ]
+    """Raises if writing to `output` would overwrite an input, a table of users or items, or what a run has stored."""
+    inputs: list[str] = []
+    for spec in (*specs, reading.user_table, reading.item_table):
+        if spec:
+            inputs += readers.expand(spec)
     if os.path.realpath(output) in map(os.path.realpath, inputs):
         raise UserError(f"{output} is also an input; choose another --output")
     check_not_stored(output)
@@ -124,18 +147,26 @@ def _annotate(
     output: str,
     separator: str,
 ) -> int:
-    """`function` takes rows that are staged by `cells`, and returns [rows, len(added)]."""
-    staged = [cells(table) for table in tables]
-    kept, as_json = writers.kept_columns(tables, output, added, separator)
-    own = [f"own {place}" for place in range(len(kept[0]))]  # Apart from the staged columns' names
+    """Copies the tables' rows to `output` with some columns added, and returns the number of rows.
+
+    Args:
+        cells: Returns the SQL for each column of a table that `function` reads.
+        function: Takes a batch of those columns, and returns the new values, [rows, len(added)].
+        added: The names of the new columns.
+    """
+    feature_cells = [cells(table) for table in tables]
+    copied_cells, as_json = writers.kept_columns(tables, output, added, separator)
+    copied_names = list(copied_cells[0])
+    # The copied columns are read under aliases, so that their names cannot clash with the features'.
+    aliases = [f"own {index}" for index in range(len(copied_names))]
 
     def annotated(rows: pa.RecordBatch) -> pa.RecordBatch:
         values = function(rows) if len(rows) else np.zeros((0, len(added)), np.float32)
-        return pa.record_batch([*rows.select(own).columns, *map(pa.array, values.T)], [*kept[0], *added])
+        return pa.record_batch([*rows.select(aliases).columns, *map(pa.array, values.T)], [*copied_names, *added])
 
-    batches = (
-        rows
-        for table, features, columns in zip(tables, staged, kept, strict=True)
-        for rows in requests.batches(table, {**features, **dict(zip(own, columns.values(), strict=True))})
-    )
-    return writers.write(tables[0].db, map_ahead(annotated, batches), output, as_json)
+    def batches() -> Iterator[pa.RecordBatch]:
+        for table, features, copied in zip(tables, feature_cells, copied_cells, strict=True):
+            aliased = dict(zip(aliases, copied.values(), strict=True))
+            yield from requests.batches(table, {**features, **aliased})
+
+    return writers.write(tables[0].db, map_ahead(annotated, batches()), output, as_json)

@@ -31,7 +31,7 @@ def evaluate(
     slices: str = "",
     say: Say | None = None,
 ) -> dict[str, Any]:
-    """AUC, GAUC, NDCG, log loss and predicted ÷ observed of an export.
+    """Measures an export on labelled rows: AUC, GAUC, NDCG, log loss and predicted ÷ observed clicks.
 
     Args:
         negative_rate: The share of their non-clicks that the rows kept. By default 1 or that of the training rows,
@@ -42,39 +42,60 @@ def evaluate(
         The first label's figures, and under "labels" those of each if there are several; "baseline" and "slices" if
         they were asked for. If some of the rows were trained on, also their share as "trained_on".
     """
-    loaded, say = load(model), say or silent
+    loaded = load(model)
+    say = say or silent
+    flags = {"baseline": baseline, "slices": slices}
+    if group is not None:
+        flags["group"] = group
     with frames.scratch() as scratch:
-        flags = {"baseline": baseline, "slices": slices} | ({} if group is None else {"group": group})
         request = loaded.request(reading, test_negative_rate=negative_rate, **flags).with_tables(scratch)
-        logs, spec = request.logs, scratch.path(input, "input", request.wanted)
+        logs = request.logs
+        spec = scratch.path(input, "input", request.wanted)
         task = Task((), tuple(loaded.labels), "", logs.weight, logs.group, baseline, tuple(parse_names(slices)))
-        rows = _score(loaded, request, task, [task.labels[0], group or "", baseline, *task.slices], spec, say)
+        required_columns = [task.labels[0], group or "", baseline, *task.slices]
+        rows = _score(loaded, request, task, required_columns, spec, say)
         rate = _negative_rate(loaded, rows, negative_rate, spec, say)
-    each = {
-        name: metrics.measure(metrics.Outcomes.of(rows, n, rate), rows["score"][:, n])
-        for n, name in enumerate(task.labels)
+    figures = _measure(rows, task, rate)
+    share_seen = loaded.export.description.sketch.share_seen(rows["fingerprint"])
+    if share_seen:
+        say(Note(f"The model was trained on about {share_seen:.0%} of these rows, so the figures flatter it."))
+        figures["trained_on"] = share_seen
+    return figures
+
+
+def _measure(rows: records.Batch, task: Task, negative_rate: float) -> dict[str, Any]:
+    """Returns the figures of scored rows. The baseline and the slices are measured on the first label."""
+    by_label = {
+        name: metrics.measure(metrics.Outcomes.of(rows, index, negative_rate), rows["score"][:, index])
+        for index, name in enumerate(task.labels)
     }
-    found: dict[str, Any] = each[task.labels[0]] | ({"labels": each} if len(each) > 1 else {})
-    first, score = metrics.Outcomes.of(rows, 0, rate), rows["score"][:, 0]
-    gains = {"baseline_gain": (score, rows["baseline"])} if baseline else {}
-    if baseline:
-        found["baseline"] = comparisons.against_baseline(first, score, rows["baseline"])
+    figures: dict[str, Any] = dict(by_label[task.labels[0]])
+    if len(by_label) > 1:
+        figures["labels"] = by_label
+
+    first_label = metrics.Outcomes.of(rows, 0, negative_rate)
+    score = rows["score"][:, 0]
+    gains = {}
+    if task.baseline:
+        figures["baseline"] = comparisons.against_baseline(first_label, score, rows["baseline"])
+        gains["baseline_gain"] = (score, rows["baseline"])
     for name in task.slices:
-        values = comparisons.by_value(pa.array(rows[outcomes.slice_name(name)]))
-        found.setdefault("slices", {})[name] = comparisons.by_slice(first, values, score, gains)
-    if seen := loaded.export.description.sketch.share_seen(rows["fingerprint"]):
-        say(Note(f"The model was trained on about {seen:.0%} of these rows, so the figures flatter it."))
-        found["trained_on"] = seen
-    return found
+        masks = comparisons.by_value(pa.array(rows[outcomes.slice_name(name)]))
+        figures.setdefault("slices", {})[name] = comparisons.by_slice(first_label, masks, score, gains)
+    return figures
 
 
-def _score(loaded: Model, request: Request, task: Task, needed: list[str], spec: str, say: Say) -> records.Batch:
+def _score(
+    loaded: Model, request: Request, task: Task, required_columns: list[str], spec: str, say: Say
+) -> records.Batch:
+    """Reads and scores the target rows of `spec`. Returns their outcomes, "score" [rows, labels] and "fingerprint"."""
     logs = request.logs
+    thresholds = loaded.export.description.label_thresholds
 
     def score(rows: pa.RecordBatch) -> records.Batch:
         raw = request.tensors(rows)
-        others = {name: rows[name].to_numpy(False) for name in ("baseline", *map(outcomes.slice_name, task.slices))}
-        return others | {
+        copied = {name: rows[name].to_numpy(False) for name in ("baseline", *map(outcomes.slice_name, task.slices))}
+        return copied | {
             "group": outcomes.codes(rows["group"]),
             "label": outcomes.labels(rows, len(task.labels)),
             "weight": rows["weight"].to_numpy(),
@@ -85,27 +106,35 @@ def _score(loaded: Model, request: Request, task: Task, needed: list[str], spec:
 
     parts: list[records.Batch] = []
     with sql.Database() as db:
-        opened = loaded.open(request, db, spec, say)
-        for table in opened:
-            weighted, thresholds = outcomes.is_weighted(opened, logs), loaded.export.description.label_thresholds
-            cells = request.cells(table) | outcomes.parse(table, task, logs, weighted, needed, thresholds)
+        tables = loaded.open(request, db, spec, say)
+        for table in tables:
+            weighted = outcomes.is_weighted(tables, logs)
+            cells = request.cells(table) | outcomes.parse(table, task, logs, weighted, required_columns, thresholds)
             if logs.time and table.find(logs.time):
-                with contextlib.suppress(UserError):  # The times serve only to know training rows again.
+                with contextlib.suppress(UserError):  # The times serve only to recognise rows that were trained on.
                     cells["time"] = f"coalesce({table.time(logs.time, logs.reading.time_format).value}, 0)::DOUBLE"
-            parts += map_ahead(
-                score, filter(len, requests.batches(table, cells, sources.in_domain(table, "test", logs)))
-            )
+            batches = requests.batches(table, cells, sources.in_domain(table, "test", logs))
+            parts += map_ahead(score, filter(len, batches))
+    if not parts:
+        raise UserError(f"{spec}: there are no target rows")
     if not any(part["weight"].any() for part in parts):
-        raise UserError(f"{spec}: there are no target rows{' with a weight above 0' if parts else ''}")
+        raise UserError(f"{spec}: there are no target rows with a weight above 0")
     rows = records.concatenate(parts)
-    return {name: column for name, column in rows.items() if name != "group" or (column != records.NO_USER).any()}
+    has_groups = (rows["group"] != records.NO_USER).any()
+    if not has_groups:
+        del rows["group"]  # Ranking is then measured within each user.
+    return rows
 
 
 def _negative_rate(loaded: Model, rows: records.Batch, stated: float | None, spec: str, say: Say) -> float:
-    description, (label, weight) = loaded.export.description, records.observed(rows)
-    clicks, trained_at = float(np.sum(label * weight) / rows["weight"].mean()), description.logs["negative_rate"]
-    counts = sampling.Counts(clicks, len(label) - clicks), sampling.Counts(*description.counts)
-    rate = sampling.negative_rate(*counts, trained_at, stated, spec, "--negative_rate")
-    if trained_at < 1 and not stated:
+    """Returns the share of their non-clicks that the rows kept: the `stated` one, or what their click rate suggests."""
+    description = loaded.export.description
+    training_rate = description.logs["negative_rate"]
+    training_counts = sampling.Counts(*description.counts)
+    label, weight = records.observed(rows)
+    clicks = float(np.sum(label * weight) / rows["weight"].mean())
+    counts = sampling.Counts(clicks, len(label) - clicks)
+    rate = sampling.negative_rate(counts, training_counts, training_rate, stated, spec, "--negative_rate")
+    if training_rate < 1 and not stated:
         say(Note(f"{spec} is taken to hold {rate:.0%} of its non-clicks; --negative_rate states that."))
     return rate

@@ -29,6 +29,8 @@ from cctl_tf.spec import HELD_OUT, TARGET
 _TOLERANCE = 1e-4
 _TRAINING_TOLERANCE = 5e-2
 _DESCRIBED_ROWS = 20_000  # They give a share to within 1%.
+_STANDARD_ERRORS = 2  # An export is trusted to reach its held-out AUC less this many.
+# The flags of `Logs` that an export records, so that new rows can be read as its training rows were.
 _KEPT_FLAGS = (
     "label",
     "label_threshold",
@@ -43,8 +45,9 @@ _KEPT_FLAGS = (
 
 
 def chosen_model(run: Run, results: RunResults, serving: Serving, refit: bool) -> Chosen:
-    """What the run exports, from before its refit or after."""
-    data, settings = run.data(refit), models(run.settings())
+    """Loads the calibrated model that the run exports: as it is after its refit if `refit`, or else as before it."""
+    data = run.data(refit)
+    settings = models(run.settings())
 
     def load(name: str) -> Calibrated:
         trained = Trained(data, settings[name], run.checkpoints(name, refit), profiles=serving.histories)
@@ -58,55 +61,91 @@ def chosen_model(run: Run, results: RunResults, serving: Serving, refit: bool) -
 
 
 def write(run: Run, results: RunResults, serving: Serving, folder: str) -> None:
-    data = run.data(refit := bool(results.refit))
-    reference = np.array(run.checkpoints(results.exported, refit).finished().reference_logits)
-    rows = as_served(records.take(data.steering_rows(), np.arange(len(reference))), data.manifest, serving)
+    """Writes the export to `folder`, and raises if its scores of some validation rows are not the trainer's.
+
+    Two things are compared: the checkpoint's scores with those recorded in training, and the export's scores of the
+    raw rows with the checkpoint's scores of the prepared ones.
+    """
+    refit = bool(results.refit)
+    data = run.data(refit)
+    training_logits = np.array(run.checkpoints(results.exported, refit).finished().reference_logits)
+    rows = records.take(data.steering_rows(), np.arange(len(training_logits)))
+    rows = as_served(rows, data.manifest, serving)
     with tf.device("CPU"):
         chosen = chosen_model(run, results, serving, refit)
         signatures.save(chosen, serving.histories, folder)
         files.write_json(os.path.join(folder, DESCRIPTION), _describe(run, results, data.manifest))
-        expected, calibration = chosen(rows), chosen.main.calibrations[0]
-        drift = np.abs(calibration(chosen.main.model(rows)[:, 0]) - calibration(reference)).max() * serving.histories
-        del chosen
+        checkpoint_scores = chosen(rows)
+        calibration = chosen.main.calibrations[0]
+        training_gap = np.abs(calibration(chosen.main.model(rows)[:, 0]) - calibration(training_logits)).max()
+        if not serving.histories and np.isfinite(training_gap):
+            training_gap = 0.0  # Training scored these rows with their histories, so a difference is expected.
+        del chosen  # So that the model is not in memory twice when the export is loaded.
         gc.collect()
         raw = raw_tensors(data.raw_rows("valid", rows["row"]), data.manifest.columns[TARGET].inputs)
-        gap = np.abs(Export(folder)(raw) - expected).max()
-    if not (gap <= _TOLERANCE and drift <= _TRAINING_TOLERANCE):
-        raise UserError(f"the export's scores differ from the trainer's by {max(gap, drift):.2g}, so it was not kept")
+        export_gap = np.abs(Export(folder)(raw) - checkpoint_scores).max()
+    if not (export_gap <= _TOLERANCE and training_gap <= _TRAINING_TOLERANCE):  # A NaN fails too.
+        gap = max(export_gap, training_gap)
+        raise UserError(f"the export's scores differ from the trainer's by {gap:.2g}, so it was not kept")
 
 
 def _describe(run: Run, results: RunResults, manifest: Manifest) -> Description:
-    columns, training, flags = manifest.columns[TARGET], run.data().manifest.splits[TARGET], manifest.origin.flags
-    rows = run.data().sample(TARGET, _DESCRIBED_ROWS)
-    cells = {feature.name: columns.read(rows, feature.name) for feature in columns.inputs}
+    """Returns what is stored beside an export: how to read its inputs, and figures that later runs are checked by."""
+    columns = manifest.columns[TARGET]
+    training = run.data().manifest.splits[TARGET]
+    sample = run.data().sample(TARGET, _DESCRIBED_ROWS)
+    cells = {feature.name: columns.read(sample, feature.name) for feature in columns.inputs}
+
+    inputs = [feature.to_dict() for feature in columns.inputs]
+    flags = {flag: getattr(manifest.origin.flags, flag) for flag in _KEPT_FLAGS}
+    valid_aucs: dict[str, float | None] = {name: label["valid_auc"] for name, label in results.labels.items()}
+    if not valid_aucs:
+        valid_aucs = {manifest.task.labels[0]: results.valid_auc}
+    class_counts = [training.rows * training.rate, training.rows * (1 - training.rate)]
+    least_aucs = {name: _least_aucs(label["models"][results.exported]) for name, label in results.labels.items()}
+    blank_shares = {feature.name: float(feature.is_blank(cells[feature.name]).mean()) for feature in columns.inputs}
+    top_shares = {name: _top_share(cells[name][:, 0]) for name in columns.id_names.values()}
     return Description(
-        [feature.to_dict() for feature in columns.inputs],
-        columns.id_names,
-        {flag: getattr(flags, flag) for flag in _KEPT_FLAGS},
-        run.digest(),
-        {name: label["valid_auc"] for name, label in results.labels.items()}
-        or {manifest.task.labels[0]: results.valid_auc},
-        [training.rows * training.rate, training.rows * (1 - training.rate)],
-        dataclasses.asdict(manifest.trained_on),
-        {name: _least_aucs(label["models"][results.exported]) for name, label in results.labels.items()},
-        manifest.thresholds[TARGET],
-        {feature.name: float(feature.is_blank(cells[feature.name]).mean()) for feature in columns.inputs},
-        {name: float(np.bincount(cells[name][:, 0]).max() / len(cells[name])) for name in columns.id_names.values()},
+        columns=inputs,
+        ids=columns.id_names,
+        logs=flags,
+        run=run.digest(),
+        valid_aucs=valid_aucs,
+        counts=class_counts,
+        trained_on=dataclasses.asdict(manifest.trained_on),
+        least_aucs=least_aucs,
+        thresholds=manifest.thresholds[TARGET],
+        blank_shares=blank_shares,
+        top_shares=top_shares,
     )
 
 
+def _top_share(ids: np.ndarray) -> float:
+    """Returns the share of rows that have the commonest id."""
+    return float(np.bincount(ids).max() / len(ids))
+
+
 def _least_aucs(figures: dict[str, Any]) -> dict[str, float]:
-    """From one model's figures. An AUC's variance is at most about 1 / (12 · the rows of the rarer class)."""
-    least = {}
-    for split in filter(figures.get, HELD_OUT):
-        if "clicks" in (own := figures[split]):  # Format 2 lacks them.
-            rarer = min(own["clicks"], own["rows"] - own["clicks"])
-            least[split] = max(own["auc"] - 2 / math.sqrt(12 * rarer), 0.5) if rarer else 0.5
-    return least
+    """Returns a lower confidence bound, of 0.5 at least, on one model's AUC on each held-out split.
+
+    An AUC's variance is at most about 1 / (12 · the rows of the rarer class).
+    """
+    bounds = {}
+    for split in HELD_OUT:
+        split_figures = figures.get(split)
+        if not split_figures or "clicks" not in split_figures:  # Format 2 does not record the clicks.
+            continue
+        rarer_rows = min(split_figures["clicks"], split_figures["rows"] - split_figures["clicks"])
+        if rarer_rows:
+            margin = _STANDARD_ERRORS / math.sqrt(12 * rarer_rows)
+            bounds[split] = max(split_figures["auc"] - margin, 0.5)
+        else:
+            bounds[split] = 0.5
+    return bounds
 
 
 def as_served(rows: records.Batch, manifest: Manifest, serving: Serving) -> records.Batch:
-    """Blanks the histories of records, if the export goes without them."""
+    """Blanks the histories of records in place, if the export goes without them, and returns the records."""
     for feature in manifest.columns[TARGET]:
         if feature.derived and not serving.histories:
             manifest.columns[TARGET].read(rows, feature.name)[:] = PADDING

@@ -1,6 +1,7 @@
-"""What may be wrong with a night's logs, judged against what the live version was trained on.
+"""What may be wrong with a run's logs, judged against what the live version was trained on.
 
-A *fault* spoils the run. A *change* may be an outage or the new normal, and only the next night can tell which.
+A finding is a *fault* or a *change*. A fault, such as inverted labels, spoils the run. A change, such as a column that
+has gone blank, may be an outage or the new normal, and only the next run's logs can tell which.
 """
 
 import dataclasses
@@ -13,15 +14,16 @@ from cctl_tf.serving.scoring import Description
 
 # A model's *lift* is its AUC less 0.5.
 _KEPT_LIFT = 0.5  # The least part of the live version's own lift that sound rows allow
-_SURELY = 3.0  # standard errors
+_SURE_ERRORS = 3.0  # Standard errors, which chance exceeds in one direction about once in 740 times
 _LEARNT_ERRORS = 2.5  # Standard errors of lift, which a model of scrambled labels reaches on one night in 160
 _MOST_RATE_CHANGE = 2.0  # Weekends and holidays move a click rate by less.
 _MOST_BLANK_RISE = 0.3  # In the share of rows that lack a column
 _MOST_TOP_RISE = 0.5  # In the share of rows with one id. No campaign takes so much; "null" or "0" for a lost id does.
 _UNRECORDED_TOP_SHARE = 0.25  # Formats 1 and 2 record none. Few logs have more in one user or item.
+_ROUNDING_SLACK = 1e-9  # Two shares of the same rows may differ by this in floats.
 
-ALL_ROWS = "held-out"
-BLANK = "blank"
+ALL_ROWS = "held-out"  # The validation and test rows together, as messages name them
+BLANK = "blank"  # The start of the name of a change in which a column has gone blank
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,14 +35,18 @@ class Finding:
 
 
 def in_columns(new: Description, live: Description) -> list[Finding]:
-    """Columns that have gone blank, and ids that have become one value."""
+    """Finds ids that have collapsed into one value, which is a fault, and columns that have gone blank, a change."""
     findings = []
-    for name, before in (live.top_shares or dict.fromkeys(live.ids.values(), _UNRECORDED_TOP_SHARE)).items():
-        if (share := new.top_shares.get(name, 0)) > before + _MOST_TOP_RISE:
-            value = "is empty" if new.blank_shares[name] > share - 1e-9 else "has one value"
-            findings.append(Finding(f"{name} {value} in {share:.0%} of the training rows."))
-    for name, before in live.blank_shares.items():
-        if (share := new.blank_shares.get(name, 0)) > before + _MOST_BLANK_RISE:
+    live_top_shares = live.top_shares or dict.fromkeys(live.ids.values(), _UNRECORDED_TOP_SHARE)
+    for name, live_share in live_top_shares.items():
+        share = new.top_shares.get(name, 0)
+        if share > live_share + _MOST_TOP_RISE:
+            top_is_blank = new.blank_shares[name] > share - _ROUNDING_SLACK
+            state = "is empty" if top_is_blank else "has one value"
+            findings.append(Finding(f"{name} {state} in {share:.0%} of the training rows."))
+    for name, live_share in live.blank_shares.items():
+        share = new.blank_shares.get(name, 0)
+        if share > live_share + _MOST_BLANK_RISE:
             findings.append(Finding(f"{name} is now empty in {share:.0%} of the training rows.", f"{BLANK} {name}"))
     return findings
 
@@ -48,55 +54,65 @@ def in_columns(new: Description, live: Description) -> list[Finding]:
 def in_ranking(
     outcomes: metrics.Outcomes, new: np.ndarray, live: np.ndarray, live_auc: float | None, label: str, where: str
 ) -> list[Finding]:
-    """Labels that neither model can predict, or that the live one predicts upside down.
+    """Finds labels that the live version ranks in reverse, or that neither model can predict.
 
-    That the live one alone does badly shows nothing: the items may all be new.
+    That the live version alone does badly shows nothing: the items may all be new.
 
     Args:
-        new, live: The two models' scores of held-out rows.
+        new, live: The two models' scores of held-out rows, each [rows].
         live_auc: What the live version had on held-out rows of its own. Format 1 does not record it.
         where: "validation", "test" or ALL_ROWS. A part of the rows is suspect only if both models clearly fail on it.
     """
-    if not metrics.can_be_compared(outcomes) or (live_auc is not None and live_auc <= 0.5):
+    live_never_learnt = live_auc is not None and live_auc <= 0.5
+    if not metrics.can_be_compared(outcomes) or live_never_learnt:
         return []
-    ours = lift(outcomes, new)
-    theirs = lift(outcomes, live)
-    needed = _KEPT_LIFT * (live_auc - 0.5) if live_auc else 0.0
-    figures = f"On the {where} rows the live version has an AUC of {0.5 + theirs.value:.4f} for {label}"
+    new_lift = lift(outcomes, new)
+    live_lift = lift(outcomes, live)
+    needed_lift = _KEPT_LIFT * (live_auc - 0.5) if live_auc else 0.0
+    figures = f"On the {where} rows the live version has an AUC of {0.5 + live_lift.value:.4f} for {label}"
     if live_auc:
         figures += f", against at least {live_auc:.4f} on its own {'test' if where == 'test' else 'validation'} rows"
-    if theirs.value < -max(needed, _SURELY * theirs.error):
+    if live_lift.value < -max(needed_lift, _SURE_ERRORS * live_lift.error):
         return [Finding(f"{figures}: are the labels inverted?")]
 
-    live_fails = theirs.high < needed if live_auc else theirs.value < theirs.error
-    has_learnt = ours.value > _LEARNT_ERRORS * ours.error
-    if not live_fails or (has_learnt and ours.value >= needed):
+    # With no record of its AUC, the live version fails if it is within one standard error of chance.
+    live_fails = live_lift.high < needed_lift if live_auc else live_lift.value < live_lift.error
+    new_beats_chance = new_lift.value > _LEARNT_ERRORS * new_lift.error
+    new_passes = new_beats_chance and new_lift.value >= needed_lift
+    if not live_fails or new_passes:
         return []
-    figures += f", and the new model has {0.5 + ours.value:.4f}"
-    if where == ALL_ROWS and has_learnt:
+
+    figures += f", and the new model has {0.5 + new_lift.value:.4f}"
+    if where == ALL_ROWS and new_beats_chance:
         return [Finding(f"{figures}: are some of the labels scrambled?", f"lift {label}")]
-    if where == ALL_ROWS or (ours.high < needed and ours.value < ours.error):
+    new_clearly_fails = new_lift.high < needed_lift and new_lift.value < new_lift.error
+    if where == ALL_ROWS or new_clearly_fails:
         return [Finding(f"{figures}: are the labels scrambled?")]
     return []
 
 
 def in_click_rate(outcomes: metrics.Outcomes, live: np.ndarray, label: str, where: str) -> list[Finding]:
-    """Far more clicks, or far fewer, than the live version expects. The arguments are as for `in_ranking`."""
+    """Finds far more clicks, or far fewer, than the live version expects. The arguments are as for `in_ranking`.
+
+    The clicks are taken as a Poisson count, whose logarithm has a standard error of about 1 / √count. One click is
+    added to the observed and the expected count alike, so that a count of zero has a logarithm.
+    """
     if not outcomes.weight.any():
         return []
     expected = float(np.sum(outcomes.weight * live))
     observed = float(np.sum(outcomes.weight * outcomes.label))
     click_weight = observed / metrics.count_clicks(outcomes)[0] if observed else float(outcomes.weight.mean())
     log_ratio = math.log((observed + click_weight) / (expected + click_weight))
-    log_error = 1 / math.sqrt(max(expected, observed) / click_weight + 1)  # Of a Poisson count
-    if abs(log_ratio) <= math.log(_MOST_RATE_CHANGE) + _SURELY * log_error:
+    log_error = 1 / math.sqrt(max(expected, observed) / click_weight + 1)
+    if abs(log_ratio) <= math.log(_MOST_RATE_CHANGE) + _SURE_ERRORS * log_error:
         return []
     text = f"On the {where} rows the live version expects {expected:,.0f} clicks where there are {observed:,.0f}"
-    return [Finding(f"{text}: is {label} logged in full?", f"{'more' if log_ratio > 0 else 'fewer'} {label}")]
+    direction = "more" if log_ratio > 0 else "fewer"
+    return [Finding(f"{text}: is {label} logged in full?", f"{direction} {label}")]
 
 
 def lift(outcomes: metrics.Outcomes, score: np.ndarray) -> intervals.Difference:
-    """Of rows that have both classes."""
+    """Returns the AUC less 0.5, which is that of a constant score, with its error. The rows must have both classes."""
     difference = intervals.difference(outcomes, [score], [np.zeros_like(score)])
     assert difference
     return difference

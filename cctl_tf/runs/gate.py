@@ -20,9 +20,9 @@ from cctl_tf.serving.scoring import Description, Export
 from cctl_tf.settings import Serving
 from cctl_tf.spec import HELD_OUT, fold_name
 
-FORMAT: Final = 1
+FORMAT: Final = 1  # Of the file of held-back changes
 _HELD_BACK = ".held-back.json"  # In a base path, where TF Serving looks only at numbered folders
-_CHECKED_ROWS = 200_000
+_CHECKED_ROWS = 200_000  # At most, of each held-out split, which bounds the time that the check takes.
 _CLEARLY_WORSE_AUC = 0.002  # Behind by more than this, with the whole interval below zero
 _CLEARLY_WORSE_LOSS = 1.25  # Times the live version's. Scores that are off by a factor of three give about that.
 _SAME_NIGHT_SHARE = 0.15  # A random split holds out a fifth of the rows that another one did.
@@ -31,7 +31,15 @@ _LEARNT_SHARE = 0.1  # Of the validation rows. A live version that has learnt mo
 
 @dataclasses.dataclass(frozen=True)
 class _Trial:
-    """One label of some held-out rows, with the scores of the live version and of the new model before any refit."""
+    """One label of some held-out rows, with each model's scores of them, [rows].
+
+    Attributes:
+        where: Which rows: "validation", "test" or `findings.ALL_ROWS`.
+        live: The live version's scores.
+        new: The new model's scores before any refit, when it had not learnt these rows.
+        refitted: The new model's scores after its refit, if it had one.
+        live_auc: What the live version had on held-out rows of its own, if it records that.
+    """
 
     label: str
     where: str
@@ -47,129 +55,173 @@ class _Trial:
 
 
 def compare(outcomes: metrics.Outcomes, new: np.ndarray, live: np.ndarray) -> tuple[bool, str]:
-    """Whether the new scores are clearly worse, and the figures."""
-    gap = intervals.difference(outcomes, [new], [live])
-    if not gap or not metrics.can_be_compared(outcomes):
+    """Returns whether the new scores are clearly worse than the live ones, in AUC or log loss, and the figures."""
+    gain = intervals.difference(outcomes, [new], [live])
+    if not gain or not metrics.can_be_compared(outcomes):
         return False, "too few clicks to compare"
-    ours, theirs = (metrics.log_loss(outcomes, score) for score in (new, live))
-    worse = (gap.high < 0 and gap.value < -_CLEARLY_WORSE_AUC) or ours > _CLEARLY_WORSE_LOSS * theirs
-    return worse, f"AUC {gap.value:+.4f} ({gap.low:+.4f} to {gap.high:+.4f}), log loss {ours:.4f} against {theirs:.4f}"
+    new_loss = metrics.log_loss(outcomes, new)
+    live_loss = metrics.log_loss(outcomes, live)
+    auc_is_worse = gain.high < 0 and gain.value < -_CLEARLY_WORSE_AUC
+    loss_is_worse = new_loss > _CLEARLY_WORSE_LOSS * live_loss
+    auc_text = f"AUC {gain.value:+.4f} ({gain.low:+.4f} to {gain.high:+.4f})"
+    return auc_is_worse or loss_is_worse, f"{auc_text}, log loss {new_loss:.4f} against {live_loss:.4f}"
 
 
 def check(run: Run, results: RunResults, serving: Serving, export: str, live: str) -> Publication:
     """Judges a run's `export` against the `live` version, by each label of the run's held-out rows.
 
+    It is held back for the first of these that holds:
+
+    1. It does not take the live version's inputs, or does not give its labels.
+    2. Its logs have a fault (see `findings`).
+    3. It is clearly worse on the validation rows.
+    4. Its logs show a change that no earlier run's logs have shown.
+
     Returns:
         The export as `published` if it passes.
     """
-    ours, theirs = Export(export), Export(live)
-    if name := _first_difference(ours, theirs):
+    new_export = Export(export)
+    live_export = Export(live)
+    if name := _first_difference(new_export, live_export):
         return Publication(None, f"{live} uses {name!r} as this run does not, so it cannot be compared.")
-    rows = _scored_rows(run, results, serving, ours, theirs)
-    trials = _trials(rows, ours.description, theirs.description)
-    learnt = theirs.description.sketch.share_seen(rows["fingerprint"][rows["is_valid"]])
-    suspect = findings.in_columns(ours.description, theirs.description)
-    suspect += [finding for trial in trials for finding in trial.findings()]
-    if faults := [finding for finding in suspect if not finding.change]:
+
+    rows = _scored_rows(run, results, serving, new_export, live_export)
+    trials = _trials(rows, new_export.description, live_export.description)
+    suspicions = findings.in_columns(new_export.description, live_export.description)
+    for trial in trials:
+        suspicions += trial.findings()
+    faults = [finding for finding in suspicions if not finding.change]
+    if faults:
         return Publication(None, faults[0].text, spoiled=True)
 
-    is_worse, figures = _against_live([trial for trial in trials if trial.where == "validation"], learnt)
+    learnt_share = live_export.description.sketch.share_seen(rows["fingerprint"][rows["is_valid"]])
+    validation_trials = [trial for trial in trials if trial.where == "validation"]
+    is_worse, figures = _against_live(validation_trials, learnt_share)
     model = "the model before its refit" if results.refit else "the export"
     note = f"Against {live} on this run's validation rows, {model} has {figures}."
-    if learnt > _LEARNT_SHARE:
-        note += f" The live version has learnt about {learnt:.0%} of those rows, which flatters it."
+    if learnt_share > _LEARNT_SHARE:
+        note += f" The live version has learnt about {learnt_share:.0%} of those rows, which flatters it."
     if is_worse:
         return Publication(None, f"It is clearly worse. {note}", spoiled=True)
-    if suspect and not _is_confirmed(suspect, rows["fingerprint"], run, live):
-        advice = "If the next run's logs show the same, the change has lasted and that run is published."
-        return Publication(None, f"{suspect[0].text} {advice}")
-    lasting = " Its logs differ from the live version's as those of the run before did, so that change has lasted."
-    return Publication(export, note + lasting * bool(suspect))
+
+    if suspicions:
+        if not _confirm_or_record(suspicions, rows["fingerprint"], run, live):
+            advice = "If the next run's logs show the same, the change has lasted and that run is published."
+            return Publication(None, f"{suspicions[0].text} {advice}")
+        note += " Its logs differ from the live version's as those of the run before did, so that change has lasted."
+    return Publication(export, note)
 
 
-def _first_difference(ours: Export, theirs: Export) -> str | None:
-    """An input or a label of the live version that the new one lacks, or has in another form."""
+def _first_difference(new: Export, live: Export) -> str | None:
+    """Returns the name of an input or a label of the live version that the new one lacks, or has in another form."""
 
     def outline(feature: Feature) -> tuple[object, ...]:
         return feature.name, feature.kind, tuple(feature.spec().shape[1:])
 
-    labels, live_labels = list(map(fold_name, ours.description.labels)), theirs.description.labels
-    lacking = [feature.name for feature in theirs.inputs if outline(feature) not in map(outline, ours.inputs)]
-    lacking += [label for label in live_labels if fold_name(label) not in labels]
-    if fold_name(live_labels[0]) != labels[0]:
-        lacking.append(live_labels[0])
-    return lacking[0] if lacking else None
+    new_inputs = [outline(feature) for feature in new.inputs]
+    for feature in live.inputs:
+        if outline(feature) not in new_inputs:
+            return feature.name
+    new_labels = [fold_name(label) for label in new.description.labels]
+    for label in live.description.labels:
+        if fold_name(label) not in new_labels:
+            return label
+    first_label = live.description.labels[0]  # The one that is served as `score`
+    return first_label if fold_name(first_label) != new_labels[0] else None
 
 
-def _scored_rows(run: Run, results: RunResults, serving: Serving, ours: Export, theirs: Export) -> records.Batch:
-    """Held-out records, with the "live" and the "new" scores, any "refitted" ones, "fingerprint" and "is_valid"."""
+def _scored_rows(run: Run, results: RunResults, serving: Serving, new: Export, live: Export) -> records.Batch:
+    """Returns a sample of the held-out records, with "fingerprint", "is_valid" and each model's scores.
+
+    The scores are "live", "new" and, after a refit, "refitted". They are [rows, labels], and are described in `_Trial`.
+    """
     data = run.data()
     before_refit = chosen_model(run, results, serving, refit=False) if results.refit else None
     parts = []
-    for split in filter(data.manifest.splits.get, HELD_OUT):
+    for split in HELD_OUT:
+        if not data.manifest.splits.get(split):
+            continue
         rows = data.sample(split, _CHECKED_ROWS)
         staged = data.raw_rows(split, rows["row"])
-        raw = raw_tensors(staged, ours.inputs)
-        rows |= {
-            "live": theirs(raw),
-            "new": ours(raw),
-            "fingerprint": sketch.fingerprints(staged, theirs.inputs.features, data.manifest.timed),
-            "is_valid": np.full(len(staged), split == "valid"),
-        }
+        raw = raw_tensors(staged, new.inputs)
+        rows["live"] = live(raw)
+        rows["new"] = new(raw)
+        rows["fingerprint"] = sketch.fingerprints(staged, live.inputs.features, data.manifest.timed)
+        rows["is_valid"] = np.full(len(staged), split == "valid")
         if before_refit:
-            rows |= {"refitted": rows["new"], "new": before_refit(as_served(rows, data.manifest, serving))}
+            rows["refitted"] = rows["new"]
+            rows["new"] = before_refit(as_served(rows, data.manifest, serving))
         parts.append(rows)
     return records.concatenate(parts)
 
 
-def _trials(rows: records.Batch, ours: Description, live: Description) -> list[_Trial]:
-    """For each label of the live version, one of the validation rows, one of the test rows and one of both."""
-    labels = list(map(fold_name, ours.labels))
-    parts = {"validation": rows["is_valid"], "test": ~rows["is_valid"], findings.ALL_ROWS: slice(None)}
+def _trials(rows: records.Batch, new: Description, live: Description) -> list[_Trial]:
+    """Returns three trials for each label of the live version: on the validation rows, the test rows, and both."""
+    new_labels = [fold_name(label) for label in new.labels]
+    selections = {"validation": rows["is_valid"], "test": ~rows["is_valid"], findings.ALL_ROWS: slice(None)}
     trials = []
-    for where, part in parts.items():
-        own = records.take(rows, part)
-        for index, name in enumerate(live.labels):
-            label = labels.index(fold_name(name))
-            outcomes = metrics.Outcomes.of(own, label, ours.logs["negative_rate"])
-            refitted = own["refitted"][:, label] if "refitted" in own else None
-            live_auc = live.least_auc(name, "test" if where == "test" else "valid")
-            trials.append(
-                _Trial(name, where, outcomes, own["live"][:, index], own["new"][:, label], refitted, live_auc)
+    for where, selection in selections.items():
+        selected = records.take(rows, selection)
+        for live_index, label in enumerate(live.labels):
+            new_index = new_labels.index(fold_name(label))
+            trial = _Trial(
+                label=label,
+                where=where,
+                outcomes=metrics.Outcomes.of(selected, new_index, new.logs["negative_rate"]),
+                live=selected["live"][:, live_index],
+                new=selected["new"][:, new_index],
+                refitted=selected["refitted"][:, new_index] if "refitted" in selected else None,
+                live_auc=live.least_auc(label, "test" if where == "test" else "valid"),
             )
+            trials.append(trial)
     return trials
 
 
-def _against_live(trials: list[_Trial], learnt: float) -> tuple[bool, str]:
-    """Whether the new model is clearly worse on any label, and its held-out figures."""
-    any_worse, figures = False, []
-    for trial in trials:
-        is_worse, text = compare(trial.outcomes, trial.new, trial.live)
-        if is_worse and learnt > _LEARNT_SHARE and trial.live_auc:  # The fair figure of the live one is its own.
-            is_worse = 0.5 + findings.lift(trial.outcomes, trial.new).high < trial.live_auc
-        # A refit has learnt these rows, so they can show it to be broken, but not how good it is.
-        is_broken = trial.refitted is not None and compare(trial.outcomes, trial.refitted, trial.new)[0]
-        any_worse |= is_worse or is_broken
-        figures.append(text + f" for {trial.label}" * (len(trials) > 1) + ", and its refit is worse" * is_broken)
-    return any_worse, "; ".join(figures)
-
-
-def _is_confirmed(suspect: list[Finding], fingerprints: np.ndarray, run: Run, live: str) -> bool:
-    """Whether other rows showed these changes against the same live version. If not, notes them for the next run.
+def _against_live(trials: list[_Trial], learnt_share: float) -> tuple[bool, str]:
+    """Returns whether the new model is clearly worse on any label, and its figures.
 
     Args:
-        fingerprints: Of the held-out rows. A night that is run again with a few late rows is no second night.
+        learnt_share: The share of the trials' rows that the live version was trained on.
+    """
+    any_worse = False
+    texts = []
+    for trial in trials:
+        is_worse, text = compare(trial.outcomes, trial.new, trial.live)
+        if is_worse and learnt_share > _LEARNT_SHARE and trial.live_auc:
+            # These rows flatter the live version, so the fair figure is its AUC on its own held-out rows.
+            highest_new_auc = 0.5 + findings.lift(trial.outcomes, trial.new).high
+            is_worse = highest_new_auc < trial.live_auc
+        if len(trials) > 1:
+            text += f" for {trial.label}"
+        if trial.refitted is not None:
+            # A refit has learnt these rows, so they can show it to be broken, but not how good it is.
+            refit_is_worse, _ = compare(trial.outcomes, trial.refitted, trial.new)
+            if refit_is_worse:
+                is_worse = True
+                text += ", and its refit is worse"
+        any_worse |= is_worse
+        texts.append(text)
+    return any_worse, "; ".join(texts)
+
+
+def _confirm_or_record(suspicions: list[Finding], fingerprints: np.ndarray, run: Run, live: str) -> bool:
+    """Returns whether an earlier run, on other rows, showed these changes against the same live version.
+
+    Changes that are not on record yet are written to the base path, for the next run to find.
+
+    Args:
+        fingerprints: Those of the held-out rows. They tell new logs from the same logs with a few late rows added.
     """
     base, version = os.path.split(live)
     path = os.path.join(base, _HELD_BACK)
-    changes = {finding.change for finding in suspect}
+    changes = {finding.change for finding in suspicions}
     logs = run.data().manifest.origin.identity["Logs.target"]
-    before = files.read_json(path, FORMAT) if files.gfile.exists(path) else None
-    if before and before["live"] == version and changes <= set(before["changes"]):
+    earlier = files.read_json(path, FORMAT) if files.gfile.exists(path) else None
+    if earlier and earlier["live"] == version and changes <= set(earlier["changes"]):
         # A blank column shows in the training rows, which may be new beside the same --valid files.
-        is_in_training = all(change.startswith(findings.BLANK) for change in changes)
-        is_new = sketch.Sketch(**before["rows"]).share_seen(fingerprints) < _SAME_NIGHT_SHARE
-        return before["logs"] != logs and (is_new or is_in_training)
-    noted = {"live": version, "logs": logs, "changes": sorted(changes), "rows": sketch.Sketch().add(fingerprints)}
-    files.write_json(path, {"format": FORMAT, **noted})
+        shows_in_training = all(change.startswith(findings.BLANK) for change in changes)
+        has_new_rows = sketch.Sketch(**earlier["rows"]).share_seen(fingerprints) < _SAME_NIGHT_SHARE
+        return earlier["logs"] != logs and (has_new_rows or shows_in_training)
+    record = {"live": version, "logs": logs, "changes": sorted(changes), "rows": sketch.Sketch().add(fingerprints)}
+    files.write_json(path, {"format": FORMAT, **record})
     return False

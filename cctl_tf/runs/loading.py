@@ -27,23 +27,26 @@ class Model:
     """A loaded export."""
 
     def __init__(self, export: Export) -> None:
-        self.export, self.labels = export, export.description.labels
+        self.export = export
+        self.labels = export.description.labels
 
     def request(self, reading: Reading | None, **flags: Any) -> Request:
-        """How to read rows for it."""
+        """Returns how to read rows for this model. `flags` replace those of `Logs` that the export recorded."""
         logs = Logs(**self.export.description.logs | flags, reading=reading or Reading())
         history = self.export.history_input
-        others = [*self.labels, logs.weight, logs.time, logs.group, logs.baseline, logs.domain_column, history]
+        other_columns = [*self.labels, logs.weight, logs.time, logs.group, logs.baseline, logs.domain_column, history]
+        other_columns += parse_names(logs.slices)
         return Request(
             self.export.inputs,
             logs,
-            [name for name in (*others, *parse_names(logs.slices)) if name],
+            [name for name in other_columns if name],
             history=Sequence(history, "user") if self.export.takes_history else None,
         )
 
     def open(self, request: Request, db: sql.Database, spec: str, say: Say) -> list[Table]:
         """Opens rows to score, and says what becomes of a column of histories in them."""
-        tables, history = request.open(db, spec, say), self.export.history_input
+        tables = request.open(db, spec, say)
+        history = self.export.history_input
         if any(table.find(history) for table in tables):
             if self.export.takes_history:
                 say(Note(f"The column {history} is taken as the items that each row's user has just clicked."))
@@ -53,7 +56,7 @@ class Model:
 
     @checked
     def predict(self, rows: Any, reading: Reading | None = None, label: str | None = None) -> np.ndarray:
-        """The score of each row, [rows], in order. It warns of a column whose values it mostly does not know.
+        """Returns the score of each row, [rows], in order. It warns of a column whose values it mostly does not know.
 
         Args:
             rows: Files; a pandas, Polars or Arrow frame; a dict of columns; or one dict for each row. A `history`
@@ -63,17 +66,23 @@ class Model:
         if label is not None and label not in self.labels:
             raise UserError(f"the model has no label {label!r}; {nearest(label, self.labels)}")
         with frames.scratch() as scratch, sql.Database() as db:
-            request, history = self.request(reading).with_tables(scratch), self.export.history_input
+            request = self.request(reading).with_tables(scratch)
+            history = self.export.history_input
             tables = request.open(db, scratch.path(rows, "rows", request.wanted), silent)
             if not self.export.takes_history and any(table.find(history) for table in tables):
                 raise UserError(f"this model has no histories, so it cannot use the column {history!r}; drop it")
             batches = (batch for table in tables for batch in requests.batches(table, request.cells(table)))
-            self._warn_of_unknown_values(first := next(batches), request)
+            first = next(batches)
+            self._warn_of_unknown_values(first, request)
             scores = map_ahead(lambda batch: self.export(request.tensors(batch)), itertools.chain([first], batches))
-            return np.concatenate(list(scores))[:, self.labels.index(label) if label else 0]
+            label_index = self.labels.index(label) if label else 0
+            return np.concatenate(list(scores))[:, label_index]
 
     def _warn_of_unknown_values(self, rows: pa.RecordBatch, request: Request) -> None:
-        """The text holds no figure, so that Python shows it once, however often a server calls."""
+        """Warns of each column in which most rows have a value that the model does not know.
+
+        The text holds no figure, so that Python shows it once, however often a server calls.
+        """
         for name, count in self.export.count_unknown(request.tensors(rows)).items():
             if count > len(rows) / 2:
                 message = f"Most rows have a {name} that the model does not know. Is it spelt as in the logs?"
@@ -82,12 +91,12 @@ class Model:
 
 @checked
 def load(model: files.PathLike) -> Model:
-    """The newest export of a run folder or under a base path, or one version's folder."""
+    """Loads one version's folder, or the newest export of a run folder or under a base path."""
     folder = os.fspath(model)
     if files.gfile.exists(os.path.join(folder, DESCRIPTION)):
         return Model(Export(folder))
-    found = live_version(os.path.join(folder, "export")) or live_version(folder)
-    if not found:
-        Run(folder).results()  # Says what is wrong with a folder that is no finished run.
+    newest = live_version(os.path.join(folder, "export")) or live_version(folder)
+    if not newest:
+        Run(folder).results()  # Raises, with the reason, if the folder holds no finished run.
         raise UserError(f"{folder} has no export; make one with `cctl-tf export`")
-    return Model(Export(found))
+    return Model(Export(newest))

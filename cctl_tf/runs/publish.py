@@ -36,67 +36,94 @@ def export(
     Returns:
         The "export" folder and, with `export_dir`, the "published" folder (None if held back) and a "note".
     """
-    if _made_by(folder := os.fspath(model)):
-        offered = _roll_back(folder, export_dir, serving, force)
-        return {"export": offered.published or folder} | dataclasses.asdict(offered)
+    folder = os.fspath(model)
+    if _made_by(folder):  # It is an export already, and not a run.
+        publication = _roll_back(folder, export_dir, serving, force)
+        return {"export": publication.published or folder} | dataclasses.asdict(publication)
     run = Run(folder)
-    results, serving = run.results(), serving or run.settings().serving
+    results = run.results()
+    serving = serving or run.settings().serving
     write = functools.partial(exporting.write, run, results, serving)
     with files.locked(run.folder):
         if export_dir is None:
             return {"export": _add_version(run.path("export"), write)}
-        with files.locked(base := os.fspath(export_dir)), tempfile.TemporaryDirectory(prefix="cctl-tf-") as scratch:
-            write(written := os.path.join(scratch, "export"))
-            offered = _publish(run, results, serving, written, base, force)
-        if offered.published and results.publication and not results.publication.published:
-            run.write_results(dataclasses.replace(results, publication=offered))  # The user has vouched for it.
-        return {"export": offered.published or live_version(run.path("export"))} | dataclasses.asdict(offered)
+        base = os.fspath(export_dir)
+        with files.locked(base), tempfile.TemporaryDirectory(prefix="cctl-tf-") as scratch:
+            candidate = os.path.join(scratch, "export")
+            write(candidate)
+            publication = _publish(run, results, serving, candidate, base, force)
+        was_held_back = results.publication and not results.publication.published
+        if publication.published and was_held_back:
+            run.write_results(dataclasses.replace(results, publication=publication))  # The user has vouched for it.
+        return {"export": publication.published or live_version(run.path("export"))} | dataclasses.asdict(publication)
 
 
 def export_run(run: Run, results: RunResults, export_dir: files.PathLike | None) -> None:
-    """The end of `train`. A version that this run wrote before it was interrupted is kept rather than doubled."""
-    serving, own = run.settings().serving, run.path("export")
-    results.export = live_version(own) or _add_version(own, functools.partial(exporting.write, run, results, serving))
-    if export_dir is not None:
-        with files.locked(base := os.fspath(export_dir)):
-            if (live := live_version(base)) and _made_by(live) == run.digest():
-                results.publication = Publication(live, "")
-            else:
-                results.publication = _publish(run, results, serving, results.export, base)
+    """Ends `train`: exports the run, offers it to any `export_dir`, and notes both in `results`.
+
+    A version that this run wrote before it was interrupted is kept, and not written a second time.
+    """
+    serving = run.settings().serving
+    run_base = run.path("export")
+    write = functools.partial(exporting.write, run, results, serving)
+    results.export = live_version(run_base) or _add_version(run_base, write)
+    if export_dir is None:
+        return
+    base = os.fspath(export_dir)
+    with files.locked(base):
+        live = live_version(base)
+        if live and _made_by(live) == run.digest():
+            results.publication = Publication(live, "")
+        else:
+            results.publication = _publish(run, results, serving, results.export, base)
 
 
 def _roll_back(version: str, export_dir: files.PathLike | None, serving: Serving | None, force: bool) -> Publication:
+    """Publishes a copy of an export as the newest version. To replace another base path's live one takes `force`."""
     if export_dir is None or serving:
         raise UserError(f"{version} is an export: it can only be published again as it is, under --export_dir")
-    base, own_base = os.fspath(export_dir), os.path.dirname(version.rstrip("/"))
-    Export(version)  # Says so if it is damaged.
+    base = os.fspath(export_dir)
+    version_base = os.path.dirname(version.rstrip("/"))
+    Export(version)  # Raises if it is damaged.
     with files.locked(base):
-        if live_version(base) and not force and os.path.realpath(base) != os.path.realpath(own_base):
+        if live_version(base) and not force and os.path.realpath(base) != os.path.realpath(version_base):
             return Publication(None, f"{version} comes with no held-out rows, so it cannot be compared.")
-        return Publication(
-            _add_version(base, functools.partial(files.copy_folder, version)), f"It is a copy of {version}."
-        )
+        copy = _add_version(base, functools.partial(files.copy_folder, version))
+        return Publication(copy, f"It is a copy of {version}.")
 
 
 def _made_by(export: str) -> str | None:
-    return Description.read(export).run if files.gfile.exists(os.path.join(export, DESCRIPTION)) else None
+    """Returns the digest of the run that wrote an export, or None if the folder is no export of cctl-tf."""
+    if not files.gfile.exists(os.path.join(export, DESCRIPTION)):
+        return None
+    return Description.read(export).run
 
 
 def _publish(
     run: Run, results: RunResults, serving: Serving, export: str, base: str, force: bool = False
 ) -> Publication:
-    checked = Publication(export, "")
-    if (live := live_version(base)) and not force and (maker := _made_by(live)) != run.digest():
-        checked = Publication(None, f"{live} is not an export of cctl-tf, so it cannot be compared.")
-        if maker:
-            checked = gate.check(run, results, serving, export, live)
-    if not checked.published:
-        return checked
-    return Publication(_add_version(base, functools.partial(files.copy_folder, export)), checked.note)
+    """Copies an export under `base` as the next version, unless the gate holds it back.
+
+    There is no check with `force`, or if no version is live, or if the live one is from this same run.
+    """
+    note = ""
+    live = live_version(base)
+    if live and not force:
+        live_run = _made_by(live)
+        if not live_run:
+            return Publication(None, f"{live} is not an export of cctl-tf, so it cannot be compared.")
+        if live_run != run.digest():
+            verdict = gate.check(run, results, serving, export, live)
+            if not verdict.published:
+                return verdict
+            note = verdict.note
+    return Publication(_add_version(base, functools.partial(files.copy_folder, export)), note)
 
 
 def _add_version(base: str, write: Callable[[str], None]) -> str:
-    taken = (int(name) for name in files.entries(base) if name.isdecimal())
-    with files.replacing(folder := os.path.join(base, str(max(taken, default=0) + 1))) as partial:
+    """Has `write` fill the next numbered folder under `base`, which appears only once it is whole. Returns its path."""
+    versions = [int(name) for name in files.entries(base) if name.isdecimal()]
+    folder = os.path.join(base, str(max(versions, default=0) + 1))
+    with files.replacing(folder) as partial:
         write(partial)
     return folder

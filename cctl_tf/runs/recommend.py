@@ -26,25 +26,32 @@ from cctl_tf.runs.loading import load
 from cctl_tf.serving.scoring import Export
 from cctl_tf.settings import Reading
 
-_PAIRS = 16384  # in one call of the model
+_PAIRS = 16384  # (user, item) pairs in one call of the model, which bounds the memory whatever the catalogue's size.
 
 
 @dataclasses.dataclass
 class _Side:
-    """The users or the items: how their features are read, and the columns that go into the output."""
+    """The users or the items: how their features are read, and the columns that are copied into the output.
+
+    Attributes:
+        copied: For each table, the SQL of each copied column by its name in the output.
+        as_json: The copied columns that hold JSON, to be written as it is.
+    """
 
     request: Request
     tables: list[Table]
-    kept: list[dict[str, str]]
+    copied: list[dict[str, str]]
     as_json: list[str]
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        for table, columns in zip(self.tables, self.kept, strict=True):
-            own = {f"own {place}": cell for place, cell in enumerate(columns.values())}
-            yield from requests.batches(table, self.request.cells(table) | own)
+        """Yields the features and the copied columns. Those go under aliases, so that no two names clash."""
+        for table, columns in zip(self.tables, self.copied, strict=True):
+            aliased = {f"own {index}": cell for index, cell in enumerate(columns.values())}
+            yield from requests.batches(table, self.request.cells(table) | aliased)
 
-    def output(self, rows: pa.RecordBatch, places: np.ndarray) -> dict[str, pa.Array]:
-        return {name: rows[f"own {place}"].take(places) for place, name in enumerate(self.kept[0])}
+    def output(self, rows: pa.RecordBatch, row_indexes: np.ndarray) -> dict[str, pa.Array]:
+        """Returns the copied columns of some rows of a batch, under their names in the output."""
+        return {name: rows[f"own {index}"].take(row_indexes) for index, name in enumerate(self.copied[0])}
 
 
 @checked
@@ -65,48 +72,70 @@ def recommend(
     """
     if top < 1:
         raise UserError(f"--top must be at least 1, got {top}")
-    loaded, output = load(model), os.fspath(output)
+    loaded = load(model)
+    export = loaded.export
+    output = os.fspath(output)
+    tell = say or silent
     with frames.scratch() as scratch, sql.Database() as db:
-        request, export, tell = loaded.request(reading).with_tables(scratch), loaded.export, say or silent
-        users, items = scratch.path(users, "users"), scratch.path(items, "items")
+        request = loaded.request(reading).with_tables(scratch)
+        users = scratch.path(users, "users")
+        items = scratch.path(items, "items")
         check_output(output, [users, items], request.logs.reading)
-        user_tables, item_tables = loaded.open(request, db, users, tell), request.open(db, items, tell)
-        of_items = [
-            f
-            for f in export.inputs
-            if (item_tables[0].find(f.name) and not user_tables[0].find(f.name)) or f.token == "item"
-        ]
+        user_tables = loaded.open(request, db, users, tell)
+        item_tables = request.open(db, items, tell)
+        user_side, item_side = _sides(export, request, user_tables, item_tables, output)
 
-        def side(tables: list[Table], features: list[Any], taken: list[str]) -> _Side:
-            history = request.history if any(table.find(export.history_input) for table in user_tables) else None
-            columns = Columns(features, export.inputs.id_names)
-            own = dataclasses.replace(request, columns=columns, history=history if tables is user_tables else None)
-            return _Side(own, tables, *writers.kept_columns(tables, output, taken, request.logs.separator))
-
-        added = ["rank", *export.score_names]
-        user_side = side(user_tables, [feature for feature in export.inputs if feature not in of_items], added)
-        item_side = side(item_tables, of_items, [*added, *user_side.kept[0]])
-        if not len(catalogue := pa.concat_batches(list(item_side.batches()))):
+        catalogue = pa.concat_batches(list(item_side.batches()))
+        if not len(catalogue):
             raise UserError(f"{items}: there are no items")
         if item_id := export.inputs.ids.get("item"):
             catalogue = _each_item_once(catalogue, item_id, tell)
-        offered, group = item_side.request.tensors(catalogue), max(_PAIRS // len(catalogue), 1)
+        item_tensors = item_side.request.tensors(catalogue)
+        users_per_call = max(_PAIRS // len(catalogue), 1)
 
-        def best(rows: pa.RecordBatch) -> pa.RecordBatch:
-            places, scores = _best(export, user_side.request.tensors(rows), len(rows), offered, len(catalogue), top)
-            user, rank = np.divmod(np.arange(places.size), places.shape[1])
-            found = user_side.output(rows, user) | item_side.output(catalogue, places.ravel()) | {"rank": rank + 1}
-            bar.update(len(rows))
-            return pa.record_batch(
-                found | dict(zip(export.score_names, scores.reshape(-1, len(loaded.labels)).T, strict=True))
-            )
+        def user_batches() -> Iterator[pa.RecordBatch]:
+            for rows in user_side.batches():
+                for start in range(0, max(len(rows), 1), users_per_call):  # An empty batch still gives the columns.
+                    yield rows.slice(start, users_per_call)
 
-        total = sum(db.count(f"SELECT 1 {table.rows}") for table in user_tables) if say else None
-        with tqdm.tqdm(total=total, unit="user", leave=False, disable=None if say else True) as bar:
-            groups = (
-                rows.slice(start, group) for rows in user_side.batches() for start in range(0, max(len(rows), 1), group)
-            )
-            return writers.write(db, map_ahead(best, groups), output, user_side.as_json + item_side.as_json)
+        def recommendations(rows: pa.RecordBatch) -> pa.RecordBatch:
+            user_tensors = user_side.request.tensors(rows)
+            best_items, scores = _best(export, user_tensors, len(rows), item_tensors, len(catalogue), top)
+            user_indexes, ranks = np.divmod(np.arange(best_items.size), best_items.shape[1])
+            columns = user_side.output(rows, user_indexes) | item_side.output(catalogue, best_items.ravel())
+            columns["rank"] = ranks + 1
+            columns |= dict(zip(export.score_names, scores.reshape(-1, len(loaded.labels)).T, strict=True))
+            progress.update(len(rows))
+            return pa.record_batch(columns)
+
+        user_count = sum(db.count(f"SELECT 1 {table.rows}") for table in user_tables) if say else None
+        with tqdm.tqdm(total=user_count, unit="user", leave=False, disable=None if say else True) as progress:
+            batches = map_ahead(recommendations, user_batches())
+            return writers.write(db, batches, output, user_side.as_json + item_side.as_json)
+
+
+def _sides(
+    export: Export, request: Request, user_tables: list[Table], item_tables: list[Table], output: str
+) -> tuple[_Side, _Side]:
+    """Shares the export's inputs out between the users and the items, and returns the two sides in that order."""
+
+    def is_of_items(feature: Feature) -> bool:
+        only_items_have_it = item_tables[0].find(feature.name) and not user_tables[0].find(feature.name)
+        return bool(only_items_have_it) or feature.token == "item"
+
+    def side(tables: list[Table], features: list[Feature], taken_names: list[str], reads_history: bool) -> _Side:
+        columns = Columns(features, export.inputs.id_names)
+        side_request = dataclasses.replace(request, columns=columns, history=request.history if reads_history else None)
+        copied, as_json = writers.kept_columns(tables, output, taken_names, request.logs.separator)
+        return _Side(side_request, tables, copied, as_json)
+
+    item_features = [feature for feature in export.inputs if is_of_items(feature)]
+    user_features = [feature for feature in export.inputs if feature not in item_features]
+    users_have_history = any(table.find(export.history_input) for table in user_tables)
+    added_names = ["rank", *export.score_names]
+    user_side = side(user_tables, user_features, added_names, reads_history=users_have_history)
+    item_side = side(item_tables, item_features, [*added_names, *user_side.copied[0]], reads_history=False)
+    return user_side, item_side
 
 
 def _each_item_once(catalogue: pa.RecordBatch, item_id: Feature, say: Say) -> pa.RecordBatch:
@@ -114,7 +143,8 @@ def _each_item_once(catalogue: pa.RecordBatch, item_id: Feature, say: Say) -> pa
     ids = catalogue[item_id.staged]
     codes = pc.dictionary_encode(ids).indices.to_numpy()
     kept = np.array(pc.equal(ids, ""))
-    kept[len(codes) - 1 - np.unique(codes[::-1], return_index=True)[1]] = True
+    _, first_from_end = np.unique(codes[::-1], return_index=True)
+    kept[len(codes) - 1 - first_from_end] = True
     if repeats := np.count_nonzero(~kept):
         say(Note(f"{repeats:,} rows of the items repeat a value of {item_id.name}; the last row of each is used."))
     return catalogue.filter(kept)
@@ -123,19 +153,25 @@ def _each_item_once(catalogue: pa.RecordBatch, item_id: Feature, say: Say) -> pa
 def _best(
     export: Export, users: dict[str, tf.Tensor], user_count: int, items: dict[str, tf.Tensor], item_count: int, top: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each user's best items, [users, top], and their scores, [users, top, labels]. Ties go to the earlier item."""
-    labels = len(export.score_names)
-    places, scores = np.zeros((user_count, 0), int), np.zeros((user_count, 0, labels), np.float32)
+    """Returns the indexes of each user's best items, [users, top], and their scores, [users, top, labels].
+
+    The items are scored a chunk at a time, and only the best so far are kept. They are ranked by the first label, and
+    ties go to the earlier item.
+    """
+    label_count = len(export.score_names)
+    best_items = np.zeros((user_count, 0), int)
+    best_scores = np.zeros((user_count, 0, label_count), np.float32)
     for start in range(0, item_count, _PAIRS):
-        offered = np.arange(start, min(start + _PAIRS, item_count))
-        user, item = np.repeat(np.arange(user_count), len(offered)), np.tile(offered, user_count)
-        pairs = {
-            name: tf.gather(cells, rows)
-            for side, rows in ((users, user), (items, item))
-            for name, cells in side.items()
-        }
-        scores = np.concatenate([scores, export(pairs).reshape(user_count, len(offered), labels)], axis=1)
-        places = np.concatenate([places, item.reshape(user_count, len(offered))], axis=1)
-        kept = tf.math.top_k(scores[:, :, 0], min(top, places.shape[1])).indices.numpy()
-        places, scores = np.take_along_axis(places, kept, 1), np.take_along_axis(scores, kept[:, :, None], 1)
-    return places, scores
+        chunk = np.arange(start, min(start + _PAIRS, item_count))
+        pair_users = np.repeat(np.arange(user_count), len(chunk))
+        pair_items = np.tile(chunk, user_count)
+        pairs = {name: tf.gather(cells, pair_users) for name, cells in users.items()}
+        pairs |= {name: tf.gather(cells, pair_items) for name, cells in items.items()}
+        chunk_scores = export(pairs).reshape(user_count, len(chunk), label_count)
+
+        candidates = np.concatenate([best_items, pair_items.reshape(user_count, len(chunk))], axis=1)
+        scores = np.concatenate([best_scores, chunk_scores], axis=1)
+        kept = tf.math.top_k(scores[:, :, 0], min(top, candidates.shape[1])).indices.numpy()
+        best_items = np.take_along_axis(candidates, kept, 1)
+        best_scores = np.take_along_axis(scores, kept[:, :, None], 1)
+    return best_items, best_scores

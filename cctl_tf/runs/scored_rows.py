@@ -15,41 +15,66 @@ from cctl_tf.serving.scoring import Export
 from cctl_tf.serving.signatures import score_names
 from cctl_tf.spec import TARGET, fold_name
 
-_BATCH_ROWS = 2**16
+_BATCH_ROWS = 2**16  # Rows that are read and scored at once, which bounds the model's memory.
+_MICROSECONDS_PER_SECOND = 1e6
 
 
 def write(run: Run, scores: np.ndarray, refitted: str | None) -> None:
-    """Takes the test rows' scores, [rows, labels], and the folder of an export that has been refitted since."""
-    data, export, start = run.data(), Export(refitted) if refitted else None, 0
-    names, parts = score_names(data.manifest.task.labels), []
+    """Writes the file into the run's folder.
+
+    Args:
+        scores: The test rows' scores, [rows, labels], from before any refit.
+        refitted: The folder of the export, if it has been refitted since. Its scores are then the ones written, and
+            the first label's earlier ones go under "score_before_refit".
+    """
+    data = run.data()
+    export = Export(refitted) if refitted else None
+    names = score_names(data.manifest.task.labels)
+    parts = []
+    start = 0
     with files.local_copy(data.held_out_path("test")) as path, open(path, "rb") as file:
         for rows in pq.ParquetFile(file).iter_batches(_BATCH_ROWS):
-            own, start = scores[start : start + len(rows)].astype(np.float32), start + len(rows)
-            added = dict(zip(names, (export(raw_tensors(rows, export.inputs)) if export else own).T, strict=True))
-            added |= {"score_before_refit": own[:, 0]} if export else {}
+            held_out_scores = scores[start : start + len(rows)].astype(np.float32)
+            start += len(rows)
+            served_scores = export(raw_tensors(rows, export.inputs)) if export else held_out_scores
+            added = dict(zip(names, served_scores.T, strict=True))
+            if export:
+                added["score_before_refit"] = held_out_scores[:, 0]
             columns = {
                 f"input_{name}" if fold_name(name) in added else name: cells
-                for name, cells in _named(rows, data.manifest).items()
+                for name, cells in _under_logged_names(rows, data.manifest).items()
             }
             parts.append(pa.table(columns | added))
     with files.replacing(run.path("test-scores.parquet")) as partial, open(partial, "wb") as file:
         pq.write_table(pa.concat_tables(parts), file)
 
 
-def _named(rows: pa.RecordBatch, manifest: Manifest) -> dict[str, pa.Array]:
+def _under_logged_names(rows: pa.RecordBatch, manifest: Manifest) -> dict[str, pa.Array]:
+    """Returns staged rows' columns under their names in the logs, with booleans as 0 or 1 and dates as timestamps."""
+    staged_names = _staged_names(manifest, rows.schema.names)
+    columns = {}
+    for name, staged_name in staged_names.items():
+        cells = rows[staged_name]
+        columns[name] = cells.cast(pa.int8()) if cells.type == pa.bool_() else cells
+    time = manifest.task.time
+    if staged_names.get(time) == "time" and times.is_date(manifest.source_cut or 0):
+        microseconds = pc.round(pc.multiply(rows["time"], _MICROSECONDS_PER_SECOND)).cast(pa.int64())
+        columns[time] = microseconds.cast(pa.timestamp("us", "UTC"))
+    return columns
+
+
+def _staged_names(manifest: Manifest, available: list[str]) -> dict[str, str]:
+    """Maps each column's name in the logs to its staged one: the features first, and then the task's other columns.
+
+    A label that was made from a rating maps to that rating, if it is among the `available` staged columns.
+    """
     task = manifest.task
-    staged = {feature.name: feature.staged for feature in manifest.columns[TARGET].logged}
-    others = {task.time: "time", task.weight: "weight", task.group: "group", task.baseline: "baseline"}
-    labels, ratings = outcomes.label_names(len(task.labels)), outcomes.rating_names(len(task.labels))
+    features = {feature.name: feature.staged for feature in manifest.columns[TARGET].logged}
+    others = {name: outcomes.slice_name(name) for name in task.slices}
+    others |= {task.time: "time", task.weight: "weight", task.group: "group", task.baseline: "baseline"}
+    labels = outcomes.label_names(len(task.labels))
+    ratings = outcomes.rating_names(len(task.labels))
     for name, label, rating, threshold in zip(task.labels, labels, ratings, manifest.thresholds[TARGET], strict=True):
-        others[name] = rating if threshold is not None and rating in rows.schema.names else label
-    others = {name: outcomes.slice_name(name) for name in task.slices} | others
-    taken = set(map(fold_name, staged))
-    staged |= {name: column for name, column in others.items() if name and fold_name(name) not in taken}
-    found = {
-        name: rows[column].cast(pa.int8()) if rows[column].type == pa.bool_() else rows[column]
-        for name, column in staged.items()
-    }
-    if staged.get(task.time) == "time" and times.is_date(manifest.source_cut or 0):
-        found[task.time] = pc.round(pc.multiply(rows["time"], 1e6)).cast(pa.int64()).cast(pa.timestamp("us", "UTC"))
-    return found
+        others[name] = rating if threshold is not None and rating in available else label
+    feature_names = set(map(fold_name, features))
+    return features | {name: staged for name, staged in others.items() if name and fold_name(name) not in feature_names}
