@@ -75,7 +75,7 @@ def test_weights_are_stored_by_name_in_chunks_and_never_truncated(tmp_path, monk
     monkeypatch.setattr(tables, "CHUNK_ROWS", 4)
     values = np.arange(20, dtype=np.float32).reshape(10, 2)
     bundles.write(prefix := str(tmp_path / "a"), {"table": tf.Variable(values), "b/kernel": np.ones(3, np.float32)})
-    stored, first = storage.Stored(prefix, {}), tf.Variable(tf.zeros([6, 2]), trainable=False)
+    stored, first = bundles.Stored(prefix, {}), tf.Variable(tf.zeros([6, 2]), trainable=False)
     stored.load_first_rows({"table": first})
     assert (first.numpy() == values[:6]).all() and [len(chunk) for _, chunk in stored.chunks("table")] == [4, 4, 2]
     with pytest.raises(UserError, match=r"'b/kernel' has the shape \[3\], and the model needs \[2\]"):

@@ -12,6 +12,7 @@ import tensorflow as tf
 from cctl_tf.dataset.manifest import Split
 from cctl_tf.io import examples
 from cctl_tf.io.parallel import map_ahead
+from cctl_tf.statistics import rows as statistics_rows
 
 # Columns with the same leading dimensions, as arrays or tensors.
 Batch = dict[str, Any]
@@ -59,9 +60,7 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
 
 def observed(batch: Batch, label: int = 0) -> tuple[np.ndarray, np.ndarray]:
     """Returns one label and the weights, each [rows]. Both are 0 where the label was not observed."""
-    values = batch["label"][:, label]
-    missing = np.isnan(values)
-    return np.where(missing, np.float32(0), values), np.where(missing, np.float32(0), batch["weight"])
+    return statistics_rows.observed(batch["label"][:, label], batch["weight"])
 
 
 def _block(batch: Batch, types: Mapping[str, str]) -> bytes:

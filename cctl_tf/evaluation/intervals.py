@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cctl_tf.evaluation.metrics import Groups, Outcomes, Ranking
+from cctl_tf.evaluation.metrics import Groups, Outcomes
+from cctl_tf.statistics.auc import placements
 
 NEGLIGIBLE = 0.001  # A smaller difference in AUC is within what another seed gives, however many rows show it.
 _Z_95 = 1.96  # A normal variable is within this many standard deviations of its mean 95% of the time.
@@ -59,7 +60,7 @@ def difference(outcomes: Outcomes, scores: Sequence[np.ndarray], baselines: Sequ
         return None
 
     def mean_placements(models: Sequence[np.ndarray]) -> np.ndarray:
-        return np.mean([Ranking(outcomes.label, score).placements(outcomes.weight) for score in models], axis=0)
+        return np.mean([placements(outcomes.label, score, outcomes.weight) for score in models], axis=0)
 
     placement_gain = mean_placements(scores) - mean_placements(baselines)
     auc_gain = float(np.average(placement_gain, weights=click_weight))

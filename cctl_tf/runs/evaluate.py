@@ -90,7 +90,7 @@ def _score(
 ) -> records.Batch:
     """Reads and scores the target rows of `spec`. Returns their outcomes, "score" [rows, labels] and "fingerprint"."""
     logs = request.logs
-    thresholds = loaded.export.description.label_thresholds
+    thresholds = loaded.export.description.thresholds
 
     def score(rows: pa.RecordBatch) -> records.Batch:
         raw = request.tensors(rows)

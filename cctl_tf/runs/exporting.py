@@ -133,7 +133,7 @@ def _least_aucs(figures: dict[str, Any]) -> dict[str, float]:
     bounds = {}
     for split in HELD_OUT:
         split_figures = figures.get(split)
-        if not split_figures or "clicks" not in split_figures:  # Format 2 does not record the clicks.
+        if not split_figures:
             continue
         rarer_rows = min(split_figures["clicks"], split_figures["rows"] - split_figures["clicks"])
         if rarer_rows:

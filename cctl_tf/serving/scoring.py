@@ -61,10 +61,6 @@ class Description:
     def labels(self) -> list[str]:
         return parse_names(self.logs["label"])
 
-    @property
-    def label_thresholds(self) -> Thresholds:
-        return self.thresholds
-
     def least_auc(self, label: str, split: str) -> float | None:
         """What the export can be trusted to reach on rows like its own "valid" or "test" rows."""
         by_split = self.least_aucs.get(label, {})
