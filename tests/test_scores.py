@@ -103,7 +103,7 @@ def test_the_verdict_agrees_with_its_figures_whatever_chose_the_export(gain, err
         "verdict": {"split": "test", "gain": {"value": gain, "low": gain - error, "high": gain + error}},
         "choice": {"value": -gain},
         "exported": "control" if gain > 0 else "model",
-        "data": {"splits": {"test": {"rows": 1000, "rate": 0.1}}},
+        "models": {"model": {"test": {"rows": 1000, "clicks": 100}}},
     }
     said = words.verdict(results(**found))
     assert said.answer == answer and f"Validation rows, which choose the export, gave {-gain:+.4f}" in said.evidence

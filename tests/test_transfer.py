@@ -99,7 +99,7 @@ def test_the_summary_names_every_route_from_the_source(exported, share, statisti
 )
 def test_a_verdict_says_what_it_rests_on(rows, answer, evidence):
     verdict = {"split": "valid", "gain": {"value": -0.02, "low": -0.03, "high": -0.01}}
-    said = words.verdict(results(verdict=verdict, data={"splits": {"valid": {"rows": rows, "rate": 0.1}}}))
+    said = words.verdict(results(verdict=verdict, models={"model": {"valid": {"rows": rows, "clicks": rows // 10}}}))
     assert said[0] == answer and evidence in said[1]
 
 

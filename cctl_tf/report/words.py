@@ -100,11 +100,9 @@ def verdict(results: RunResults, label: str | None = None) -> Verdict:
         reason = "The rows are all of one class." if has_control else "No target-only control was trained."
         return Verdict("Not measured.", reason)
 
-    split = results.data["splits"][measured["split"]]
-    models = results.labels[label]["models"] if label else (results.models or {})
-    figures = models.get("model", {}).get(measured["split"], {})
-    rows = figures.get("rows", split["rows"])
-    clicks = figures.get("clicks", rows * split["rate"])  # Format 2 has only the rate.
+    models = results.labels[label]["models"] if label else results.models
+    rows = models["model"][measured["split"]]["rows"]
+    clicks = models["model"][measured["split"]]["clicks"]
     if min(clicks, rows - clicks) < LEAST_CLICKS_TO_COMPARE:
         return Verdict("Not clearly.", f"The {rows:,} held-out rows have too few clicks, or non-clicks, to tell.")
 

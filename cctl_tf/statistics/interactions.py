@@ -163,7 +163,8 @@ def find_crosses(
 
 def _cross(left: Codes, right: Codes) -> Codes:
     # Codes are moved up by one, so that 0 is left for missing values.
-    left_codes, right_codes = (((np.arange(len(c.values)) + 1) * c.is_known)[c.codes] for c in (left, right))
+    left_codes = (left.codes + 1) * left.is_known[left.codes]
+    right_codes = right.codes + 1
     base = len(right.values) + 1
     return Codes.of(pair_keys(left_codes, right_codes, base), (len(left.values) + 1) * base)
 
@@ -221,7 +222,8 @@ def latent_z(left: Codes, right: Codes, rows: Observations, is_tested: np.ndarra
     scale = left_scale[left.codes] * right_scale[right.codes]
     cells = left.codes[is_fitted], right.codes[is_fitted]
     matrix = scipy.sparse.csr_array(((gradient * scale)[is_fitted], cells), (len(left.values), len(right.values)))
-    right_factors = svd.leading_subspace(matrix, min(_LATENT_RANK, len(right.values)), _LATENT_ITERATIONS)
+    _, right_vectors = svd.leading_subspaces(matrix, min(_LATENT_RANK, len(right.values)), _LATENT_ITERATIONS)
+    right_factors = svd.orthonormal(right_vectors)
     left_factors = matrix @ right_factors
     products = np.einsum("ij,ij->i", left_factors[left.codes[is_tested]], right_factors[right.codes[is_tested]])
     return _z_score(products * scale[is_tested], gradient[is_tested], hessian[is_tested], floor=1e-12)

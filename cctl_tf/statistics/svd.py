@@ -1,49 +1,46 @@
 """A randomised truncated SVD, by subspace iteration (Halko, Martinsson and Tropp, 2011).
 
-SciPy's `svds` iterates until it converges, which takes many times as long on the flat spectra of click logs. Here a
-subspace that is near the leading one does as well.
+SciPy's `svds` iterates until it converges, which is slow on the flat spectra of click logs. Here a subspace that is
+near the leading one does as well.
 """
 
 from typing import TypeAlias
 
 import numpy as np
+import scipy.linalg
 import scipy.sparse
 
 Matrix: TypeAlias = scipy.sparse.csr_array | np.ndarray
 
-_LEAST_EIGENVALUE = 1e-7  # Of the largest. Below that, float32 holds only rounding errors.
+_LEAST_EIGENVALUE = 1e-6  # Of the largest. Below that, float32 holds little but rounding errors.
 _OVERSAMPLING = 16  # Extra directions, which make the leading ones converge in few iterations
 _ITERATIONS = 3
 
 
-def _principal_axes(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The squared singular values of [n, k], largest first, and its right singular vectors, [k, rank]."""
-    eigenvalues, eigenvectors = np.linalg.eigh((columns.T @ columns).astype(float))
-    is_real = eigenvalues > _LEAST_EIGENVALUE * max(eigenvalues[-1], 1e-9)
-    return eigenvalues[is_real][::-1].astype(np.float32), eigenvectors[:, is_real][:, ::-1].astype(np.float32)
-
-
 def orthonormal(columns: np.ndarray) -> np.ndarray:
-    """An orthonormal basis of the columns of [n, k], as [n, rank]. For tall arrays it is far faster than a QR."""
-    eigenvalues, eigenvectors = _principal_axes(columns)
-    return columns @ (eigenvectors / np.sqrt(eigenvalues))
+    """An orthonormal basis of the columns of [n, k], with columns near 0 beyond their rank. It is faster than a QR."""
+    eigenvalues, eigenvectors = scipy.linalg.eigh((columns.T @ columns).astype(float))
+    lengths = np.sqrt(np.maximum(eigenvalues, max(_LEAST_EIGENVALUE * eigenvalues[-1], 1e-30)))
+    return columns @ (eigenvectors / lengths).astype(np.float32)
 
 
-def leading_subspace(matrix: Matrix, rank: int, iterations: int) -> np.ndarray:
-    """An orthonormal basis, [columns, at most rank], of about the leading right singular vectors of [rows, columns]."""
-    basis = np.random.default_rng(0).standard_normal((matrix.shape[1], rank), np.float32)
+def leading_subspaces(matrix: Matrix, rank: int, iterations: int) -> tuple[np.ndarray, np.ndarray]:
+    """About the leading left and right singular vectors of [rows, columns], as [rows, rank] and [columns, rank].
+
+    Each is scaled by the singular values, and mixed by some rotation.
+    """
+    right = np.random.default_rng(0).standard_normal((matrix.shape[1], rank), np.float32)
     for _ in range(iterations):
-        basis = matrix.T @ (matrix @ basis)
-        if not basis.any():
-            break
-        basis = orthonormal(basis)
-    return basis
+        left = matrix @ orthonormal(right)
+        right = matrix.T @ orthonormal(left)
+    return left, right
 
 
 def leading_directions(matrix: Matrix, count: int) -> np.ndarray:
     """The first `count` right singular vectors of [rows, columns] in order, as [columns, at most count]."""
-    basis = leading_subspace(matrix, min(count + _OVERSAMPLING, *matrix.shape), _ITERATIONS)
-    if not basis.any():
-        return basis[:, :count]
-    _, rotation = _principal_axes(matrix @ basis)
-    return basis @ rotation[:, :count]
+    _, right = leading_subspaces(matrix, min(count + _OVERSAMPLING, *matrix.shape), _ITERATIONS)
+    basis = orthonormal(right)
+    projected = matrix @ basis
+    eigenvalues, rotation = scipy.linalg.eigh((projected.T @ projected).astype(float))
+    is_real = eigenvalues > _LEAST_EIGENVALUE * max(eigenvalues[-1], 1e-9)
+    return basis @ rotation[:, is_real][:, ::-1][:, :count].astype(np.float32)

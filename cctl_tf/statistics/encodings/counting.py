@@ -136,7 +136,7 @@ class Counting:
         target = self.logs[TARGET_DOMAIN]
         if any(self.priors[block.name].borrowed is None for block in lenders):
             sample = evenly(len(target), _LEAST_SAMPLE_ROWS)
-            inputs = source_effects[sample].astype(np.float32)
+            inputs = np.ascontiguousarray(source_effects[sample], np.float32)
             multiples = priors.multiples(inputs, target.take(sample).observations(label), self.layout.schema.sources)
             for block, multiple in zip(lenders, multiples, strict=True):
                 self.priors[block.name] = dataclasses.replace(self.priors[block.name], borrowed=multiple)

@@ -14,8 +14,8 @@ from cctl_tf.statistics import svd
 from cctl_tf.statistics.arrays import evenly
 from cctl_tf.statistics.encodings.sums import EFFECT, HESSIAN, ROWS, Sums
 
-_RANK = 16
-_ITERATIONS = 4
+_RANK = 16  # The ridge regression has so many inputs, which a few hundred ids can fit.
+_ITERATIONS = 5
 _DAMPING = 5  # Added to each degree, so that small islands of rare ids do not take the leading directions.
 _MOST_EDGES = 400_000  # Of each domain. They keep the SVD to a fraction of a second.
 _DOMAIN_STRIDE = 2**31  # The ids of a column that is not shared are numbered from a multiple of this in each source.
@@ -51,8 +51,7 @@ def embed(edges: Sequence[tuple[np.ndarray, np.ndarray]], shared: tuple[bool, bo
         return []
     strength = (user_degree[user_of_edge] + _DAMPING) ** -0.5 * (item_degree[item_of_edge] + _DAMPING) ** -0.5
     adjacency = scipy.sparse.csr_array((strength.astype(np.float32), (user_of_edge, item_of_edge)))
-    user_vectors = adjacency @ svd.leading_subspace(adjacency, _RANK, _ITERATIONS)
-    item_vectors = adjacency.T @ svd.orthonormal(user_vectors)
+    user_vectors, item_vectors = svd.leading_subspaces(adjacency, _RANK, _ITERATIONS)
     return [_of_target(user_nodes, user_vectors), _of_target(item_nodes, item_vectors)]
 
 
