@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from helpers import ROOT, column, command, read_csv, write_csv
 
 import cctl_tf
@@ -93,7 +94,9 @@ def test_a_run_that_chose_its_control_exports_it_again():
 @pytest.mark.parametrize("stored", ["format-2"], indirect=True)
 def test_a_prepared_stream_trains():
     settings = cctl_tf.load_settings("pooled", gin_params=["Schedule.passes=1", "Preparation.hash_buckets=1000"])
-    assert cctl_tf.train("stream", "next", settings)["valid_auc"] > 0.6
+    cctl_tf.train("stream", "next", settings)
+    counted = tf.train.load_variable("next/checkpoints/model/window-0", "sums/0/0/0")[:, 0].sum()
+    assert counted == 400  # Its files also hold 20 repeats of validation rows.
 
 
 @both_formats
