@@ -34,6 +34,7 @@ SIZES = {
     "tests/test_events.py": "large",
     "tests/test_layers.py": "small",
     "tests/test_settings.py": "small",
+    "tests/test_slopes.py": "small",
     "tests/test_transfer.py": "large",
 }
 

@@ -1,12 +1,19 @@
-"""A column kind, a transfer method and a backbone, each added from outside the package."""
+"""A column kind, a statistic, a transfer method and a backbone, each added from outside the package."""
+
+import dataclasses
 
 import gin
+import numpy as np
 import tensorflow as tf
 import tf_keras as keras
 
 from cctl_tf.features import Feature, Slot
 from cctl_tf.io import cells
 from cctl_tf.layers import MLP
+from cctl_tf.layers.statistics import StatisticLayer
+from cctl_tf.layers.tables import read_rows
+from cctl_tf.statistics import ArraySpec, Statistic
+from cctl_tf.statistics.arrays import move_rows
 from cctl_tf.transfer import Method
 
 
@@ -20,6 +27,44 @@ class Hour(Feature):
 
     def encode(self, values, lookup):
         return tf.expand_dims(tf.sin(values % 86_400 * (6.2832 / 86_400)), 1)
+
+
+class UserRate(Statistic):
+    """A user's click rate in all domains together, as (clicks − non-clicks) / (rows + 2). Users must be shared."""
+
+    token, width = "user", 1
+
+    @property
+    def user(self):
+        return self.schema.target.ids["user"]
+
+    def table_specs(self, served=False):
+        return {"sums": ArraySpec((self.schema.target.fields[self.user].categories, 2))}
+
+    def partial_fit(self, logs, folds):
+        sums = self.array("sums").copy()
+        for rows in logs:
+            label, weight, _ = rows.observations()
+            np.add.at(sums, rows.columns[self.user], np.stack([weight * (2 * label - 1), weight], axis=1))
+        sums[0] = 0  # Unknown users have nothing in common.
+        return self.with_arrays({"sums": sums})
+
+    def transform(self, rows, domain=0):
+        sums = self.array("sums")[rows.columns[self.user]]
+        return sums[:, :1] / (sums[:, 1:] + 2)
+
+    def remap(self, schema, remapping):
+        sums = move_rows(self.array("sums"), remapping.target[self.user], schema.target.fields[self.user].categories)
+        return dataclasses.replace(self, schema=schema, arrays={"sums": sums})
+
+
+class UserRateLayer(StatisticLayer):
+    statistic_class = UserRate
+
+    def call(self, batch, side):
+        user, table = self.categories(batch, side, self.statistic.user), self.tables["sums"]
+        sums = read_rows(table, tf.where(user < table.shape[0], user, 0))
+        return sums[:, :1] / (sums[:, 1:] + 2)
 
 
 @gin.configurable

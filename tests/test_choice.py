@@ -12,6 +12,8 @@ import cctl_tf
 from cctl_tf.evaluation.metrics import Outcomes
 from cctl_tf.runs import choice
 
+pytestmark = pytest.mark.slow
+
 
 def choose(model_noise, control_noise, rows=500, seed=0, earlier=None, group=""):
     """Between two models that see the true logits through noise: one figure for each row, and one for each group."""

@@ -10,6 +10,8 @@ from helpers import DAY, START, coin_flips, quick, write_logs
 import cctl_tf
 from cctl_tf.dataset.simulator import Simulation
 
+pytestmark = pytest.mark.slow
+
 TOPICS = {
     "en": ["football match", "tax reform", "pasta recipe", "film review"],
     "zh": ["足球比赛", "税收改革", "面条做法", "电影评论"],

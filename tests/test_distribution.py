@@ -23,6 +23,8 @@ from cctl_tf.runs.folder import Run
 from cctl_tf.training import optimizers
 from cctl_tf.training.strategies import resolve
 
+pytestmark = pytest.mark.slow
+
 # With no statistics an untrained model only guesses, so whatever a run scores its optimisers have earned.
 BINDINGS = [
     "Network.statistics=False",

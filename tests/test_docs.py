@@ -5,12 +5,15 @@ import re
 import shlex
 import shutil
 
+import numpy as np
 import pytest
 from helpers import ROOT, column
 
 from cctl_tf import Logs, Reading, Settings
 from cctl_tf.cli import main
 from cctl_tf.settings import bindings
+
+pytestmark = pytest.mark.slow
 
 
 def blocks(page, language):
@@ -59,3 +62,9 @@ def test_every_flag_and_default_is_listed():
         if not name.startswith("Settings."):
             rows.append(f"| `{name}` | `{list(value) if isinstance(value, tuple) else value!r}` |")
     assert [row for row in rows if row not in page] == []
+
+
+def test_the_statistics_example_gives_what_it_says():
+    exec(*blocks("docs/statistics.md", "python"), names := {})
+    assert np.unique(names["for_serving"]) == pytest.approx([-1.1, 0, 1.1], abs=0.15)
+    assert names["for_training"].shape == names["for_serving"].shape

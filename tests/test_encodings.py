@@ -1,80 +1,54 @@
-"""Target encodings: their values, their priors, their crosses, and that no label reaches its own row."""
+"""Statistics on prepared logs: what is chosen, that no label reaches its own row, and that the layers agree."""
 
 import dataclasses
 
 import numpy as np
 import pandas as pd
 import pytest
-from cctl_tf.features.folds import Folds
-from cctl_tf.features.target_encoding import SUMS, Counter, Estimates
 from helpers import coin_flips, in_order, quick, start_trainer, write_logs
-from hypothesis import given
-from hypothesis import strategies as st
 
-from cctl_tf import prepare
-from cctl_tf.dataset import categories
-from cctl_tf.features import effects
-from cctl_tf.models import design, fitting
+from cctl_tf import Logs, prepare
+from cctl_tf.dataset import training_rows
+from cctl_tf.models import design
 from cctl_tf.models.layout import Layout
+from cctl_tf.statistics import Folds, logistic
+
+pytestmark = pytest.mark.slow
 
 
-def observations(label, offset=0.0):
-    return effects.Observations(
-        np.float32(label), np.ones(len(label), np.float32), np.full(len(label), offset, np.float32)
-    )
+@pytest.mark.parametrize("method", ["cctl", "target_only"])
+def test_each_layer_computes_what_its_statistic_does(method, tmp_path):
+    def log(seed):
+        rows = with_interaction(6000, seed, "cross").assign(price=np.arange(6000) % 97, like=np.arange(6000) % 3 // 2)
+        return rows.assign(title=[f"w{n % 7} w{n % 11}" for n in rows.item], vector=[[n % 3, n % 5] for n in rows.item])
 
-
-def test_features_on_paper():
-    counter = Counter({0: np.zeros((len(SUMS), 3), np.float32)}, {0: Estimates(variance=1, spread=0.5)}, 0.5, {})
-    counter.add({0: np.array([1, 1, 1, 1, 2, 0])}, observations([1, 1, 1, 0, 0, 1]), {})
-    found = {name: counter.feature(0, name, slice(None)) for name in ("lift", "count", "effect")}
-    assert found["lift"] == pytest.approx([0, np.arcsinh((3 - 2) / (1 + 2)), np.arcsinh(-0.5 / (0.25 + 2))])
-    assert found["count"] == pytest.approx([0, np.log(5) / 4, np.log(2) / 4])
-    assert found["effect"] == pytest.approx([0, 1 / (1 + 1), -0.5 / (0.25 + 1)])
-
-
-@pytest.mark.parametrize("spread", [0.0, 0.2, 0.6])
-def test_a_columns_prior_is_estimated_from_its_rows(spread):
-    random = np.random.default_rng(0)
-    ids = random.integers(1, 2000, 100_000)
-    label = random.random(100_000) < effects.sigmoid(random.normal(0, spread, 2000)[ids])
-    variance = effects.fit({"id": effects.compact(ids, 2000)}, observations(label))[1]["id"]
-    assert variance == pytest.approx(spread**2, rel=0.2, abs=0.006)
-
-
-@dataclasses.dataclass
-class Seen:
-    folds: list
-
-    def empty(self):
-        return Seen([])
-
-    def __add__(self, other):
-        return Seen(self.folds + other.folds)
-
-
-@given(st.integers(2, 9), st.booleans())
-def test_a_view_has_the_earlier_folds_or_all_the_others(count, timed):
-    folds, state = Folds(count, np.arange(count - 1) if timed else None), Seen([])
-    for view, seen in enumerate(folds.views(state, lambda seen, fold: seen.folds.append(fold))):
-        assert sorted(seen.folds) == [fold for fold in range(view if timed else count) if fold != view]
-    assert state.folds == list(range(count))
+    columns = {"user": "user", "item": "item,title:text,vector:vector", "context": "hour,page,price:numeric"}
+    logs = Logs([log(1), log(2)], log(0), label="click,like", shared="user,item,title,hour", **columns)
+    data = prepare(logs, tmp_path / "data")
+    trainer = start_trainer(data, quick(method, "Network.extra_statistics='outside:UserRateLayer'"))
+    loaded = training_rows.load(data, with_sources=method == "cctl")
+    assert trainer.rows.layout.encodings.crosses and len(trainer.statistics.parts) == 4
+    for key, statistic in trainer.rows.layout.statistics.items():
+        layer = trainer.statistics.parts[key]
+        fitted = statistic.with_arrays({name: table.numpy() for name, table in layer.tables.items()})
+        for domain, rows in enumerate(loaded.with_cells(statistic.whole_columns)):
+            side = "source" if domain else "target"
+            served = layer(data.records(side).read(0), side).numpy()[loaded.record_numbers[domain]]
+            np.testing.assert_allclose(served, fitted.transform(rows, domain), atol=1e-4)
+            assert domain or served.any()
 
 
 @pytest.mark.parametrize("time", ["time", ""])
 def test_no_label_reaches_the_encodings_of_its_own_fold(small_logs, time, tmp_path):
     data = prepare(dataclasses.replace(small_logs, time=time), tmp_path / "data")
-    rows = categories.load(data, with_sources=True)
+    rows = training_rows.load(data, with_sources=True).logs
     folds = Folds.by_time(4, [own.time for own in rows], 0) if time else Folds(4)
-    architecture, pairs = fitting.with_pairs(
-        Layout(data.manifest, design.design(data.manifest, quick(), rows)), rows, {}
-    )
+    encodings = Layout(data.manifest, design.design(data.manifest, quick(), rows)).encodings
+    encodings = encodings.partial_fit(rows, folds).empty()  # With the priors of the unshuffled rows
 
     def read(rows):
-        layout = Layout(Layout(data.manifest, architecture))
-        fitter = fitting.Fitter(layout, rows, folds, pairs, {}, {"target": 10**6, "source": 10**6})
-        fitter.fit()
-        return [[readers.part(view).astype(float) for readers in fitter.readers] for view in (2, 3)]
+        _, outputs = encodings.fit_transform(rows, folds)
+        return [[output.view(view).astype(float) for output in outputs] for view in (2, 3)]
 
     def shuffled(own):
         label, inside = own.label.copy(), folds.fold(own.position, own.time) == 2
@@ -99,7 +73,7 @@ def with_interaction(rows, seed, kind):
         "cross": 0.8 * (-1) ** (log.hour + log.item),
         "latent": (tastes[user] * flavours[log.item]).sum(1),
     }
-    return log.assign(click=(random.random(rows) < effects.sigmoid(logit[kind] + 0.3 * log.page)).astype(int))
+    return log.assign(click=(random.random(rows) < logistic.sigmoid(logit[kind] + 0.3 * log.page)).astype(int))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +88,7 @@ def test_crosses_and_embeddings_are_for_columns_that_interact(kind, crosses, emb
     data = prepare(
         write_logs(tmp_path, {"target": with_interaction(30_000, 0, kind)}, context="hour,page"), tmp_path / "data"
     )
-    found = design.design(data.manifest, quick("target_only"), categories.load(data, with_sources=False))
+    found = design.design(data.manifest, quick("target_only"), training_rows.load(data, with_sources=False).logs)
     assert ([one.columns for one in found.encodings if one.is_cross], found.slots) == (crosses, embedded)
 
 
@@ -133,7 +107,7 @@ def test_a_rare_item_takes_after_the_items_that_share_its_audience(tmp_path):
         write_logs(tmp_path, {"source": log(40_000, 100, 0), "target": log(3000, 500, 0.4)}, shared="user"),
         tmp_path / "data",
     )
-    encodings, rows = start_trainer(data, quick("pooled")).encodings, in_order(data, "target")
-    column = encodings.layout.inputs.index((1, 0, "graph_prior"))
+    trainer, rows = start_trainer(data, quick("pooled")), in_order(data, "target")
+    column = trainer.rows.layout.encodings.layout.inputs.index((1, 0, "graph_prior"))
     crowd = np.array([0, *data.vocabulary("target-1")["id"].to_pylist()], int)[rows["ids"][:, 1]] % 2
-    assert np.corrcoef(encodings(rows, "target")[:, column], crowd)[0, 1] > 0.8
+    assert np.corrcoef(trainer.statistics(rows, "target")[:, column], crowd)[0, 1] > 0.8

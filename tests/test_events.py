@@ -16,6 +16,8 @@ import cctl_tf
 from cctl_tf.dataset import records, stream_repeats, streaming
 from cctl_tf.dataset.events import MOST_REPEATS, Events, Identity
 
+pytestmark = pytest.mark.slow
+
 BITS = [f"bit{n}" for n in range(15)]
 ROWS = 2000
 

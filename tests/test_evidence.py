@@ -11,6 +11,8 @@ from sklearn.metrics import ndcg_score, roc_auc_score
 import cctl_tf
 from cctl_tf import UserError
 
+pytestmark = pytest.mark.slow
+
 
 def log(rows, seed):
     frame, random = coin_flips(rows, seed, users=300, signal=1.0), np.random.default_rng(seed)

@@ -19,6 +19,8 @@ from cctl_tf.runs.folder import Run
 from cctl_tf.serving.trained import Trained
 from cctl_tf.storage import bundles
 
+pytestmark = pytest.mark.slow
+
 BINDINGS = ["import outside", "Network.backbone = @Deep", "Deep.depth = 3", "Deep.l2 = 10.0"]
 BINDINGS += ["Transfer.rows = @Discounted", "Discounted.fraction = 0.25", "Optimizer.dense_rate = 0.03"]
 BINDINGS += ["Network.statistics = False"]  # Or the untrained model would be the best, and its weights the ones kept.
@@ -40,7 +42,25 @@ def test_a_kind_a_method_and_a_backbone_from_outside(run):
     assert run.metrics()["history"][0]["weight"] == 0.25 and run.metrics()["test_auc"] > 0.65
     weights = Trained(run.data(refit=True), run.settings(), run.checkpoints("model", refit=True)).variables
     assert np.abs(weights["heads/0/backbone/stack/2/kernel"]).max() < 0.1  # Its regulariser counts.
-    assert np.abs(weights["heads/0/backbone/norm/moving_mean"]).max() > 0.01  # It was told that it trains.
+    assert np.abs(weights["heads/0/backbone/norm/moving_variance"] - 1).max() > 0.01  # It was told that it trains.
+
+
+def test_a_statistic_from_outside_is_counted_served_refitted_and_carried_on(tmp_path):
+    def night(day):
+        rows = coin_flips(3000, day, day=day, days=1, users=100)
+        return rows.assign(click=rows.click | (rows.user.str[-1] < "5"))
+
+    bindings = [
+        "Network.statistics=False",
+        "Optimizer.embedding_rate=0",
+        "Optimizer.dense_rate=0.03",
+    ]  # It is all there is.
+    settings = quick("target_only", *bindings, "Network.extra_statistics='outside:UserRateLayer'")
+    for day in range(2):
+        logs = cctl_tf.Logs(target=night(day), label="click", user="user", time="time")
+        cctl_tf.train(logs, tmp_path / str(day), settings, refit=True, warm_start=tmp_path / "0" if day else None)
+    sums = tf.train.load_variable(str(tmp_path / "1/checkpoints/model-refit/statistics"), "extra/0/sums")
+    assert sums[:, 1].sum() == 6000 and cctl_tf.evaluate(tmp_path / "1", night(2))["auc"] > 0.85
 
 
 def test_config_gin_records_references_and_their_bindings(run):

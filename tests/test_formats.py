@@ -16,6 +16,8 @@ from helpers import ROOT, column, command, read_csv, write_csv
 
 import cctl_tf
 
+pytestmark = pytest.mark.slow
+
 both_formats = pytest.mark.parametrize("stored", ["format-1", "format-2"], indirect=True)
 
 

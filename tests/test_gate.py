@@ -11,6 +11,8 @@ from cctl_tf.runs import findings
 from cctl_tf.runs.folder import Run
 from cctl_tf.serving.scoring import Description
 
+pytestmark = pytest.mark.slow
+
 
 def day(number, level=-1.5, new_items=False, rows=8000):
     random, lasting = np.random.default_rng(number + 1), np.random.default_rng(0)

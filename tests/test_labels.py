@@ -9,6 +9,8 @@ import cctl_tf
 from cctl_tf import Logs, UserError
 from cctl_tf.dataset import opening
 
+pytestmark = pytest.mark.slow
+
 IDS, TARGET_ONLY = {"user": "user", "item": "item"}, quick("target_only")
 
 

@@ -9,6 +9,8 @@ from helpers import DAY, START, coin_flips, in_order, write_logs
 
 from cctl_tf import Reading, UserError, prepare
 
+pytestmark = pytest.mark.slow
+
 
 def trained_events(data, rows):
     """How many training rows, of either domain, are a held-out row. Each event has a weight of its own."""

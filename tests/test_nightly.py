@@ -11,6 +11,8 @@ from helpers import as_flags, coin_flips, command, quick, write_logs
 import cctl_tf
 from cctl_tf import UserError
 
+pytestmark = pytest.mark.slow
+
 POOLED, TARGET_ONLY = quick("pooled"), quick("target_only")
 
 

@@ -186,6 +186,7 @@ def test_a_folder_is_never_mixed_or_misread(data, small_logs, tmp_path):
         Prepared(tmp_path)
 
 
+@pytest.mark.slow
 def test_preparing_twice_gives_the_same_bytes_where_keys_need_a_join(tmp_path):
     """Enough rows for several threads, with repeats of held-out rows, and one user and item that crowd the log."""
     frames = {"source": coin_flips(400_000, 0), "target": coin_flips(300_000, 1)}

@@ -17,6 +17,8 @@ import cctl_tf
 from cctl_tf import Logs, Reading, UserError
 from cctl_tf.features.kinds import text
 
+pytestmark = pytest.mark.slow
+
 TITLES = ["Café crème", "ガイド 入門", "İstanbul gezisi", "Straße 12", "=SUM(A1)", "'@home", "한국어 책"]
 ITEMS = pd.DataFrame({"item": range(100)}).assign(
     title=lambda rows: [TITLES[n % 7] for n in rows.item],

@@ -22,6 +22,8 @@ from cctl_tf.training.job import Job
 from cctl_tf.training.strategies import Devices
 from cctl_tf.training.trainer import Trainer
 
+pytestmark = pytest.mark.slow
+
 BINDINGS = ["Transfer.control=False", "Schedule.patience=0", "Schedule.checkpoint_seconds=0"]
 SETTINGS = quick("cctl", *BINDINGS)
 # The command, but killed between writing the third round's checkpoint and recording it.

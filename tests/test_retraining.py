@@ -16,6 +16,8 @@ from cctl_tf.runs.folder import Run
 from cctl_tf.training.job import Earlier
 from cctl_tf.training.warm_start import carried_statistics
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = quick("cctl", "Transfer.adaptive=False", "Transfer.control=False", "Preparation.history_length=3")
 
 
@@ -54,10 +56,10 @@ def test_rows_histories_and_statistics_carry_on_and_stale_ids_expire(days, yeste
     checkpoints = yesterday.checkpoints("model")
     earlier = Earlier(checkpoints, checkpoints.layout(old.manifest, SETTINGS))
     ranker = start_trainer(new, SETTINGS, earlier).ranker
-    stored, sums = checkpoints.best(ranker).array("vectors"), carried_statistics(earlier, new)["sums/0/0/0"]
+    stored, sums = checkpoints.best(ranker).array("vectors"), carried_statistics(earlier, new)[""].arrays["sums/0/0/0"]
     for user in ids(old)[1::10]:
         for part in ("common", "source"):
-            was = earlier.layout.layout.tables[part, "shared-0"][ids(old).index(user)]
+            was = earlier.layout.tables[part, "shared-0"][ids(old).index(user)]
             now = ranker.layout.tables[part, "shared-0"][ids(new).index(user)]
             np.testing.assert_array_equal(ranker.embeddings.vectors[now], stored[was])
     assert sums[ids(new).index("gone"), 0] == 1 and sums[:, 0].sum() == 1200

@@ -28,6 +28,8 @@ from cctl_tf import UserError
 from cctl_tf.cli import config, main
 from cctl_tf.settings import Serving
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "<script>document.title='hacked'</script>$x^$"
 SETTINGS = quick("cctl", "Transfer.probe_rows=1024")
 TEXTS = ("user_id", "segment", "item_id", "category", "Size: class", "seen")

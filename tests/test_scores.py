@@ -11,6 +11,8 @@ import cctl_tf
 from cctl_tf import Settings, UserError
 from cctl_tf.report import words
 
+pytestmark = pytest.mark.slow
+
 TARGET_ONLY = quick("target_only")
 
 

@@ -8,26 +8,23 @@ import tensorflow as tf
 from helpers import coin_flips, quick, start_trainer, write_logs
 
 from cctl_tf import prepare
-from cctl_tf.dataset import categories
+from cctl_tf.dataset import training_rows
 from cctl_tf.dataset.simulator import Simulation
-from cctl_tf.transfer import screening, segments
-from cctl_tf.transfer.credit import Reference, credit
-from cctl_tf.transfer.segments import Segment
+from cctl_tf.statistics import screening
+from cctl_tf.statistics.screening import Segment, TargetModel
+from cctl_tf.transfer.weighing import segment_weights
+
+pytestmark = pytest.mark.slow
 
 
 def screen(data, earlier=()):
-    rows = categories.load(data, with_sources=True)
-    return screening.screen(data.manifest, rows, Reference.fit(data.manifest, rows[0]), 0.02, earlier)
-
-
-def test_credit_is_positive_where_a_row_agrees_with_the_target():
-    found = credit(np.float32([1, 1, -1, -1]), np.float32([1, 0, 1, 0]), np.ones(4))
-    assert found == pytest.approx([1, -1, -1, 1])
+    schema, logs = training_rows.schema(data.manifest), training_rows.load(data, with_sources=True).logs
+    return screening.screen(schema, logs, TargetModel.fit(schema, logs[0]), 0.02, earlier)
 
 
 def test_the_weights_of_a_rows_segments_multiply():
     parts = [Segment(["a"], [1], 0.5, True), Segment(["a", "b"], [1, 2], 0.1, True), Segment([], [], 0.2, True)]
-    assert segments.weights(parts, {"a": [1, 1, 2], "b": [2, 3, 2]}).numpy() == pytest.approx([0.01, 0.1, 0.2])
+    assert segment_weights(parts, {"a": [1, 1, 2], "b": [2, 3, 2]}).numpy() == pytest.approx([0.01, 0.1, 0.2])
 
 
 @pytest.mark.parametrize(

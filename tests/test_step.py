@@ -156,6 +156,7 @@ def test_no_op_in_the_step_outputs_a_table(small_logs, tmp_path):
     assert method.mixed.ranker.layout.rows > 10_000 > max(size or 0 for one in outputs for size in one.shape) > 64
 
 
+@pytest.mark.slow
 def test_the_whole_step_compiles_under_xla_with_the_same_results(data, batches):
     plain, compiled = build(data), build(data, "Schedule.xla=True")
     step = tf.function(Step(compiled), jit_compile=True, autograph=False)

@@ -19,6 +19,8 @@ from cctl_tf.training.feed import Feed
 from cctl_tf.training.job import Job
 from cctl_tf.training.strategies import Devices
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["Transfer.control=False", "Preparation.hash_buckets=20000", "Schedule.passes=4"]
 WINDOWS = [*SMALL, "Schedule.window_rows=1500"]
 
@@ -91,7 +93,7 @@ def test_what_a_row_reads_of_the_counts_says_nothing_of_its_own_label(time, tmp_
     own = job(logs, tmp_path, *WINDOWS)
     trainer, plan = fit.set_up(own, devices := Devices())
     parts = Feed(own, trainer, plan, devices).enter(plan.windows - 1).parts["target"]
-    widths = {"label": 1, "encodings": trainer.rows.layout.width}
+    widths = {"label": 1, "encodings": trainer.rows.layout.statistics_width}
     rows = records.concatenate(
         [records.read_shard(p.paths, p.rows, ["label", "encodings", "weight"], widths) for p in parts]
     )

@@ -17,6 +17,8 @@ import cctl_tf
 from cctl_tf.dataset.simulator import Simulation
 from cctl_tf.report import words
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("statistics", [True, False])
 def test_cctl_beats_the_alternatives_where_pairs_of_fields_mark_the_harm(tmp_path, statistics):

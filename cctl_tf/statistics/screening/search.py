@@ -14,7 +14,7 @@ from cctl_tf.statistics.arrays import distinct
 from cctl_tf.statistics.logistic import Observations
 from cctl_tf.statistics.rows import Rows
 from cctl_tf.statistics.schema import Schema
-from cctl_tf.statistics.screening.credit import Sharpened, TargetModel, sharpen
+from cctl_tf.statistics.screening.reference import Sharpened, TargetModel, sharpen
 from cctl_tf.statistics.screening.segments import SOURCE_NUMBER, Segment
 from cctl_tf.statistics.screening.slopes import SURE_Z, SourceSample
 

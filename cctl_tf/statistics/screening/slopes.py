@@ -20,7 +20,7 @@ from cctl_tf.statistics.arrays import evenly
 from cctl_tf.statistics.rows import Rows
 from cctl_tf.statistics.schema import Schema
 from cctl_tf.statistics.screening import segments
-from cctl_tf.statistics.screening.credit import TargetModel, standardised_residuals
+from cctl_tf.statistics.screening.reference import TargetModel, standardised_residuals
 from cctl_tf.statistics.screening.segments import SOURCE_NUMBER, Segment
 
 SURE_Z = 3.0  # Standard errors beyond which a single finding is taken as sure
