@@ -49,12 +49,56 @@ def _as_rows(name: str, value: Any) -> Any:
     if isinstance(value, str | os.PathLike):
         return os.fspath(value)
     if name == "Logs.source" and isinstance(value, list | tuple):
-        return tuple(_as_rows("Each source", one) for one in value) if len(value) != 1 else _as_rows(name, value[0])
+        return (
+            tuple(_as_rows("Each source", source) for source in value) if len(value) != 1 else _as_rows(name, value[0])
+        )
     if name == "Logs.source" and isinstance(value, dict):
-        return {str(key): _as_rows("Each source", one) for key, one in value.items()}
+        return {str(key): _as_rows("Each source", source) for key, source in value.items()}
     if not is_frame(value):
         raise UserError(f"{name} must be a path or a frame, not {type(value).__name__}")
     return value
+
+
+def _checked_value(name: str, value: Any, expected: Any, limits: Mapping[str, Any]) -> Any:
+    """Checks one field's value against its type and limits, and returns it in the form that is stored."""
+    if expected == tuple[int, ...]:
+        return _as_sizes(name, value)
+    if "rows" in limits:
+        return _as_rows(name, value)
+    if "component" in limits:
+        value = _as_component(value)
+    if type(value) is int and isinstance(0.0, expected):
+        value = float(value)
+    if not isinstance(value, expected):
+        raise UserError(f"{name} must be of type {getattr(expected, '__name__', expected)}, got {value!r}")
+    if "choices" in limits and value is not None and value not in limits["choices"]:
+        raise UserError(f"{name} cannot be {value!r}; {nearest(value, filter(None, limits['choices']))}")
+    if isinstance(value, int | float):
+        _check_range(name, value, limits)
+    if "escapes" in limits:
+        return re.sub(r"\\(t|[0-7]{1,3}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4})", _unescaped, value)
+    return value
+
+
+def _as_sizes(name: str, value: Any) -> tuple[int, ...]:
+    if not (isinstance(value, list | tuple) and value and all(type(size) is int and size > 0 for size in value)):
+        raise UserError(f"{name} must be a list of positive whole numbers, got {value!r}")
+    return tuple(value)
+
+
+def _as_component(value: Any) -> Any:
+    """Turns a class into a reference to it, and a reference that has no gin selector into its import path."""
+    value = Reference.to(value) if isinstance(value, type) else Reference.restore(value)
+    return value.path if isinstance(value, Reference) and not value.selector else value
+
+
+def _check_range(name: str, value: float, limits: Mapping[str, Any]) -> None:
+    low = limits.get("least", 0)
+    high = limits.get("most", math.inf)
+    if not (low <= value <= high and value > limits.get("above", -math.inf)):
+        start = f"above {limits['above']}" if "above" in limits else f"at least {low}"
+        end = f" and at most {high}" if high < math.inf else ""
+        raise UserError(f"{name} must be {start}{end}, got {value!r}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,36 +107,9 @@ class _Checked:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value, limits = getattr(self, field.name), field.metadata
             name = f"{type(self).__name__}.{field.name}"
-            if field.type == tuple[int, ...]:
-                if not (isinstance(value, list | tuple) and value and all(type(n) is int and n > 0 for n in value)):
-                    raise UserError(f"{name} must be a list of positive whole numbers, got {value!r}")
-                object.__setattr__(self, field.name, tuple(value))
-                continue
-            if "rows" in limits:
-                object.__setattr__(self, field.name, _as_rows(name, value))
-                continue
-            if "component" in limits:
-                value = Reference.to(value) if isinstance(value, type) else Reference.restore(value)
-                value = value.path if isinstance(value, Reference) and not value.selector else value
-                object.__setattr__(self, field.name, value)
-            expected: Any = field.type
-            if type(value) is int and isinstance(0.0, expected):
-                object.__setattr__(self, field.name, value := float(value))
-            if not isinstance(value, expected):
-                raise UserError(f"{name} must be of type {getattr(expected, '__name__', expected)}, got {value!r}")
-            if "escapes" in limits:
-                plain = re.sub(r"\\(t|[0-7]{1,3}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4})", _unescaped, value)
-                object.__setattr__(self, field.name, plain)
-            if "choices" in limits and value is not None and value not in limits["choices"]:
-                raise UserError(f"{name} cannot be {value!r}; {nearest(value, filter(None, limits['choices']))}")
-            if isinstance(value, int | float):
-                low, high = limits.get("least", 0), limits.get("most", math.inf)
-                if not (low <= value <= high and value > limits.get("above", -math.inf)):
-                    start = f"above {limits['above']}" if "above" in limits else f"at least {low}"
-                    end = f" and at most {high}" if high < math.inf else ""
-                    raise UserError(f"{name} must be {start}{end}, got {value!r}")
+            value = _checked_value(name, getattr(self, field.name), field.type, field.metadata)
+            object.__setattr__(self, field.name, value)  # The dataclass is frozen.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,7 +191,8 @@ class Logs(_Checked):
     def task(self) -> Task:
         """What the fields declare, once they are seen to fit together."""
         for name in ("target", "label"):
-            if isinstance(value := getattr(self, name), str) and not value:
+            value = getattr(self, name)
+            if isinstance(value, str) and not value:
                 raise UserError(f"--{name} is required")
         if bool(self.domain_column) != bool(self.target_values) or (self.source_values and not self.domain_column):
             raise UserError("--domain_column and --target_values go together")
@@ -188,10 +206,13 @@ class Logs(_Checked):
         if self.stream and (self.domain_column or self.source_column or joins):
             raise UserError("--stream cannot split a log by --domain_column or --source_column, or join tables")
         columns = declare((self.user, self.item, self.context), self.shared, self.training_only)
-        labels, slices = tuple(parse_names(self.label)), tuple(parse_names(self.slices))
+        labels = tuple(parse_names(self.label))
+        slices = tuple(parse_names(self.slices))
         task = Task(columns, labels, self.time, self.weight, self.group, self.baseline, slices)
         known = [*task.names, self.domain_column]
-        for name in self.renames().keys() - map(fold_name, known):
+        unused = self.renames().keys() - map(fold_name, known)
+        if unused:
+            name = next(iter(unused))
             raise UserError(f"--source_names renames {name!r}, which is not used; {nearest(name, filter(None, known))}")
         return task
 
@@ -205,16 +226,19 @@ class Logs(_Checked):
         """The files of each --source. Where --domain_column splits one log, those are the target's."""
         if isinstance(self.source, dict | tuple):
             return list(self.source.values() if isinstance(self.source, dict) else self.source)
-        return [self.source] if is_frame(self.source) or self.source else [self.target] if self.domain_column else []
+        if is_frame(self.source) or self.source:
+            return [self.source]
+        return [self.target] if self.domain_column else []
 
     def renames(self) -> dict[str, list[str]]:
         """From a declared name, folded, to what sources call that column. One of several may keep the name."""
-        found: dict[str, list[str]] = {}
+        renamed: dict[str, list[str]] = {}
         for pair in re.findall(r'(?:"[^"]*"|[^,"])+', self.source_names):
-            if len(sides := parse_names(pair.replace("=", ",", 1))) != 2:
+            sides = parse_names(pair.replace("=", ",", 1))
+            if len(sides) != 2:
                 raise UserError(f"cannot read --source_names={self.source_names}: expected target_name=source_name,...")
-            found.setdefault(fold_name(sides[0]), []).append(sides[1])
-        return {ours: [*theirs, ours] if len(self.source_specs) > 1 else theirs for ours, theirs in found.items()}
+            renamed.setdefault(fold_name(sides[0]), []).append(sides[1])
+        return {ours: [*theirs, ours] if len(self.source_specs) > 1 else theirs for ours, theirs in renamed.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -301,9 +325,12 @@ class Transfer(_Checked):
     _filled: tuple = dataclasses.field(default=(), compare=False, repr=False)
 
     def for_method(self, method: str) -> "Transfer":
+        """Returns a copy in which the method's preset fills every setting that the user has not set."""
         preset = METHODS.get(method, METHODS["cctl"])
-        own = {name: getattr(self, name) for name in preset}
-        filled = {name: preset[name] for name, value in own.items() if value is None or (name, value) in self._filled}
+        current = {name: getattr(self, name) for name in preset}
+        filled = {
+            name: preset[name] for name, value in current.items() if value is None or (name, value) in self._filled
+        }
         if method not in METHODS and "rows" in filled:
             raise UserError(f"Settings.method cannot be {method!r}; {nearest(method, METHODS)}")
         return dataclasses.replace(self, **filled, _filled=tuple(filled.items()))
@@ -375,23 +402,25 @@ def from_dict(cls: Any, values: dict[str, Any]) -> Any:
 
 def bindings(section: Any) -> dict[str, Any]:
     """Every value in `Logs` or `Settings`, under its gin name."""
-    found: dict[str, Any] = {}
-    for field in (field for field in dataclasses.fields(section) if field.repr):
+    values: dict[str, Any] = {}
+    for field in dataclasses.fields(section):
+        if not field.repr:  # A private field
+            continue
         value = getattr(section, field.name)
-        found |= (
-            bindings(value)
-            if dataclasses.is_dataclass(field.type)
-            else {f"{type(section).__name__}.{field.name}": value}
-        )
-    return found
+        if dataclasses.is_dataclass(field.type):
+            values |= bindings(value)
+        else:
+            values[f"{type(section).__name__}.{field.name}"] = value
+    return values
 
 
 def with_bindings(section: Any, values: Mapping[str, Any]) -> Any:
     """A copy of `Logs` or `Settings` with some values, which are given under their gin names, changed."""
     changes = {}
     for field in dataclasses.fields(section):
+        name = f"{type(section).__name__}.{field.name}"
         if dataclasses.is_dataclass(field.type):
             changes[field.name] = with_bindings(getattr(section, field.name), values)
-        elif (name := f"{type(section).__name__}.{field.name}") in values:
+        elif name in values:
             changes[field.name] = values[name]
     return dataclasses.replace(section, **changes)

@@ -58,6 +58,7 @@ class RunResults:
     comparison: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
+        """The content of metrics.json, in which the publication's fields lie at the top level."""
         values = dataclasses.asdict(self)
         publication = values.pop("publication") or {}
         return values | publication
@@ -65,12 +66,12 @@ class RunResults:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "RunResults":
         publication = {name: values[name] for name in ("published", "note", "spoiled") if name in values}
-        own = {name: value for name, value in values.items() if name not in publication}
-        return cls(**own, publication=Publication(**publication) if publication else None)
+        fields = {name: value for name, value in values.items() if name not in publication}
+        return cls(**fields, publication=Publication(**publication) if publication else None)
 
     def calibrations(self, name: str, refitted: bool) -> list[Calibration]:
-        """Of the "model" or the "control", for each label. A refit of format 1 has one of its own."""
+        """Returns each label's calibration for the "model" or the "control". A refit of format 1 has its own."""
         if refitted and self.refit and "calibration" in self.refit:
             return [Calibration(**self.refit["calibration"])]
-        each = [label["models"] for label in self.labels.values()] or [self.models]
-        return [Calibration(**models[name]["calibration"]) for models in each]
+        by_label = [label["models"] for label in self.labels.values()] or [self.models]
+        return [Calibration(**models[name]["calibration"]) for models in by_label]

@@ -1,4 +1,4 @@
-"""What trained models show on held-out rows."""
+"""Measuring trained models on held-out rows, for metrics.json and the report."""
 
 import dataclasses
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 from cctl_tf.dataset.outcomes import slice_name
 from cctl_tf.evaluation import comparisons, intervals, metrics
+from cctl_tf.models.architecture import Architecture
 from cctl_tf.report.results import RunResults
 from cctl_tf.runs import trust
 from cctl_tf.runs.choice import Choice
@@ -14,84 +15,105 @@ from cctl_tf.runs.folder import CONTROL, EXPORT, MODEL
 from cctl_tf.runs.held_out import HeldOut, Scored
 from cctl_tf.spec import TARGET
 
-_LITTLE_HISTORY = 10
+_LITTLE_HISTORY = 10  # The report treats a user with at most so many training rows as still nearly cold.
+_RELIABILITY_BINS = 10  # A reliability diagram is customarily drawn by decile.
+_LEAST_SECONDS = 1e-9  # Avoids a division by zero where no round was timed.
 
 
 def gain(held_out: HeldOut, split: str, model: Scored, control: Scored, label: int = 0) -> intervals.Difference | None:
-    scores = ([scored.scores[split][:, label]] for scored in (model, control))
-    return intervals.difference(held_out.outcomes(split, label), *scores)
+    """The model's AUC minus the control's on one split, with its interval."""
+    model_score = model.scores[split][:, label]
+    control_score = control.scores[split][:, label]
+    return intervals.difference(held_out.outcomes(split, label), [model_score], [control_score])
 
 
 def assess(held_out: HeldOut, model: Scored, control: Scored | None, choice: Choice) -> RunResults:
-    split, manifest, progress = held_out.verdict_split, held_out.data.manifest, model.progress
-    deciding = gain(held_out, "valid", model, control) if control else None
-    scored = {MODEL: model} | ({CONTROL: control} if control else {})
+    """Gathers a run's results. Those that are not given for each label are of the first."""
+    split = held_out.verdict_split
+    manifest = held_out.data.manifest
+    progress = model.progress
     exported = choice.exported
+    scored = {MODEL: model} | ({CONTROL: control} if control else {})
+
+    valid_gain = gain(held_out, "valid", model, control) if control else None
     labels = {name: _label(held_out, scored, choice, label) for label, name in enumerate(held_out.labels)}
     architecture = model.checkpoints.layout(manifest, model.settings).architecture
-    trusted = trust.measure(held_out.data, model)
-    rows, score = model.settings.transfer.rows, choice.scores[split][:, 0]
-    gains = {"gain": (model.scores[split][:, 0], control.scores[split][:, 0])} if control else {}
+    source_trust = trust.measure(held_out.data, model)
+
+    export_score = choice.scores[split][:, 0]
+    score_pairs = {}  # The two scores behind each gain that is broken down by slice
+    if control:
+        score_pairs["gain"] = model.scores[split][:, 0], control.scores[split][:, 0]
     baseline = None
     if manifest.task.baseline:
-        gains["baseline_gain"] = score, held_out.column(split, "baseline").to_numpy()
-        baseline = comparisons.against_baseline(held_out.outcomes(split), *gains["baseline_gain"])
-    important = scored[exported].importance
-    lent = (
-        {name: value - control.importance[name] for name, value in important.items()}
-        if control and exported == MODEL
-        else {}
-    )
+        score_pairs["baseline_gain"] = export_score, held_out.column(split, "baseline").to_numpy()
+        baseline = comparisons.against_baseline(held_out.outcomes(split), *score_pairs["baseline_gain"])
+
+    importance = scored[exported].importance
+    importance_from_source = {}
+    if control and exported == MODEL:
+        importance_from_source = {name: value - control.importance[name] for name, value in importance.items()}
+
     return RunResults(
         train_rows=progress.rows,
-        train_rows_per_second=progress.timed_rows / max(progress.timed_seconds, 1e-9),
+        train_rows_per_second=progress.timed_rows / max(progress.timed_seconds, _LEAST_SECONDS),
         exported=exported,
         **labels[held_out.labels[0]],
-        choice=dataclasses.asdict(deciding) if deciding else None,
-        evidence={name: dataclasses.asdict(one) for name, one in choice.evidence.items()},
+        choice=dataclasses.asdict(valid_gain) if valid_gain else None,
+        evidence={name: dataclasses.asdict(difference) for name, difference in choice.evidence.items()},
         validated_on=held_out.digest,
         keeps_source_ids=choice.keeps_source_ids,
         labels=labels,
-        sources=trust.by_source(manifest, model.settings, trusted),
-        routes={
-            "rows": rows if isinstance(rows, str) else repr(rows),
-            "share_taken": progress.mean_sync_share(),
-            "carried": bool(manifest.origin.identity["--warm_start"]),
-            "statistics": architecture.source_encodings and any(one.shared for one in architecture.encodings),
-        },
-        trust=trusted,
+        sources=trust.by_source(manifest, model.settings, source_trust),
+        routes=_routes(held_out, model, architecture),
+        trust=source_trust,
         baseline=baseline,
         slices={
-            name: comparisons.by_slice(held_out.outcomes(split), own, score, gains)
-            for name, own in _slices(held_out).items()
+            name: comparisons.by_slice(held_out.outcomes(split), masks, export_score, score_pairs)
+            for name, masks in _slices(held_out).items()
         },
-        importance=important,
-        importance_from_source=lent,
-        crosses=[one.columns for one in architecture.encodings if one.is_cross and exported == MODEL],
+        importance=importance,
+        importance_from_source=importance_from_source,
+        crosses=[encoding.columns for encoding in architecture.encodings if encoding.is_cross and exported == MODEL],
         ranked_within=manifest.task.group or "user",
         cohorts=_cohorts(held_out, model, control),
-        reliability=_reliability(held_out.outcomes(split), score),
+        reliability=_reliability(held_out.outcomes(split), export_score),
         history=progress.history,
         data=manifest.summary,
     )
 
 
+def _routes(held_out: HeldOut, model: Scored, architecture: Architecture) -> dict[str, Any]:
+    """The ways in which the source reached the model: by its rows, by a warm start, and by its statistics."""
+    method = model.settings.transfer.rows
+    return {
+        "rows": method if isinstance(method, str) else repr(method),
+        "share_taken": model.progress.mean_sync_share(),
+        "carried": bool(held_out.data.manifest.origin.identity["--warm_start"]),
+        "statistics": architecture.source_encodings and any(encoding.shared for encoding in architecture.encodings),
+    }
+
+
 def _label(held_out: HeldOut, scored: dict[str, Scored], choice: Choice, label: int) -> dict[str, Any]:
-    """One label's figures and verdict."""
-    split, models = held_out.verdict_split, {name: _describe(held_out, one, label) for name, one in scored.items()}
+    """One label's metrics for each model, and its verdict: the model's gains over the control in AUC and GAUC."""
+    split = held_out.verdict_split
+    models = {name: _describe(held_out, model, label) for name, model in scored.items()}
     if choice.keeps_source_ids:
         models[EXPORT] = {"method": "the export", **_measure(held_out, choice.scores, label)}
     exported = EXPORT if choice.keeps_source_ids else choice.exported
-    found = ranking = None
+    auc_gain = None
+    gauc_gain = None
     if CONTROL in scored:
-        found = gain(held_out, split, scored[MODEL], scored[CONTROL], label)
-        ours, theirs = (scored[name].scores[split][:, label] for name in (MODEL, CONTROL))
-        ranking = intervals.ranking_difference(held_out.outcomes(split, label), ours, theirs)
+        auc_gain = gain(held_out, split, scored[MODEL], scored[CONTROL], label)
+        model_score = scored[MODEL].scores[split][:, label]
+        control_score = scored[CONTROL].scores[split][:, label]
+        gauc_gain = intervals.ranking_difference(held_out.outcomes(split, label), model_score, control_score)
+    verdict = {"split": split, "gain": comparisons.as_dict(auc_gain), "ranking_gain": comparisons.as_dict(gauc_gain)}
     return {
         "valid_auc": models[exported]["valid"]["auc"],
         "test_auc": models[exported].get("test", {}).get("auc"),
         "models": models,
-        "verdict": {"split": split, "gain": comparisons.as_dict(found), "ranking_gain": comparisons.as_dict(ranking)},
+        "verdict": verdict,
     }
 
 
@@ -107,12 +129,13 @@ def _describe(held_out: HeldOut, scored: Scored, label: int) -> dict[str, Any]:
 
 
 def _measure(held_out: HeldOut, scores: dict[str, np.ndarray], label: int) -> dict[str, Any]:
-    return {split: metrics.measure(held_out.outcomes(split, label), own[:, label]) for split, own in scores.items()}
+    return {split: metrics.measure(held_out.outcomes(split, label), score[:, label]) for split, score in scores.items()}
 
 
 def _training_rows(held_out: HeldOut, token: str) -> np.ndarray | None:
     """For each of the verdict's rows, the target training rows of its user or its item; None if that is not known."""
-    data, feature = held_out.data, held_out.data.manifest.columns[TARGET].ids.get(token)
+    data = held_out.data
+    feature = data.manifest.columns[TARGET].ids.get(token)
     if not feature or data.manifest.vocabularies[feature.vocabulary].hashed:
         return None
     counts = np.append(0, data.vocabulary(feature.vocabulary, [TARGET])[TARGET].to_numpy())
@@ -121,20 +144,23 @@ def _training_rows(held_out: HeldOut, token: str) -> np.ndarray | None:
 
 def _slices(held_out: HeldOut) -> dict[str, dict[str, np.ndarray]]:
     """Which of the verdict's rows are in each slice: of new and known items and users, and of each declared column."""
-    found = {}
+    masks = {}
     for token in ("item", "user"):
-        if (seen := _training_rows(held_out, token)) is not None:
-            found[f"new and known {token}s"] = {"new": seen == 0, "known": seen > 0}
+        seen = _training_rows(held_out, token)
+        if seen is not None:
+            masks[f"new and known {token}s"] = {"new": seen == 0, "known": seen > 0}
     for name in held_out.data.manifest.task.slices:
-        found[name] = comparisons.by_value(held_out.column(held_out.verdict_split, slice_name(name)))
-    return found
+        masks[name] = comparisons.by_value(held_out.column(held_out.verdict_split, slice_name(name)))
+    return masks
 
 
 def _cohorts(held_out: HeldOut, model: Scored, control: Scored | None) -> list[dict[str, Any]]:
     """AUC by how many target training rows the user has, unless a cohort has too few clicks or non-clicks."""
-    split, found = held_out.verdict_split, []
-    if (seen := _training_rows(held_out, "user")) is None:
+    split = held_out.verdict_split
+    seen = _training_rows(held_out, "user")
+    if seen is None:
         return []
+    table = []
     cohorts = {
         "none": seen == 0,
         f"little (1 to {_LITTLE_HISTORY} rows)": (seen > 0) & (seen <= _LITTLE_HISTORY),
@@ -147,13 +173,14 @@ def _cohorts(held_out: HeldOut, model: Scored, control: Scored | None) -> list[d
             role: metrics.auc(outcomes, scored.scores[split][rows, 0]) if scored and enough else None
             for role, scored in ((MODEL, model), (CONTROL, control))
         }
-        found += [{"history": name, "rows": int(rows.sum())} | aucs] if rows.any() else []
-    return found
+        if rows.any():
+            table.append({"history": name, "rows": int(rows.sum())} | aucs)
+    return table
 
 
 def _reliability(outcomes: metrics.Outcomes, score: np.ndarray) -> list[dict[str, float]]:
     """Predicted and observed click rates, by tenth of the scores."""
-    tenths = [rows for rows in np.array_split(np.argsort(score), 10) if outcomes.weight[rows].any()]
+    tenths = [rows for rows in np.array_split(np.argsort(score), _RELIABILITY_BINS) if outcomes.weight[rows].any()]
     columns = {"predicted": score, "observed": outcomes.label}
     return [
         {name: float(np.average(column[rows], weights=outcomes.weight[rows])) for name, column in columns.items()}

@@ -1,6 +1,7 @@
 """Finding the run that a warm start goes on from."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from cctl_tf import files
@@ -28,35 +29,44 @@ def _is_run(folder: str) -> bool:
 
 
 def _is_sound(run: Run) -> bool:
-    publication = run.results().publication if run.finished else None
-    return run.finished and not (publication and publication.spoiled)
+    """Whether the run finished, and its model was not held back for bad labels or scores."""
+    if not run.finished:
+        return False
+    publication = run.results().publication
+    return not (publication and publication.spoiled)
+
+
+def _runs_inside(parent: Run, output: Run) -> Iterator[Run]:
+    """The runs in a folder other than `output`, from the last by name to the first."""
+    inside = (Run(parent.path(name)) for name in reversed(files.entries(parent.folder)))
+    return (
+        run for run in inside if _is_run(run.folder) and os.path.realpath(run.folder) != os.path.realpath(output.folder)
+    )
 
 
 def last_sound_run(named: files.PathLike, output: Run, say: Say) -> Run:
-    """The named run; or, if it failed or its model was held back as spoiled, the one that it went on from.
+    """Finds the run to warm-start from. If the named one is unfinished or spoiled, it goes back to that run's own.
 
-    A folder of runs stands for the last sound one in it, by name.
+    Given a folder of runs, it uses the last by name that passed its checks. An `output` that is being resumed then
+    keeps the run that it started from.
     """
     run = Run(named)
     if not _is_run(run.folder):
-        inside = (Run(run.path(name)) for name in reversed(files.entries(run.folder)))
-        others = (
-            one
-            for one in inside
-            if _is_run(one.folder) and os.path.realpath(one.folder) != os.path.realpath(output.folder)
-        )
-        if _is_run(output.folder) and (started_from := output.record().get("warm_start")):
+        candidates = _runs_inside(run, output)
+        started_from = output.record().get("warm_start") if _is_run(output.folder) else None
+        if started_from:
             return Run(started_from)
-        run = next(filter(_is_sound, others), run)
+        run = next(filter(_is_sound, candidates), run)
     while _is_run(run.folder) and not _is_sound(run):
         why = "was held back" if run.finished else "is unfinished"
-        if not (before := run.record().get("warm_start")):
+        before = run.record().get("warm_start")
+        if not before:
             raise UserError(
                 f"{run.folder} {why}, and went on from no other run; name an earlier one, or a folder of runs"
             )
         say(Note(f"{run.folder} {why}, so this run goes on from {before}."))
         run = Run(before)
-    run.results()  # Says what is wrong with a folder that is no run.
+    run.results()  # Raises an error that says what is wrong, if the folder is no run.
     return run
 
 
@@ -66,10 +76,14 @@ def go_on_from(before: Run, logs: Any, settings: Settings) -> Settings:
         raise UserError("--warm_start needs raw logs, not --prepared")
     if logs.stream != before.data().manifest.streamed or (logs.stream and not before.results().refit):
         raise UserError("with --stream, a warm start goes on from a run that had both --stream and --refit")
-    was, now, default = (bindings(one) for one in (before.settings(), settings, Settings()))
+    was = bindings(before.settings())
+    now = bindings(settings)
+    default = bindings(Settings())
     for name in _SHAPING:
         if now[name] not in (was[name], default[name]):
             changed = f"{name} was {was[name]!r} and is now {now[name]!r}"
             raise UserError(f"a warm start must keep the model of {before.folder}, but {changed}")
-    method = {"Settings.method": was["Settings.method"]} if now["Transfer.rows"] != was["Transfer.rows"] else {}
-    return with_bindings(settings, {name: was[name] for name in _SHAPING if now[name] != was[name]} | method)
+    inherited = {name: was[name] for name in _SHAPING if now[name] != was[name]}
+    if "Transfer.rows" in inherited:
+        inherited["Settings.method"] = was["Settings.method"]
+    return with_bindings(settings, inherited)

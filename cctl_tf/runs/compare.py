@@ -52,8 +52,11 @@ def compare(
     """
     if not methods or not seeds:
         raise UserError("compare needs at least one method and one seed")
-    run, (lead, first), tell = Run(output_dir), next(iter(methods.items())), say or silent
-    methods, seeds = dict(methods) | {CONTROL: methods.get(CONTROL, first.target_only())}, list(dict.fromkeys(seeds))
+    run = Run(output_dir)
+    tell = say or silent
+    first_name, first = next(iter(methods.items()))
+    methods = dict(methods) | {CONTROL: methods.get(CONTROL, first.target_only())}
+    seeds = list(dict.fromkeys(seeds))
     for settings in methods.values():
         check_settings(settings)
     with files.locked(run.folder), frames.scratch() as scratch:
@@ -73,22 +76,38 @@ def compare(
             for name, settings in (methods | ablations).items()
         }
         held_out = prepared[first.preparation]
-        chosen = {name: _fall_back(held_out, own, scored[CONTROL]) for name, own in scored.items()}
-        table = [_row(name, held_out, own, chosen[CONTROL]) for name, own in chosen.items()]
-        for row in table if ablations else ():
-            worth = _gain(held_out, chosen[lead], chosen[row["method"]]) if row["method"] in ablations else (None,) * 3
-            row.update(zip(("worth", "worth_low", "worth_high"), worth, strict=True))
+        table = _table(held_out, scored, first_name, ablations)
         with sql.Database() as db:
             writers.write(db, iter(pa.Table.from_pylist(table).to_batches()), run.path("comparison.csv"), [])
-        pair = scored[lead][0], scored[CONTROL][0] if lead != CONTROL else None
-        results = assessment.assess(held_out, *pair, choice.choose(held_out, *pair))
+        # The rest of the report describes the first method with the first seed.
+        model = scored[first_name][0]
+        control = scored[CONTROL][0] if first_name != CONTROL else None
+        results = assessment.assess(held_out, model, control, choice.choose(held_out, model, control))
         finish(run, dataclasses.replace(results, comparison=table), first)
         tell(f"{words.comparison(table)}\n\nReport: {run.path('report.html')}")
         return table
 
 
+def _table(
+    held_out: HeldOut, scored: dict[str, list[Scored]], first_name: str, ablations: Mapping[str, Settings]
+) -> list[dict[str, Any]]:
+    """A row for each method. A source's worth is the AUC that the first method loses without it."""
+    exports = {name: _fall_back(held_out, by_seed, scored[CONTROL]) for name, by_seed in scored.items()}
+    table = [_row(name, held_out, by_seed, exports[CONTROL]) for name, by_seed in exports.items()]
+    if ablations:
+        columns = ("worth", "worth_low", "worth_high")
+        for row in table:
+            if row["method"] in ablations:
+                worth = _gain(held_out, exports[first_name], exports[row["method"]])
+                row.update(zip(columns, worth, strict=True))
+            else:
+                row.update(dict.fromkeys(columns))
+    return table
+
+
 def _without_each_source(run: Run, settings: Settings) -> dict[str, Settings]:
-    if len(names := run.data().manifest.source_names.names) < 2 or not settings.uses_source:
+    names = run.data().manifest.source_names.names
+    if len(names) < 2 or not settings.uses_source:
         raise UserError("--leave_one_out needs several sources, and a first method that uses them")
     quoted = {name: quote_name(name) for name in names}
     return {f"without {name}": with_bindings(settings, {"Transfer.without": quoted[name]}) for name in names}
@@ -108,14 +127,13 @@ def _prepare_each(run: Run, logs: Logs | files.PathLike, methods: Mapping[str, S
 
 
 def _train(run: Run, name: str, settings: Settings, seed: int, held_out: HeldOut, show_progress: bool) -> Scored:
-    own, folder = dataclasses.replace(settings, seed=seed), f"{urllib.parse.quote(name, safe=' ')}-{seed}"
-    fit(
-        Job(held_out.data, own, run.checkpoints(folder), run.path("tensorboard", folder)),
-        Devices("single"),
-        show_progress,
-    )
+    """Trains one method with one seed, and scores the held-out rows."""
+    seeded = dataclasses.replace(settings, seed=seed)
+    folder = f"{urllib.parse.quote(name, safe=' ')}-{seed}"
+    job = Job(held_out.data, seeded, run.checkpoints(folder), run.path("tensorboard", folder))
+    fit(job, Devices("single"), show_progress)
     gc.collect()
-    return Scored.of(held_out, own, run.checkpoints(folder))
+    return Scored.of(held_out, seeded, run.checkpoints(folder))
 
 
 def _fall_back(held_out: HeldOut, trained: list[Scored], controls: list[Scored]) -> list[Scored]:
@@ -129,30 +147,33 @@ def _fall_back(held_out: HeldOut, trained: list[Scored], controls: list[Scored])
 
 
 def _gain(held_out: HeldOut, models: list[Scored], others: list[Scored]) -> tuple[float, float, float]:
+    """The gain in AUC of `models` over `others`, each with a model for each seed, and the ends of its interval."""
     split = held_out.verdict_split
-    scores, baselines = ([one.scores[split][:, 0] for one in side] for side in (models, others))
-    found = intervals.difference(held_out.outcomes(split), scores, baselines)
-    assert found
-    return found.value, found.low, found.high
+    scores = [model.scores[split][:, 0] for model in models]
+    baselines = [other.scores[split][:, 0] for other in others]
+    gain = intervals.difference(held_out.outcomes(split), scores, baselines)
+    assert gain
+    return gain.value, gain.low, gain.high
 
 
 def _row(name: str, held_out: HeldOut, models: list[Scored], controls: list[Scored]) -> dict[str, Any]:
     split = held_out.verdict_split
     measured = {
-        s: [metrics.measure(held_out.outcomes(s), one.scores[s][:, 0]) for one in models] for s in {"valid", split}
+        split_name: [metrics.measure(held_out.outcomes(split_name), model.scores[split_name][:, 0]) for model in models]
+        for split_name in {"valid", split}
     }
 
-    def each(split: str, figure: str) -> np.ndarray:
+    def by_seed(split: str, figure: str) -> np.ndarray:
         return np.array([figures[figure] for figures in measured[split]])
 
     return {
         "method": name,
         "rows": split,
         "seeds": len(models),
-        "valid_auc": float(each("valid", "auc").mean()),
-        "valid_log_loss": float(each("valid", "log_loss").mean()),
-        "auc": float(each(split, "auc").mean()),
-        "auc_sd": float(each(split, "auc").std(ddof=1)) if len(models) > 1 else 0.0,
-        "log_loss": float(each(split, "log_loss").mean()),
+        "valid_auc": float(by_seed("valid", "auc").mean()),
+        "valid_log_loss": float(by_seed("valid", "log_loss").mean()),
+        "auc": float(by_seed(split, "auc").mean()),
+        "auc_sd": float(by_seed(split, "auc").std(ddof=1)) if len(models) > 1 else 0.0,
+        "log_loss": float(by_seed(split, "log_loss").mean()),
         **dict(zip(("gain", "gain_low", "gain_high"), _gain(held_out, models, controls), strict=True)),
     }

@@ -21,10 +21,10 @@ FORMAT: Final = 3
 MODEL: Final = "model"
 CONTROL: Final = "control"
 EXPORT: Final = "export"  # Among a run's figures, those of the control together with the model's scores of new ids
-_MAY_CHANGE = ("Schedule.checkpoint_seconds",)
+_MAY_CHANGE = ("Schedule.checkpoint_seconds",)  # These do not affect the model, so a resumed run may change them.
 
-
-_OWN = re.compile(
+# The names of the files and folders that a run writes
+_RUN_ENTRY = re.compile(
     r"(run|metrics)\.json|report\.html|(config|best)\.gin|trials\.jsonl|comparison\.csv|test-scores\.parquet"
     r"|data(-\d+)?|refit-data|checkpoints|export|tensorboard"
 )
@@ -34,7 +34,9 @@ def check_not_stored(output: str) -> None:
     """Refuses a path that is one of a run's own, or that lies in prepared data or in an export."""
     path = output if files.is_remote(output) else os.path.realpath(output)
     while (folder := os.path.dirname(path)) != path and not folder.endswith(":"):
-        marks = ["saved_model.pb", "valid-00000.tfrecord"] + ["run.json"] * bool(_OWN.fullmatch(os.path.basename(path)))
+        marks = ["saved_model.pb", "valid-00000.tfrecord"]  # Files that show an export, and prepared data
+        if _RUN_ENTRY.fullmatch(os.path.basename(path)):
+            marks.append("run.json")
         if any(files.gfile.exists(os.path.join(folder, mark)) for mark in marks):
             raise UserError(f"{output} belongs to what cctl-tf stores in {folder}; choose another --output")
         path = folder
@@ -47,6 +49,7 @@ def models(settings: Settings) -> dict[str, Settings]:
 
 
 def identity(settings: Settings, prefix: str = "") -> dict[str, Any]:
+    """The settings that must be the same for a run to be resumed, by their gin names."""
     return {prefix + name: value for name, value in bindings(settings).items() if name not in _MAY_CHANGE}
 
 
@@ -67,7 +70,7 @@ class Run:
         return dict(files.read_json(self.path("run.json"), FORMAT))
 
     def metrics(self) -> dict[str, Any]:
-        """Of a finished `train` command."""
+        """Reads metrics.json. Unless this is a finished `train` run, it raises an error that says why not."""
         if not files.gfile.exists(self.path("run.json")):
             why = "it has no run.json" if files.gfile.exists(self.folder) else "it does not exist"
             raise UserError(f"{self.folder} is not a run folder: {why}")
@@ -84,7 +87,7 @@ class Run:
         files.write_json(self.path("metrics.json"), results.to_dict())
 
     def settings(self, given: Settings | None = None) -> Settings:
-        """Those that the run was started with, but for what may change, which comes from the `given` ones."""
+        """Returns the settings that the run started with. Those that may change on resuming come from `given`."""
         stored = from_dict(Settings, self.record()["settings"])
         return with_bindings(stored, {name: bindings(given)[name] for name in _MAY_CHANGE}) if given else stored
 
@@ -99,32 +102,39 @@ class Run:
         return Checkpoints(self.path("checkpoints", f"{name}-refit" if refit else name))
 
     def claim(self, flags: Mapping[str, Any], entries: Mapping[str, Settings], warm_start: "Run | None" = None) -> None:
-        """Starts a run, or makes sure that the one here is the same. Until it has data, it holds nothing to lose.
+        """Starts a run, or checks that the one in this folder is the same. A run that has no data yet is replaced.
 
         Args:
             entries: The settings of each model, by a prefix for their names. The first are the run's.
         """
-        wanted, settings = dict(flags), next(iter(entries.values()))
-        for prefix, own in entries.items():
-            wanted |= identity(own, prefix)
-        found = files.entries(self.folder)
-        if found and "run.json" not in found:
+        wanted = dict(flags)
+        for prefix, settings in entries.items():
+            wanted |= identity(settings, prefix)
+        contents = files.entries(self.folder)
+        if contents and "run.json" not in contents:
             raise UserError(f"{self.folder} is neither empty nor a run folder. Choose another --output_dir")
-        if set(found) - {"run.json"}:
-            if "data" not in found:
-                raise UserError(f"{self.folder} holds a run whose data folder is gone. Choose another --output_dir")
-            defaults: dict[str, Any] = {}
-            for prefix, own in entries.items():
-                defaults |= identity(Settings(own.method if own.method in METHODS else "cctl"), prefix)
-            wanted = migrations.comparable_identity(self.record(), wanted, defaults)
-            if changed := origin.difference(self.record()["identity"], wanted):
-                raise UserError(f"{self.folder} holds another run: {changed}. Choose another --output_dir")
-        else:
-            record = {"format": FORMAT, "identity": wanted, "settings": to_dict(settings)}
-            if warm_start:
-                before = warm_start.folder
-                record["warm_start"] = before if files.is_remote(before) else os.path.abspath(before)
-            files.write_json(self.path("run.json"), record)
+        if not set(contents) - {"run.json"}:
+            self._write_record(wanted, next(iter(entries.values())), warm_start)
+            return
+        if "data" not in contents:
+            raise UserError(f"{self.folder} holds a run whose data folder is gone. Choose another --output_dir")
+        self._check_same_run(wanted, entries)
+
+    def _write_record(self, run_identity: dict[str, Any], settings: Settings, warm_start: "Run | None") -> None:
+        record = {"format": FORMAT, "identity": run_identity, "settings": to_dict(settings)}
+        if warm_start:
+            before = warm_start.folder
+            record["warm_start"] = before if files.is_remote(before) else os.path.abspath(before)
+        files.write_json(self.path("run.json"), record)
+
+    def _check_same_run(self, wanted: dict[str, Any], entries: Mapping[str, Settings]) -> None:
+        """Raises an error if the stored identity is not the wanted one, allowing for what older formats lack."""
+        defaults: dict[str, Any] = {}
+        for prefix, settings in entries.items():
+            defaults |= identity(Settings(settings.method if settings.method in METHODS else "cctl"), prefix)
+        wanted = migrations.comparable_identity(self.record(), wanted, defaults)
+        if changed := origin.difference(self.record()["identity"], wanted):
+            raise UserError(f"{self.folder} holds another run: {changed}. Choose another --output_dir")
 
     def adopt(self, data: Prepared, settings: Settings) -> Prepared:
         """Takes in data that `prepare` wrote elsewhere: by hard links where that works, else by copying."""

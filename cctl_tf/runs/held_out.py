@@ -20,9 +20,10 @@ from cctl_tf.settings import Settings
 from cctl_tf.spec import HELD_OUT, TARGET
 from cctl_tf.storage.checkpoints import Checkpoints, Progress
 
-# Standard deviations of a click rate's log-odds: from the training rows to the time that the model serves, and from
-# a few hours to their whole day. A warm start's training rows are only a day old.
-_DRIFT, _NIGHTLY_DRIFT, _HOURLY_SWING = 0.2, 0.06, 0.25
+# How far a click rate's log-odds are assumed to move, as standard deviations.
+_DRIFT = 0.2  # From the training rows to the time when the model serves
+_NIGHTLY_DRIFT = 0.06  # The same in a nightly warm start, whose training rows are only a day old
+_HOURLY_SWING = 0.25  # From a few hours to their whole day
 
 
 class HeldOut:
@@ -34,8 +35,11 @@ class HeldOut:
     """
 
     def __init__(self, data: Prepared) -> None:
-        self.data, manifest, columns = data, data.manifest, data.manifest.columns[TARGET]
-        self.labels, self.negative_rate = manifest.task.labels, float(manifest.origin.logs["negative_rate"])
+        manifest = data.manifest
+        columns = manifest.columns[TARGET]
+        self.data = data
+        self.labels = manifest.task.labels
+        self.negative_rate = float(manifest.origin.logs["negative_rate"])
         self.rows: dict[str, records.Batch] = {}
         self._order: dict[str, np.ndarray] = {}
         for split in filter(manifest.splits.get, HELD_OUT):
@@ -58,26 +62,32 @@ class HeldOut:
         return files.read_parquet(self.data.held_out_path(split), [staged])[0]
 
     def outcomes(self, split: str, label: int = 0) -> Outcomes:
-        """Weighted to undo any down-sampling."""
+        """One label of a split's rows, weighted to undo any down-sampling."""
         return Outcomes.of(self.rows[split], label, self.negative_rate)
 
     @property
     def digest(self) -> str:
-        """Of the --valid files; empty if the run split its own."""
+        """The digest of the --valid files. It is empty if the run split off its own validation rows."""
         return str(self.data.manifest.origin.identity.get("Logs.valid", ""))
 
     def apply(self, function: Callable[[records.Batch], Any], split: str) -> np.ndarray:
-        """A function of records, for each of a split's rows."""
+        """Applies a function to each shard of a split's records, and returns its rows in the order of the logs."""
         return np.concatenate(list(map(function, self.data.records(split))))[self._order[split]]
 
     def calibrations(self, valid_logits: np.ndarray, progress: Progress) -> list[Calibration]:
-        """Of each label. The level is a mean of what the training rows and the validation rows say, by precision."""
-        manifest, calibrations = self.data.manifest, []
+        """Fits a calibration for each label to the validation logits, [rows, labels].
+
+        If the level was measured on training rows, that is its prior, with the variance widened by drift². The fitted
+        level is then a mean of what the training rows and the validation rows say, weighted by precision.
+        """
+        manifest = self.data.manifest
+        calibrations = []
         # The last hours of one day's logs have a click rate of their own, which the next day will not keep.
         is_warm = manifest.origin.identity["--warm_start"] and manifest.timed
         is_brief = is_warm and np.ptp(self.data.steering_rows()["time"]) < times.DAY
         for label, logits in enumerate(valid_logits.T):
-            outcomes, prior = self.outcomes("valid", label), Level(math.log(self.negative_rate))
+            outcomes = self.outcomes("valid", label)
+            prior = Level(math.log(self.negative_rate))
             if progress.levels:
                 trained = Level(**progress.levels[label])
                 variance = trained.variance + (_NIGHTLY_DRIFT if is_brief else _DRIFT) ** 2
@@ -90,7 +100,8 @@ class HeldOut:
 
 def calibrated(calibrations: list[Calibration], logits: np.ndarray) -> np.ndarray:
     """From logits to scores, both [rows, labels]."""
-    return np.stack([calibration(own) for calibration, own in zip(calibrations, logits.T, strict=True)], axis=1)
+    scores = [calibration(column) for calibration, column in zip(calibrations, logits.T, strict=True)]
+    return np.stack(scores, axis=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,13 +117,14 @@ class Scored:
 
     @classmethod
     def of(cls, held_out: HeldOut, settings: Settings, checkpoints: Checkpoints, explain: bool = False) -> "Scored":
-        """With `explain`, each column's importance is measured too."""
+        """Loads, calibrates and applies a model. With `explain`, it measures each column's permutation importance."""
         model = Trained(held_out.data, settings, checkpoints)
         logits = {split: held_out.apply(model, split) for split in held_out.rows}
         calibrations = held_out.calibrations(logits["valid"], checkpoints.finished())
-        scores = {split: calibrated(calibrations, own) for split, own in logits.items()}
-        columns, important = held_out.data.manifest.columns[TARGET], {}
+        scores = {split: calibrated(calibrations, split_logits) for split, split_logits in logits.items()}
+        important = {}
         if explain:
+            columns = held_out.data.manifest.columns[TARGET]
             sample = held_out.data.sample(held_out.verdict_split, importance.sample_size(columns))
             important = importance.permutation_importance(model, columns, sample)
         return cls(settings, checkpoints, checkpoints.finished(), calibrations, scores, important)

@@ -1,4 +1,4 @@
-"""From logs to a finished run folder."""
+"""The pipeline from logs to a finished run folder: prepare, fit statistics, train, refit, evaluate, export."""
 
 import contextlib
 import dataclasses
@@ -55,53 +55,93 @@ def train(
     Returns:
         The content of metrics.json. Workers other than the chief return an empty dict.
     """
-    run, devices = Run(output_dir), Devices(strategy)
+    run = Run(output_dir)
+    devices = Devices(strategy)
     tell = say if say and devices.is_chief else silent
-    before = chain.last_sound_run(warm_start, run, tell) if warm_start else None
-    chosen = chain.go_on_from(before, logs, settings or Settings()) if before else settings or Settings()
-    check_settings(chosen)
+    earlier_run = chain.last_sound_run(warm_start, run, tell) if warm_start else None
+    settings = settings or Settings()
+    if earlier_run:
+        settings = chain.go_on_from(earlier_run, logs, settings)
+    check_settings(settings)
     if export_dir:
         files.check_folder(os.fspath(export_dir))
-    with contextlib.ExitStack() as stack:
 
-        def start() -> None:
-            stack.enter_context(files.locked(run.folder))
-            run.claim({"command": "train", "--refit": refit}, {"": chosen}, before)
-            take_data(run, logs, run.settings(), before.data(bool(before.results().refit)) if before else None)
-
-        devices.on_chief(start)
+    with contextlib.ExitStack() as lock:
+        # 1. Prepare: read and split the logs, and write them as records.
+        devices.on_chief(lambda: _claim_and_prepare(run, logs, settings, refit, earlier_run, lock))
         if run.finished:
             advice = " To publish it now, use `cctl-tf export`." if export_dir else ""
             tell(f"{run.folder} is already finished; nothing was changed.{advice}")
             return run.metrics() if devices.is_chief else {}
         words.tell_data(run.data().manifest.summary, tell)
-        chosen = run.settings(chosen)
-        saved = (run.checkpoints(name, again).progress() for name in models(chosen) for again in (False, True))
-        if resumed := sum(progress.step for progress in saved if progress):
-            tell(f"Resuming from step {resumed:,}.")
+        run_settings = run.settings(settings)
+        saved_steps = _saved_steps(run, run_settings)
+        if saved_steps:
+            tell(f"Resuming from step {saved_steps:,}.")
 
-        for name, own in models(chosen).items():
-            earlier = _earlier(before, name, bool(before.results().refit)) if before else None
-            fit(Job(run.data(), own, run.checkpoints(name), run.path("tensorboard", name), earlier), devices, bool(say))
-            gc.collect()
+        # 2. Fit statistics, and 3. train: both for the transfer model, and then both for its control.
+        _fit_statistics_and_train(run, run_settings, earlier_run, devices, show_progress=bool(say))
+
+        # 4. Refit: learn from the held-out rows too.
         if refit:
-            _refit(run, devices, bool(say))
+            _refit(run, devices, show_progress=bool(say))
         if not devices.is_chief:
             return {}
 
-        results, test_scores = _assess(run, refit, before)
-        results.resumed_from_step = resumed
+        # 5. Evaluate: calibrate, choose between the two models, and measure them on held-out rows.
+        results, test_scores = _evaluate(run, refit, earlier_run)
+        results.resumed_from_step = saved_steps
         gc.collect()
-        publish.export_run(run, results, export_dir)
-        if test_scores is not None:
-            scored_rows.write(run, test_scores, results.export if refit else None)
-        finish(run, results, chosen)
+
+        # 6. Export, and report.
+        _export(run, results, test_scores, refit, export_dir)
+        finish(run, results, run_settings)
         tell(words.closing_summary(results, run.path("report.html")))
         return run.metrics()
 
 
+def _claim_and_prepare(
+    run: Run,
+    logs: Logs | files.PathLike,
+    settings: Settings,
+    refit: bool,
+    earlier_run: Run | None,
+    lock: contextlib.ExitStack,
+) -> None:
+    """Locks the run's folder until `lock` closes, checks that it holds no other run, and prepares the data in it."""
+    lock.enter_context(files.locked(run.folder))
+    run.claim({"command": "train", "--refit": refit}, {"": settings}, earlier_run)
+    stored_settings = run.settings()
+    earlier_data = earlier_run.data(_was_refitted(earlier_run)) if earlier_run else None
+    take_data(run, logs, stored_settings, earlier_data)
+
+
+def _was_refitted(run: Run) -> bool:
+    return bool(run.results().refit)
+
+
+def _saved_steps(run: Run, settings: Settings) -> int:
+    """The steps that an interrupted run has already taken, over all of its models and their refits."""
+    saved = (run.checkpoints(name, refit).progress() for name in models(settings) for refit in (False, True))
+    return sum(progress.step for progress in saved if progress)
+
+
+def _fit_statistics_and_train(
+    run: Run, settings: Settings, earlier_run: Run | None, devices: Devices, show_progress: bool
+) -> None:
+    """Takes each model in turn through `fit`, which fits its statistics and then trains its network.
+
+    One model is finished and freed before the next begins, so only one is in memory at a time.
+    """
+    for name, model_settings in models(settings).items():
+        earlier = _earlier(earlier_run, name, _was_refitted(earlier_run)) if earlier_run else None
+        job = Job(run.data(), model_settings, run.checkpoints(name), run.path("tensorboard", name), earlier)
+        fit(job, devices, show_progress)
+        gc.collect()
+
+
 def check_settings(settings: Settings) -> None:
-    """Finds the classes that they name, before any work is done."""
+    """Looks up each class that the settings name, so that a wrong name fails before any work is done."""
     BACKBONES.find(settings.network.backbone)
     METHODS.find(settings.transfer.rows or "")
     for name in parse_names(settings.network.extra_statistics):
@@ -114,7 +154,7 @@ def check_source(logs: Logs, settings: Settings) -> None:
 
 
 def take_data(run: Run, logs: Logs | files.PathLike, settings: Settings, earlier: Prepared | None = None) -> None:
-    """Prepares the run's data, or makes sure that what it has is this."""
+    """Prepares the logs in the run's folder, or adopts prepared data. Data that is already there must be the same."""
     if isinstance(logs, Logs):
         with frames.scratch() as scratch:
             logs = scratch.logs(logs)
@@ -123,19 +163,27 @@ def take_data(run: Run, logs: Logs | files.PathLike, settings: Settings, earlier
     else:
         check_source(Prepared(logs).manifest.origin.flags, settings)
         data = run.adopt(Prepared(logs), settings)
-    for name, rows in ((TARGET, "training"), ("valid", "validation")):
-        if not 0 < (split := data.manifest.splits[name]).rate < 1:
-            files.remove(run.path("data"))
-            given = data.manifest.origin.logs
-            raise UserError(
-                f"{given[name] or given[TARGET]}, column {data.manifest.task.labels[0]!r}: the {split.rows:,} {rows} "
-                f"rows hold {split.clicks:,} clicks; training needs both classes there. Add rows, or give --valid"
-            )
+    _require_both_classes(run, data)
     if not run.finished:
         run.write_config(settings)
 
 
+def _require_both_classes(run: Run, data: Prepared) -> None:
+    """Refuses training or validation rows of one class, and removes the data so that the folder can be used again."""
+    for name, purpose in ((TARGET, "training"), ("valid", "validation")):
+        split = data.manifest.splits[name]
+        if not 0 < split.rate < 1:
+            files.remove(run.path("data"))
+            given = data.manifest.origin.logs
+            raise UserError(
+                f"{given[name] or given[TARGET]}, column {data.manifest.task.labels[0]!r}: the {split.rows:,} "
+                f"{purpose} rows hold {split.clicks:,} clicks; training needs both classes there. "
+                "Add rows, or give --valid"
+            )
+
+
 def finish(run: Run, results: RunResults, settings: Settings) -> None:
+    """Writes report.html, and last metrics.json, which marks the run as finished."""
     results.name = os.path.basename(
         run.folder.rstrip("/") if files.is_remote(run.folder) else os.path.abspath(run.folder)
     )
@@ -157,11 +205,10 @@ def _refit(run: Run, devices: Devices, show_progress: bool) -> None:
     devices.on_chief(lambda: prepare_refit(run.data(), run.path("refit-data"), run.settings().preparation))
     for name, settings in models(run.settings()).items():
         schedule = dataclasses.replace(settings.schedule, passes=1, evaluations=1)
+        optimizer = dataclasses.replace(settings.optimizer, dense_rate=0.0)
         job = Job(
             run.data(refit=True),
-            dataclasses.replace(
-                settings, schedule=schedule, optimizer=dataclasses.replace(settings.optimizer, dense_rate=0.0)
-            ),
+            dataclasses.replace(settings, schedule=schedule, optimizer=optimizer),
             run.checkpoints(name, refit=True),
             run.path("tensorboard", f"{name}-refit"),
             _earlier(run, name, refit=False),
@@ -171,15 +218,25 @@ def _refit(run: Run, devices: Devices, show_progress: bool) -> None:
         gc.collect()
 
 
-def _assess(run: Run, refit: bool, before: Run | None) -> tuple[RunResults, np.ndarray | None]:
-    """The results, and the chosen model's scores of any test rows."""
+def _evaluate(run: Run, refit: bool, earlier_run: Run | None) -> tuple[RunResults, np.ndarray | None]:
+    """Returns the results, and the chosen model's scores of the test rows, [rows, labels], if there are any."""
     held_out = HeldOut(run.data())
     scored = {
-        name: Scored.of(held_out, own, run.checkpoints(name), explain=True)
-        for name, own in models(run.settings()).items()
+        name: Scored.of(held_out, settings, run.checkpoints(name), explain=True)
+        for name, settings in models(run.settings()).items()
     }
-    chosen = choice.choose(held_out, scored[MODEL], scored.get(CONTROL), before.results() if before else None)
+    earlier_results = earlier_run.results() if earlier_run else None
+    chosen = choice.choose(held_out, scored[MODEL], scored.get(CONTROL), earlier_results)
     results = assessment.assess(held_out, scored[MODEL], scored.get(CONTROL), chosen)
     if refit:  # No row is held out from it, so it keeps the calibration that unseen rows gave.
         results.refit = {"rows": run.checkpoints(results.exported, refit=True).finished().rows}
     return results, chosen.scores.get("test")
+
+
+def _export(
+    run: Run, results: RunResults, test_scores: np.ndarray | None, refit: bool, export_dir: files.PathLike | None
+) -> None:
+    """Exports the chosen model, publishes it under any `export_dir`, and writes the scored test rows."""
+    publish.export_run(run, results, export_dir)
+    if test_scores is not None:
+        scored_rows.write(run, test_scores, results.export if refit else None)

@@ -31,6 +31,9 @@ SPACE: dict[str, Any] = {
     "Network.crosses": [6, 0, 12],
     "Transfer.adaptive": [True, False],
 }
+_RANDOM_TRIALS = 6  # The TPE sampler needs some results before it can model them.
+_UNPRUNED_TRIALS = 3  # The median pruner needs some finished trials to take a median of.
+_UNPRUNED_EVALUATIONS = 5  # A trial gets so many before it may be pruned, so that slow starters have a chance.
 
 
 @checked
@@ -53,20 +56,20 @@ def tune(
         import optuna
     except ImportError as error:
         raise UserError('tune needs Optuna: pip install ".[tune]"') from error
-    run, given, tell = Run(output_dir), settings or Settings(), say or silent
+    run = Run(output_dir)
+    given = settings or Settings()
+    tell = say or silent
     if trials < 1 or files.is_remote(run.folder):
         raise UserError("tune needs at least one trial, and a local --output_dir")
     check_settings(given)
-    start, default = bindings(given), bindings(Settings())
+    start = bindings(given)
+    default = bindings(Settings())
     space = {name: values for name, values in SPACE.items() if start[name] == default[name]}
 
     def changes(trial: Any) -> dict[str, Any]:
-        def suggest(name: str, values: Any) -> Any:
-            if isinstance(values, tuple):
-                return float(f"{trial.suggest_float(name, *values, log=True):.2g}")
-            return values[trial.suggest_categorical(name, range(len(values)))]
-
-        return {name: value for name, values in space.items() if (value := suggest(name, values)) != start[name]}
+        """The trial's settings that differ from the given ones."""
+        suggested = {name: _suggest(trial, name, values) for name, values in space.items()}
+        return {name: value for name, value in suggested.items() if value != start[name]}
 
     def objective(trial: Any) -> float:
         def prune(progress: Progress) -> None:
@@ -75,8 +78,9 @@ def tune(
                 if trial.should_prune():
                     raise optuna.TrialPruned
 
-        name, own = f"trial-{trial.number}", with_bindings(given, changes(trial))
-        job = Job(run.data(), own, run.checkpoints(name), run.path("tensorboard", name))
+        name = f"trial-{trial.number}"
+        trial_settings = with_bindings(given, changes(trial))
+        job = Job(run.data(), trial_settings, run.checkpoints(name), run.path("tensorboard", name))
         return fit(job, Devices("single"), bool(say), [prune]).best_auc
 
     def tidy(study: Any, trial: Any) -> None:
@@ -91,28 +95,46 @@ def tune(
         run.claim({"command": "tune"}, {"": given})
         take_data(run, logs, given)
         words.tell_data(run.data().manifest.summary, tell)
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        storage = optuna.storages.JournalStorage(_journal(optuna, run.path("trials.jsonl")))
-        pruner = optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=5)
-        study = optuna.create_study(
-            storage=storage, pruner=pruner, study_name="tune", direction="maximize", load_if_exists=True
-        )
-        study.sampler = optuna.samplers.TPESampler(seed=given.seed + len(study.trials), n_startup_trials=6)
-        if not (done := sum(trial.state.name in ("COMPLETE", "PRUNED") for trial in study.trials)):
+        study = _open_study(optuna, run, given.seed)
+        done = sum(trial.state.name in ("COMPLETE", "PRUNED") for trial in study.trials)
+        if not done:  # The first trial has the given settings: each list of choices starts with the default.
             study.enqueue_trial(
                 {name: start[name] if isinstance(values, tuple) else 0 for name, values in space.items()}
             )
         study.optimize(objective, n_trials=max(trials - done, 0), callbacks=[tidy])
 
         changed = changes(study.best_trial)
-        best, held_out = with_bindings(given, changed), HeldOut(run.data())
+        best = with_bindings(given, changed)
+        held_out = HeldOut(run.data())
         scored = Scored.of(held_out, best, run.checkpoints(f"trial-{study.best_trial.number}"))
-        figures = {split: metrics.measure(held_out.outcomes(split), own[:, 0]) for split, own in scored.scores.items()}
+        figures = {
+            split: metrics.measure(held_out.outcomes(split), scores[:, 0]) for split, scores in scored.scores.items()
+        }
         run.write_config(best, "best.gin")
     lines = "".join(f"\n  {name} = {value!r}" for name, value in changed.items()) or " nothing"
-    table = tables.aligned(tables.figures({f"the winner, {split}": own for split, own in figures.items()}))
+    table = tables.aligned(tables.figures({f"the winner, {split}": measured for split, measured in figures.items()}))
     tell(f"\n{table}\n\nIt changes{lines}\nTrain with --gin_file={run.path('best.gin')}")
     return {"gin": run.path("best.gin"), "changed": changed, **figures}
+
+
+def _suggest(trial: Any, name: str, values: Any) -> Any:
+    """Draws from a range, rounding to two significant digits, or from a list of choices by index."""
+    if isinstance(values, tuple):
+        return float(f"{trial.suggest_float(name, *values, log=True):.2g}")
+    return values[trial.suggest_categorical(name, range(len(values)))]
+
+
+def _open_study(optuna: Any, run: Run, seed: int) -> Any:
+    """Creates or resumes the run's study, with a tree-structured Parzen estimator (TPE) and median pruning."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    storage = optuna.storages.JournalStorage(_journal(optuna, run.path("trials.jsonl")))
+    pruner = optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS, n_warmup_steps=_UNPRUNED_EVALUATIONS)
+    study = optuna.create_study(
+        storage=storage, pruner=pruner, study_name="tune", direction="maximize", load_if_exists=True
+    )
+    # The seed moves on with the trials, so that a resumed search does not repeat its first draws.
+    study.sampler = optuna.samplers.TPESampler(seed=seed + len(study.trials), n_startup_trials=_RANDOM_TRIALS)
+    return study
 
 
 def _journal(optuna: Any, path: str) -> Any:

@@ -22,7 +22,8 @@ from cctl_tf.training.plan import Plan
 from cctl_tf.training.strategies import Devices
 from cctl_tf.training.trainer import Trainer
 
-_REFERENCE_ROWS = 256
+_REFERENCE_ROWS = 256  # So many validation logits are stored, which the export must then reproduce.
+_CHANCE_AUC = 0.5  # Stands in where the AUC is undefined.
 # The log likelihood by which training must first beat the untrained model. On a few dozen validation rows, one of
 # twenty evaluations beats it by chance.
 _NATS_OVER_START = 2.0
@@ -30,9 +31,10 @@ _NATS_OVER_START = 2.0
 
 @dataclasses.dataclass
 class Evaluate:
-    """Measures the served tower on validation rows, and notes a new best log loss.
+    """Measures the served tower on validation rows, and records the round if its log loss is the best so far.
 
-    In a refit the latest is the best. So it is while a stream's counts grow, as earlier weights go with other counts.
+    In a refit the latest round always counts as the best. It does so too while a stream is still being counted,
+    because earlier weights were trained with counts that have since changed.
     """
 
     trainer: Trainer
@@ -50,6 +52,7 @@ class Evaluate:
         return self.plan.window(max(progress.round - 2, 0)) + 1 < self.plan.windows
 
     def measure(self, progress: Progress) -> float:
+        """Updates the best round in `progress`, and returns the validation AUC."""
         logits = self.trainer.validation_logits()
         if not np.isfinite(logits).all():
             raise UserError(
@@ -57,12 +60,15 @@ class Evaluate:
             )
         rows = metrics.Outcomes.of(self.trainer.steering)
         loss = np.average(logistic.centred_losses(rows.label, rows.weight, logits[:, 0]), weights=rows.weight)
-        auc, loss = self.trainer.agree([metrics.auc(rows, logits[:, 0]) or 0.5, loss]).tolist()
+        auc, loss = self.trainer.agree([metrics.auc(rows, logits[:, 0]) or _CHANCE_AUC, loss]).tolist()
         progress.stale += 1
         takes_latest = self.trainer.refit_share is not None or self._is_counting(progress)
         margin = 0.0 if progress.best_round else _NATS_OVER_START / len(logits)
         if takes_latest or progress.best_loss is None or loss < progress.best_loss - margin:
-            progress.best_auc, progress.best_loss, progress.best_round, progress.stale = auc, loss, progress.round, 0
+            progress.best_auc = auc
+            progress.best_loss = loss
+            progress.best_round = progress.round
+            progress.stale = 0
             progress.best_epochs = self.plan.epoch(max(progress.round - 1, 0))
             progress.reference_logits = logits[:_REFERENCE_ROWS, 0].tolist()
             progress.levels = list(map(dataclasses.asdict, self.levels.measure())) if self.levels else []
@@ -76,7 +82,8 @@ class StopEarly:
     patience: int
 
     def __call__(self, progress: Progress) -> None:
-        progress.finished |= 0 < self.patience <= progress.stale
+        if 0 < self.patience <= progress.stale:
+            progress.finished = True
 
 
 @dataclasses.dataclass
@@ -101,11 +108,13 @@ class Save:
 
 @contextlib.contextmanager
 def noting_sigterm() -> Iterator[threading.Event]:
-    asked = threading.Event()
+    """Yields an event that SIGTERM sets. Only the main thread may handle signals, so elsewhere it is never set."""
+    terminated = threading.Event()
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: asked.set()))
-        yield asked
+            previous_handler = signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+            stack.callback(signal.signal, signal.SIGTERM, previous_handler)
+        yield terminated
 
 
 @contextlib.contextmanager

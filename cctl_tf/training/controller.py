@@ -18,20 +18,26 @@ class Controller:
     """Trains from `progress` until the plan ends or an action marks it as finished."""
 
     def __init__(self, trainer: Trainer, plan: Plan, actions: Sequence[Action]) -> None:
-        self._trainer, self._plan, self._actions = trainer, plan, actions
+        self._trainer = trainer
+        self._plan = plan
+        self._actions = actions
 
     def run(self, progress: Progress, rounds: Generator[dict[str, Batch], None, None]) -> None:
-        """Takes each domain's batches for each round that is left."""
-        trainer, plan = self._trainer, self._plan
-        ticked, traced = time.monotonic(), False
+        """Trains on `rounds`, which yields each domain's batches for each remaining round, and updates `progress`."""
+        trainer = self._trainer
+        plan = self._plan
+        last_round_end = time.monotonic()
+        traced = False
         with contextlib.closing(rounds):
             for batches in rounds:
                 rows = plan.steps * (plan.target_batch + (plan.source_batch if SOURCE in batches else 0))
                 figures = trainer.round(progress.round, batches, plan.epoch(progress.round), progress.memory)
+                # The first round also traces the graph, so it counts towards the speed only if no other follows.
                 if traced or plan.rounds - progress.round == 1:
                     progress.timed_rows += rows
-                    progress.timed_seconds += time.monotonic() - ticked
-                ticked, traced = time.monotonic(), True
+                    progress.timed_seconds += time.monotonic() - last_round_end
+                last_round_end = time.monotonic()
+                traced = True
                 progress.round += 1
                 progress.step += plan.steps
                 progress.rows += rows

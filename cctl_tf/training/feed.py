@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Generator
 
 from cctl_tf.dataset.records import Batch
+from cctl_tf.spec import DOMAINS
 from cctl_tf.training.inputs import TrainingRows
 from cctl_tf.training.job import Job
 from cctl_tf.training.plan import Plan
@@ -17,23 +18,32 @@ class Feed:
     """Gives a trainer its rows and, as a stream goes on, the counts so far. Prepared data is one window."""
 
     def __init__(self, job: Job, trainer: Trainer, plan: Plan, devices: Devices) -> None:
-        self._job, self._trainer, self._plan, self._devices = job, trainer, plan, devices
+        self._job = job
+        self._trainer = trainer
+        self._plan = plan
+        self._devices = devices
         self._windows = Windows(job, trainer.rows.layout, plan) if job.data.manifest.streams else None
 
     def enter(self, window: int) -> TrainingRows:
-        rows, checkpoints = self._trainer.rows, self._job.checkpoints
-        if not (windows := self._windows):
+        """Counts a stream up to and including `window`, loads the counts into the trainer, and returns its rows."""
+        rows = self._trainer.rows
+        windows = self._windows
+        if not windows:
             return rows
+        checkpoints = self._job.checkpoints
         self._devices.on_chief(lambda: windows.count_through(window))
         checkpoints.statistics(rows.layout).load_first_rows(self._trainer.statistics.named_weights())
         pool = checkpoints.stream_position().pool
         # The sample's rows stand in for a domain that has had none yet.
-        return dataclasses.replace(rows, parts={domain: pool[domain] or own for domain, own in rows.parts.items()})
+        parts = {domain: pool[domain] or sample for domain, sample in rows.parts.items()}
+        return dataclasses.replace(rows, parts=parts)
 
     def batches(self, first: int) -> Generator[dict[str, Batch], None, None]:
         """Each domain's rows for each round from `first` on."""
         for window, numbers in itertools.groupby(range(self._plan.rounds), self._plan.window):
             rounds = list(numbers)
             if rounds[-1] >= first:
-                own, seed = range(rounds[0], rounds[-1] + 1), self._job.settings.seed + 2 * window
-                yield from self.enter(window).batches(self._plan, seed, own, done=max(first - own.start, 0))
+                window_rounds = range(rounds[0], rounds[-1] + 1)
+                seed = self._job.settings.seed + len(DOMAINS) * window  # Each domain shuffles with a seed of its own.
+                done = max(first - window_rounds.start, 0)
+                yield from self.enter(window).batches(self._plan, seed, window_rounds, done)

@@ -16,42 +16,42 @@ from cctl_tf.training.trainer import Trainer
 
 
 def fit(job: Job, devices: Devices, show_progress: bool = False, further: Sequence[Action] = ()) -> Progress:
-    """Trains to the end. The `further` actions run after each round's own.
+    """Fits a model's statistics, and then trains its network to the end. A finished model is left as it is.
+
+    Args:
+        further: Actions to run after each round, following the usual ones.
 
     Raises:
         Preempted: On SIGTERM.
     """
-    if (saved := job.checkpoints.progress()) and saved.finished:
+    saved = job.checkpoints.progress()
+    if saved and saved.finished:
         return saved
-    trainer, plan = set_up(job, devices)
-    feed = Feed(job, trainer, plan, devices)
-    settings, checkpoints = job.settings, job.checkpoints
-    progress, own_levels = saved or Progress(), levels.Levels(trainer) if levels.are_needed(job) else None
-    evaluate = actions.Evaluate(trainer, plan, own_levels)
-    with contextlib.ExitStack() as stack:
-        save = actions.Save(trainer, checkpoints, devices, stack.enter_context(actions.noting_sigterm()))
-        if progress.best_loss is None:  # A new model, or one of format 1 whose encodings have been counted anew
-            feed.enter(plan.window(progress.round))
-            if own_levels and job.earlier and not saved:
-                own_levels.follow()
-            evaluate.measure(progress)
-            save(progress)
-        todo: list[Action] = [evaluate, actions.StopEarly(settings.schedule.patience)]
-        if devices.is_chief:
-            steps = plan.rounds * plan.steps
-            todo.append(stack.enter_context(actions.logging_to(job.tensorboard, settings.method, steps, show_progress)))
-        Controller(trainer, plan, [*todo, save, *further]).run(progress, feed.batches(progress.round))
-    return progress
+    _fit_statistics_on_chief(job, devices)
+    trainer, plan = _build_trainer(job, devices, saved)
+    return _train_in_rounds(job, devices, trainer, plan, saved, show_progress, further)
 
 
 def set_up(job: Job, devices: Devices) -> tuple[Trainer, Plan]:
-    """A trainer that is ready for its next round."""
-    data, checkpoints, saved = job.data, job.checkpoints, job.checkpoints.progress()
+    """Takes the first two steps of `fit`, for a caller that runs the rounds itself."""
+    saved = job.checkpoints.progress()
+    _fit_statistics_on_chief(job, devices)
+    return _build_trainer(job, devices, saved)
+
+
+def _fit_statistics_on_chief(job: Job, devices: Devices) -> None:
+    """The chief stores the statistics beside the checkpoints, where every worker then reads them."""
     devices.on_chief(lambda: fit_statistics(job, trains_here=not devices.asynchronous))
+
+
+def _build_trainer(job: Job, devices: Devices, saved: Progress | None) -> tuple[Trainer, Plan]:
+    """Builds a trainer with the weights of the saved round, else those of the earlier model, else new ones."""
+    data = job.data
+    checkpoints = job.checkpoints
     layout = checkpoints.layout(data.manifest, job.settings)
-    architecture = layout.architecture
-    plan = job.plan(architecture, devices.replicas)
-    shards = trained_shards(data, job.plan(architecture), architecture)
+    plan = job.plan(layout.architecture, devices.replicas)
+    # The shards follow the plan for one replica, as they did when their out-of-fold features were written.
+    shards = trained_shards(data, job.plan(layout.architecture), layout.architecture)
     parts = encoded_parts(data, layout, checkpoints.encoded_prefix, shards)
     rows = TrainingRows(data, layout, parts, left_out(data.manifest, job.settings), devices.worker, devices.workers)
     trainer = Trainer(job, rows, devices, plan)
@@ -60,3 +60,36 @@ def set_up(job: Job, devices: Devices) -> tuple[Trainer, Plan]:
     elif job.earlier:
         warm_start.carry_weights(job.earlier, data, trainer)
     return trainer, plan
+
+
+def _train_in_rounds(
+    job: Job,
+    devices: Devices,
+    trainer: Trainer,
+    plan: Plan,
+    saved: Progress | None,
+    show_progress: bool,
+    further: Sequence[Action],
+) -> Progress:
+    """Runs the remaining rounds. A new model is first evaluated and saved untrained, as the score to beat."""
+    feed = Feed(job, trainer, plan, devices)
+    progress = saved or Progress()
+    level_meter = levels.Levels(trainer) if levels.are_needed(job) else None
+    evaluate = actions.Evaluate(trainer, plan, level_meter)
+    with contextlib.ExitStack() as stack:
+        terminated = stack.enter_context(actions.noting_sigterm())
+        save = actions.Save(trainer, job.checkpoints, devices, terminated)
+        if progress.best_loss is None:  # A new model, or one of format 1 whose encodings have been counted anew
+            feed.enter(plan.window(progress.round))
+            if level_meter and job.earlier and not saved:
+                level_meter.follow()
+            evaluate.measure(progress)
+            save(progress)
+
+        after_round: list[Action] = [evaluate, actions.StopEarly(job.settings.schedule.patience)]
+        if devices.is_chief:
+            logger = actions.logging_to(job.tensorboard, job.settings.method, plan.rounds * plan.steps, show_progress)
+            after_round.append(stack.enter_context(logger))
+        after_round += [save, *further]
+        Controller(trainer, plan, after_round).run(progress, feed.batches(progress.round))
+    return progress

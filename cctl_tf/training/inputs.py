@@ -19,13 +19,17 @@ from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, TARGET, parse_names
 from cctl_tf.training.plan import Plan
 
+# With no id embeddings to learn, source rows train only the few dense weights, for which a sample is enough.
 _ENOUGH_SOURCE_ROWS = 250_000
 
 
 def left_out(manifest: Manifest, settings: Settings) -> list[int]:
     """The numbers of the sources in `Transfer.without`."""
-    names, unwanted = manifest.source_names.names, parse_names(settings.transfer.without)
-    for name in set(unwanted) - set(names):
+    names = manifest.source_names.names
+    unwanted = parse_names(settings.transfer.without)
+    unknown = set(unwanted) - set(names)
+    if unknown:
+        name = next(iter(unknown))
         raise UserError(f"Transfer.without names {name!r}, which is no source; {nearest(name, names)}")
     return [names.index(name) for name in unwanted]
 
@@ -39,11 +43,15 @@ def trained_shards(data: Prepared, plan: Plan, architecture: Architecture) -> di
     needed = {TARGET: steps * plan.target_batch, SOURCE: steps * plan.source_batch}
     if not architecture.learns_ids:
         needed[SOURCE] = min(needed[SOURCE], max(_ENOUGH_SOURCE_ROWS, needed[TARGET]))
-    shards = {domain: data.manifest.splits[domain].shards for domain in needed}
-    return {
-        d: shards[d][: int(np.searchsorted(np.cumsum(shards[d]), rows)) + 1] if rows else []
-        for d, rows in needed.items()
-    }
+    return {domain: _first_shards(data.manifest.splits[domain].shards, rows) for domain, rows in needed.items()}
+
+
+def _first_shards(shards: list[int], rows: int) -> list[int]:
+    """The sizes of the fewest leading shards that together hold `rows`, or of all if they hold fewer."""
+    if not rows:
+        return []
+    last = int(np.searchsorted(np.cumsum(shards), rows))
+    return shards[: last + 1]
 
 
 def encoded_parts(data: Prepared, layout: Layout, prefix: str, shards: dict[str, list[int]]) -> dict[str, list[Part]]:
@@ -86,17 +94,20 @@ class TrainingRows:
 
         Where there are shards enough, a worker reads only its share of them, and gets batches of `batch ÷ workers`.
         """
-        manifest, parts = self.data.manifest, self.parts[domain]
+        manifest = self.data.manifest
+        parts = self.parts[domain]
         if len(parts) >= self.workers:
-            parts, batch = shuffling.share(parts, self.worker, self.workers), batch // self.workers
+            parts = shuffling.share(parts, self.worker, self.workers)
+            batch //= self.workers
         size = steps * batch
         chunks = shuffling.shuffled(parts, self.widths(domain), seed, rounds.start * size, len(rounds) * size)
 
         @tf.autograph.experimental.do_not_convert
         def stack(rows: Batch) -> Batch:
             rows = rows | {"weight": rows["weight"] / np.float32(manifest.splits[domain].mean_weight)}
-            for number in self.left_out if domain == SOURCE else ():
-                rows["weight"] *= tf.cast(rows["source"] != number, tf.float32)
+            if domain == SOURCE:
+                for number in self.left_out:
+                    rows["weight"] *= tf.cast(rows["source"] != number, tf.float32)
             return {name: tf.reshape(column, [steps, batch, *column.shape[1:]]) for name, column in rows.items()}
 
         with examples.blaming(f"{self.data.path(domain)}-*.tfrecord"):
@@ -104,11 +115,12 @@ class TrainingRows:
             yield from batches.with_options(examples.plain_options())
 
     def batches(self, plan: Plan, seed: int, rounds: range, done: int = 0) -> Iterator[dict[str, Batch]]:
-        """Each domain's rows for some rounds, from the start of their order, but for the first that are `done`.
+        """Yields each domain's batches for each of the `rounds`, skipping the first `done` of them.
 
-        Pre-training gives target rows no weight, and ends source rows.
+        While a model is pre-trained, target rows get no weight. After pre-training there are no more source rows.
         """
-        with_source = range(rounds.start, min(rounds.stop, plan.pretraining or plan.rounds) if plan.source_batch else 0)
+        source_stop = min(rounds.stop, plan.pretraining or plan.rounds) if plan.source_batch else 0
+        with_source = range(rounds.start, source_stop)
         target = self.rounds(TARGET, plan.steps, plan.target_batch, seed, range(done, len(rounds)))
         source = self.rounds(SOURCE, plan.steps, plan.source_batch, seed + 1, range(done, len(with_source)))
         for number, batch in enumerate(target, rounds.start + done):

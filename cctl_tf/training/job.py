@@ -11,7 +11,7 @@ from cctl_tf.spec import SOURCE, TARGET
 from cctl_tf.storage.checkpoints import Checkpoints
 from cctl_tf.training.plan import Plan, make_plan
 
-_WINDOW_ROWS = 2**21
+_WINDOW_ROWS = 2**21  # A stream's default window: about two million rows, which are in memory while they are counted.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,14 +39,15 @@ class Job:
     refit_share: float | None = None
 
     def plan(self, architecture: Architecture, replicas: int = 1) -> Plan:
-        rows = self.data.training_rows(TARGET), self.data.training_rows(SOURCE)
+        """Sizes the batches and the rounds from the number of training rows, and divides a stream into windows."""
+        target_rows = self.data.training_rows(TARGET)
+        source_rows = self.data.training_rows(SOURCE)
         # A stream's estimate includes rows that are left out. If none of its sample is left, it is only counted.
-        source_rows = rows[1] if self.data.manifest.splits[SOURCE].rows else 0
-        plan = make_plan(self.settings, rows[0], source_rows, replicas, architecture.learns_ids)
+        trained_source_rows = source_rows if self.data.manifest.splits[SOURCE].rows else 0
+        plan = make_plan(self.settings, target_rows, trained_source_rows, replicas, architecture.learns_ids)
         if not self.data.manifest.streams:
             return plan
         # Each window goes over whole tables, which only pays if it has as many rows.
-        size = self.settings.schedule.window_rows or max(_WINDOW_ROWS, self.settings.preparation.hash_buckets)
-        return dataclasses.replace(
-            plan, windows=math.ceil((sum(rows) if self.settings.uses_source else rows[0]) / size)
-        )
+        window_rows = self.settings.schedule.window_rows or max(_WINDOW_ROWS, self.settings.preparation.hash_buckets)
+        counted_rows = target_rows + source_rows if self.settings.uses_source else target_rows
+        return dataclasses.replace(plan, windows=math.ceil(counted_rows / window_rows))

@@ -12,7 +12,9 @@ from cctl_tf.training.optimizers import Adam, RowAdagrad, table_priors
 
 
 class Learner:
-    """Learners of the same settings start alike.
+    """A ranker, with Adagrad for its embedding tables and Adam for its dense weights.
+
+    The seed is reset for each, so learners of the same settings start with the same weights.
 
     Args:
         source: Whether it has the weights that only source rows use.

@@ -1,4 +1,4 @@
-"""How far a model's scores are, as a whole, from the click rates of its training rows."""
+"""Measuring a model's level: the shift in its logits that makes its mean score match the training rows' click rate."""
 
 import math
 
@@ -13,10 +13,10 @@ from cctl_tf.statistics.arrays import evenly
 from cctl_tf.training.job import Job
 from cctl_tf.training.trainer import Trainer
 
-_SAMPLE_ROWS = 2**17
+_SAMPLE_ROWS = 2**17  # The sample is scored in one batch at each new best, so it is kept small.
 _ENOUGH_CLICKS = 400  # So many validation clicks give the level to within 5% by themselves.
 _NIGHTLY_CHANGE = Level(0.0, 0.5**2)  # It holds back only a label with a handful of clicks.
-_VAGUE = 2.0**2
+_VAGUE = 2.0**2  # The variance of a weak prior on the log-odds, which leaves the level to the data.
 
 
 def are_needed(job: Job) -> bool:
@@ -31,7 +31,9 @@ class Levels:
     """Scores a sample of the target's training rows with their out-of-fold encodings, as if they were served."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, rows, ranker = trainer, trainer.rows, trainer.method.served.ranker
+        self._trainer = trainer
+        rows = trainer.rows
+        ranker = trainer.method.served.ranker
         part = rows.parts[TARGET][0]
         shard = records.read_shard(part.paths, part.rows, (*records.TRAINING_COLUMNS, "user"), rows.widths(TARGET))
         self._sample = records.take(shard, evenly(part.rows, _SAMPLE_ROWS))
@@ -49,13 +51,13 @@ class Levels:
         ]
 
     def measure(self) -> list[Level]:
-        """Of each label, among all impressions: those that down-sampling took out count too."""
+        """Returns each label's level among all impressions, including those that down-sampling took out."""
         manifest = self._trainer.rows.data.manifest
         rate = manifest.origin.logs["negative_rate"]
         return self._measure([Level(math.log(rate), _VAGUE)] * len(manifest.task.labels), rate)
 
     def follow(self) -> None:
-        """Moves a carried model's offsets to tonight's click rates, or the ids of tonight would learn the change."""
+        """Shifts a warm-started model's offsets to the new click rates, so that the ids need not learn the change."""
         levels = self._measure([_NIGHTLY_CHANGE] * self._trainer.ranker.layout.labels, negative_rate=1.0)
         for learner in self._trainer.method.learners:
             for head, level in zip(learner.ranker.heads, levels, strict=True):

@@ -17,7 +17,12 @@ from cctl_tf.statistics.encodings.sums import FEATURES, SUMS
 from cctl_tf.transfer.base import method_class
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_ROW_BYTES = 16  # A row's label, weight, position, time and place
+_ROW_BYTES = 16  # A row's label, weight, position, time and record number
+_FLOAT_BYTES = 4  # Tables are float32.
+_EXTRA_FLOATS_PER_ROW = 4  # Beside its vector, an embedding row has a bias and three optimiser sums.
+_ROW_LIMIT = 2**31  # Table rows are indexed by int32.
+# Random folds hold the sums of the folds before a view, of those after it, and of both.
+_SUM_COPIES_WITH_RANDOM_FOLDS = 2.5
 _COUNTED_ROW_BYTES = 28  # What counting adds for each row of the domain at hand
 _WORKING_BYTES = 400e6  # Samples, chunks, batches and graphs
 
@@ -35,7 +40,8 @@ class Budget:
     """The most that one model's run will take, in bytes. Make it before the training rows are loaded."""
 
     def __init__(self, manifest: Manifest, settings: Settings) -> None:
-        self._manifest, self._settings = manifest, settings
+        self._manifest = manifest
+        self._settings = settings
         self._base = psutil.Process().memory_info().rss + _WORKING_BYTES
         self._rows = {
             domain: manifest.splits[domain].rows for domain in (DOMAINS if settings.uses_source else [TARGET])
@@ -43,25 +49,29 @@ class Budget:
 
     def for_rows(self) -> float:
         """While they are counted, all training rows are in memory, with a small integer for each column."""
-        found = self._base + _COUNTED_ROW_BYTES * max(self._rows.values())
+        total = self._base + _COUNTED_ROW_BYTES * max(self._rows.values())
         for domain, rows in self._rows.items():
             schema = training_rows.schema(self._manifest)
             sizes = (schema.target if domain == TARGET else schema.source).categories.values()
-            found += rows * (_ROW_BYTES + sum(np.min_scalar_type(size).itemsize for size in sizes))
-        return found
+            total += rows * (_ROW_BYTES + sum(np.min_scalar_type(size).itemsize for size in sizes))
+        return total
 
     def for_counting(self, layout: Layout) -> float:
-        # Random folds hold the sums of the folds before a view, of those after it, and of both.
-        sums = len(SUMS) * (1 if self._manifest.timed else 2.5)
+        """The peak while statistics are fitted: the rows, the encodings' features and sums, and the other tables."""
+        sums = len(SUMS) * (1 if self._manifest.timed else _SUM_COPIES_WITH_RANDOM_FOLDS)
         if self._manifest.origin.identity["--warm_start"]:  # The earlier sums stay while their copies grow.
             sums += len(SUMS)
-        return self.for_rows() + 4 * layout.encodings.layout.rows * (len(FEATURES) + sums) + 2 * _other_bytes(layout)
+        encoding_bytes = _FLOAT_BYTES * layout.encodings.layout.rows * (len(FEATURES) + sums)
+        return self.for_rows() + encoding_bytes + 2 * _other_bytes(layout)
 
     def for_training(self, layout: Layout) -> float:
-        """Each table row has a vector, a bias and three optimiser sums. A pure tower has only the target's rows."""
-        rows = layout.rows + layout.served_rows * method_class(self._settings).has_selector
-        tables = rows * (self._settings.network.embedding_size + 4) + layout.encodings.layout.rows * len(FEATURES)
-        return self._base + 4 * tables + _other_bytes(layout)
+        """The peak in training: the embedding tables with their optimiser sums, and the statistics' tables."""
+        rows = layout.rows
+        if method_class(self._settings).has_selector:  # It has a second, pure tower, with only the target's rows.
+            rows += layout.served_rows
+        embedding_floats = rows * (self._settings.network.embedding_size + _EXTRA_FLOATS_PER_ROW)
+        encoding_floats = layout.encodings.layout.rows * len(FEATURES)
+        return self._base + _FLOAT_BYTES * (embedding_floats + encoding_floats) + _other_bytes(layout)
 
     def check_rows(self) -> None:
         what = f"counting {sum(self._rows.values()):,} training rows"
@@ -69,8 +79,8 @@ class Budget:
 
     def check_tables(self, layout: Layout, on_this_machine: bool) -> None:
         rows = max(layout.rows, layout.encodings.layout.rows)
-        if rows >= 2**31:
-            raise UserError(f"the tables would have {rows:,} rows; the limit is {2**31 - 1:,}. Hash large columns")
+        if rows >= _ROW_LIMIT:
+            raise UserError(f"the tables would have {rows:,} rows; the limit is {_ROW_LIMIT - 1:,}. Hash large columns")
         size = max(self.for_counting(layout), self.for_training(layout) if on_this_machine else 0)
         logging.getLogger("cctl_tf").info("%s will need about %.2f GB", self._settings.method, size / 1e9)
         advice = "declare large columns as hashed, lower Network.embedding_size, or use parameter servers"
@@ -85,7 +95,8 @@ def _other_bytes(layout: Layout) -> int:
 
 
 def _refuse_beyond_memory(size: float, what: str, advice: str) -> None:
-    if size > (limit := available()):
+    limit = available()
+    if size > limit:
         raise UserError(
             f"{what} needs {size / 1e9:.1f} GB, which is more than this machine holds ({limit / 1e9:.1f} GB); {advice}"
         )

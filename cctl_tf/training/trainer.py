@@ -29,13 +29,15 @@ class Trainer:
     """Owns a method, its variables and its traced functions. It is the method's `Context`."""
 
     def __init__(self, job: Job, rows: TrainingRows, devices: Devices, plan: Plan) -> None:
-        self.rows, self.settings, self.refit_share, self._devices = rows, job.settings, job.refit_share, devices
-        settings, self.distrusted, self.reference = (
-            job.settings,
-            job.checkpoints.distrusted(),
-            job.checkpoints.target_model(),
-        )
-        self.everywhere, self.agree = devices.everywhere, devices.agree
+        settings = job.settings
+        self.rows = rows
+        self.settings = settings
+        self.refit_share = job.refit_share
+        self.distrusted = job.checkpoints.distrusted()
+        self.reference = job.checkpoints.target_model()
+        self._devices = devices
+        self.everywhere = devices.everywhere
+        self.agree = devices.agree
         xla = settings.schedule.xla and not devices.asynchronous
         self._static = xla or devices.name == "tpu"
         self.steering = rows.data.steering_rows()
@@ -47,7 +49,8 @@ class Trainer:
         self.ranker = self.method.learners[0].ranker
         is_long = plan.rounds * plan.steps >= _LONG_STEPS
         sizes = {TARGET: plan.target_batch, SOURCE: plan.source_batch}
-        step = Step(self.method, xla, devices.microbatches if is_long and not xla else 1, sizes)
+        microbatches = devices.microbatches if is_long and not xla else 1
+        step = Step(self.method, xla, microbatches, sizes)
         self._steps = make_steps(step, devices)
         self._logits = devices.everywhere(self.method.served.ranker)
 
@@ -69,7 +72,7 @@ class Trainer:
         stored.load(self.method.state())
 
     def validation_logits(self) -> np.ndarray:
-        """[rows, labels]"""
+        """The served tower's logits of the validation rows, [rows, labels]."""
         return in_chunks(self._logits, self.valid)
 
     def round(
@@ -78,10 +81,10 @@ class Trainer:
         """Trains on batches of [k, batch, ...], and returns the round's figures."""
         results = self._devices.run_steps(self._steps, batches, tf.constant(float(epoch)))
         figures, touched = tf.nest.map_structure(lambda *parts: np.concatenate(parts), *results)
-        found = {name: float(np.mean(values)) for name, values in zip(Figures._fields, figures, strict=True)}
-        if not np.all(np.isfinite(list(found.values()))):
+        means = {name: float(np.mean(values)) for name, values in zip(Figures._fields, figures, strict=True)}
+        if not np.all(np.isfinite(list(means.values()))):
             raise UserError(
                 f"the loss stopped being finite in round {number + 1}; the last good checkpoint is kept. "
                 "Lower Optimizer.dense_rate or Optimizer.embedding_rate in a new run"
             )
-        return found | self.method.after_round(Round(number, batches, figures, touched, memory))
+        return means | self.method.after_round(Round(number, batches, figures, touched, memory))

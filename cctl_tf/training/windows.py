@@ -26,7 +26,7 @@ from cctl_tf.training.job import Job
 from cctl_tf.training.plan import Plan
 from cctl_tf.training.statistics import count, load_rows
 
-_LEAST_POOL_ROWS = 2**18
+_LEAST_POOL_ROWS = 2**18  # A window with fewer rows is topped up from earlier ones, so that it is not overfitted.
 
 
 class _Window(Prepared):
@@ -34,8 +34,10 @@ class _Window(Prepared):
 
     def __init__(self, data: Prepared, prefix: str, shards: dict[str, list[int]]) -> None:
         splits = data.manifest.splits
-        own = {name: dataclasses.replace(splits[name], rows=sum(rows), shards=rows) for name, rows in shards.items()}
-        super().__init__(data.folder, dataclasses.replace(data.manifest, splits=splits | own, streams={}))
+        window_splits = {
+            name: dataclasses.replace(splits[name], rows=sum(rows), shards=rows) for name, rows in shards.items()
+        }
+        super().__init__(data.folder, dataclasses.replace(data.manifest, splits=splits | window_splits, streams={}))
         self.prefix = prefix
 
     def records(self, split: str) -> Records:
@@ -47,26 +49,35 @@ class Windows:
     """Reads and counts a job's streams. What it has done is stored beside the checkpoints."""
 
     def __init__(self, job: Job, layout: Layout, plan: Plan) -> None:
-        self._job, self._layout, self._plan = job, layout, plan
+        self._job = job
+        self._layout = layout
+        self._plan = plan
         self._domains = DOMAINS if job.settings.uses_source else (TARGET,)
         self._open: dict[str, list[Iterator[Batch]]] = {}
 
     def count_through(self, window: int) -> None:
+        """Counts every window up to and including this one, except those that have been counted."""
+        position = self._job.checkpoints.stream_position()
+        while position.window < window:
+            self._count_next(position)
+            position = self._job.checkpoints.stream_position()
+
+    def _count_next(self, position: StreamPosition) -> None:
+        """Writes the next window's records, adds them to the statistics, and stores the new position."""
         checkpoints = self._job.checkpoints
-        while (position := checkpoints.stream_position()).window < window:
-            number = position.window + 1
-            prefix = f"{checkpoints.encoded_prefix}-{number}"
-            shards = {domain: self._write(domain, number, f"{prefix}-{domain}") for domain in self._domains}
-            data, architecture = _Window(self._job.data, prefix, shards), self._layout.architecture
-            trained = trained_shards(data, self._plan, architecture)
-            loaded = load_rows(self._job, data)
-            loaded = dataclasses.replace(loaded, logs=screening.weigh_down(loaded.logs, checkpoints.distrusted()))
-            statistics = count(self._job, self._counted_before(number), loaded, trained, f"{prefix}-encoded")
-            pool = {
-                domain: self._pool(domain, position.pool.get(domain, []), new)
-                for domain, new in encoded_parts(data, self._layout, f"{prefix}-encoded", trained).items()
-            }
-            checkpoints.save_window(StreamPosition(number, pool), statistics)
+        number = position.window + 1
+        prefix = f"{checkpoints.encoded_prefix}-{number}"
+        shards = {domain: self._write(domain, number, f"{prefix}-{domain}") for domain in self._domains}
+        data = _Window(self._job.data, prefix, shards)
+        trained = trained_shards(data, self._plan, self._layout.architecture)
+        loaded = load_rows(self._job, data)
+        loaded = dataclasses.replace(loaded, logs=screening.weigh_down(loaded.logs, checkpoints.distrusted()))
+        statistics = count(self._job, self._counted_before(number), loaded, trained, f"{prefix}-encoded")
+        pool = {
+            domain: self._pool(domain, position.pool.get(domain, []), new)
+            for domain, new in encoded_parts(data, self._layout, f"{prefix}-encoded", trained).items()
+        }
+        checkpoints.save_window(StreamPosition(number, pool), statistics)
 
     def _counted_before(self, window: int) -> Statistics:
         """What a window goes on from. The first drops the counts of the sample, but keeps its priors and its pairs."""
@@ -84,12 +95,11 @@ class Windows:
 
     def _write(self, domain: str, window: int, prefix: str) -> list[int]:
         """Writes a window's share of each of a domain's streams as records, and returns the rows in each shard."""
-        data, windows = self._job.data, self._plan.windows
+        data = self._job.data
+        windows = self._plan.windows
         streams = streaming.of_domain(data.manifest, domain)
-        starts, stops = (
-            [-(-stream.rows * done // (windows * streaming.CHUNK_ROWS)) for stream in streams]
-            for done in (window, window + 1)
-        )
+        starts = [self._first_chunk(stream.rows, window) for stream in streams]
+        stops = [self._first_chunk(stream.rows, window + 1) for stream in streams]
         if domain not in self._open:
             self._open[domain] = [
                 stream_repeats.sound_chunks(data, domain, stream, first, is_windowed=windows > 1)
@@ -103,6 +113,10 @@ class Windows:
         labels = len(data.manifest.task.labels)
         return records.write(prefix, batches, data.training_rows(domain) // windows, labels).shards
 
+    def _first_chunk(self, stream_rows: int, window: int) -> int:
+        """The chunk at which a window starts: ⌈the stream's chunks × window ÷ windows⌉, in whole numbers."""
+        return -(-stream_rows * window // (self._plan.windows * streaming.CHUNK_ROWS))
+
     def _pool(self, domain: str, older: list[Part], new: list[Part]) -> list[Part]:
         """The shards to train on: the new ones, and where those are few the latest before them."""
         batch = self._plan.source_batch if domain == SOURCE else self._plan.target_batch
@@ -111,5 +125,6 @@ class Windows:
             return older + new
         for part in reversed(older):
             if lacking > 0:
-                new, lacking = [part, *new], lacking - part.rows
+                new = [part, *new]
+                lacking -= part.rows
         return new
