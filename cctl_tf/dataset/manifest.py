@@ -19,7 +19,7 @@ FORMAT: Final = 3
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Rows of one kind: "source", "target" (for training), "valid" or "test".
+    """The size and the label rates of one split: "source", "target" (for training), "valid" or "test".
 
     Attributes:
         rates: The weighted mean of each label, where it was observed.
@@ -35,6 +35,7 @@ class Split:
 
     @property
     def rate(self) -> float:
+        """The weighted mean of the first label."""
         return self.rates[0]
 
 
@@ -50,7 +51,7 @@ class Manifest:
         trained_on: A sketch of the target's training rows, those of earlier runs included.
         links: How the logs repeat each other. A stream's later rows are held to what its sample showed.
         clock_offsets: The seconds that were added to each source's times, because it keeps another clock.
-        thresholds: Of the labels of the "target", and of each source under its number.
+        thresholds: The thresholds that make labels binary, under "target" and under each source's number.
     """
 
     origin: Origin
@@ -77,10 +78,11 @@ class Manifest:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Manifest":
+        """Reads what `to_dict` returned, in this format or an older one."""
         values = prepared_data.upgrade(values, name_source=lambda spec: stems([spec])[0])
         columns = {
-            domain: Columns([Feature.from_dict(feature) for feature in one["features"]], one["id_names"])
-            for domain, one in values["columns"].items()
+            domain: Columns([Feature.from_dict(feature) for feature in stored["features"]], stored["id_names"])
+            for domain, stored in values["columns"].items()
         }
         nested: dict[str, Any] = {
             "origin": Origin(**values["origin"]),
@@ -103,13 +105,14 @@ class Manifest:
 
     @property
     def streamed(self) -> bool:
-        """Whether the model goes without a preparing pass. That holds for a refit of it too, which has no `streams`."""
+        """Whether the run was started with --stream. It is also true of its refit, although that has no `streams`."""
         return bool(self.origin.logs["stream"])
 
     @property
     def timed(self) -> bool:
+        """Whether source rows are cut off at a time."""
         return self.source_cut is not None
 
     def widths(self, split: str) -> dict[str, int]:
-        """The cells in a row of each record column that has several."""
+        """Returns the number of cells in a row, for each of a split's record columns that is a matrix."""
         return self.columns[domain_of(split)].widths | {"label": len(self.task.labels)}

@@ -20,17 +20,21 @@ class Architecture:
 
     Attributes:
         slots: The target's features, in the order of the backbone's input.
-        per_domain: The ids among them whose embedding is a common part plus a part for the row's domain.
-        extra: The features that only sources have. They reach the backbone through SAN.
+        per_domain: The id slots whose embedding is a common part plus a part for the row's domain.
+        extra: The features that only sources have. They reach the backbone through SAN, the semantic
+            align network, which maps a source row into the shape of a target row.
         unserved: Training-only columns, which have a bias and no slot.
-        empty_tokens: Tokens that the target has no column for, which need room for what SAN makes of the source's.
+        empty_tokens: The tokens (groups of columns, such as the user's) that only sources have. Each gets one empty
+            field in the backbone's input, for SAN to fill.
+        encodings: The columns, and crosses of columns, that have target encodings.
         source_ids: Whether the tables have rows for ids that only sources have.
         source_rows: Whether it trains on source rows.
         source_encodings: Whether the sources' target encodings are filled.
         estimates: The priors of each block of target encodings, by `Block.name`. The first run fills them in.
-        priors: For a vocabulary, how many times the settings' L2 its vectors and its biases get. 1 by default.
+        priors: For each vocabulary, two multipliers of the settings' L2 penalty, for its vectors and for its biases.
+            Both are 1 by default.
         aligns: Whether source rows go through SAN.
-        distinct_ids: Whether REN pushes an id's per-domain parts apart.
+        distinct_ids: Whether REN, the representation enhancement loss, pushes an id's per-domain parts apart.
         learns_ids: Whether a column of many ids has embeddings that are worth a long training.
         extra_statistics: The names of the layers of further statistics.
     """
@@ -53,39 +57,53 @@ class Architecture:
     extra_statistics: list[str] = dataclasses.field(default_factory=list)
 
     def with_encodings(self, fitted: TargetEncodings) -> "Architecture":
-        """With the sizes of the crosses, and the priors, that fitting has found."""
+        """Returns a copy that has the fitted encodings' priors and sizes of crosses."""
         return dataclasses.replace(self, encodings=list(fitted.encodings), estimates=dict(fitted.priors))
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Architecture":
-        nested: dict[str, Any] = {"encodings": [Encoding(**one) for one in values["encodings"]]}
-        nested["estimates"] = {name: Priors(**one) for name, one in values["estimates"].items()}
-        nested["matches"] = [Match(**one) for one in values["matches"]]
+        nested: dict[str, Any] = {
+            "encodings": [Encoding(**encoding) for encoding in values["encodings"]],
+            "estimates": {name: Priors(**priors) for name, priors in values["estimates"].items()},
+            "matches": [Match(**match) for match in values["matches"]],
+        }
         return cls(**values | nested)
 
     @classmethod
     def full(cls, manifest: Manifest, settings: Settings, room_for_source: bool | None = None) -> "Architecture":
-        """Every column embedded, with no target encodings.
+        """Returns the architecture that embeds every column and has no target encodings.
 
-        By default a model of the target alone keeps no room for a source, or it would depend on which there is.
+        Args:
+            room_for_source: Whether to add per-domain embeddings and empty tokens. By default only a model that uses
+                the source has them, so that a target-only model is the same whichever source was prepared with it.
         """
-        room = settings.uses_source if room_for_source is None else room_for_source
+        if room_for_source is None:
+            room_for_source = settings.uses_source
+        source_rows = settings.transfer.rows != "none"
 
-        def is_shared(feature: Feature) -> bool:
-            return room and feature.is_id and feature.shared
+        def is_per_domain(feature: Feature) -> bool:
+            return room_for_source and feature.is_id and feature.shared
 
         target = manifest.columns[TARGET].features
-        served = sorted((feature for feature in target if feature.served), key=lambda feature: not is_shared(feature))
-        source = manifest.columns[SOURCE].features if settings.transfer.rows != "none" else []
-        slotted = {(feature.name, feature.width) for feature in served}
-        tokens = {f.token for f in manifest.columns[SOURCE] if f.served and room} - {f.token for f in served}
+        source = manifest.columns[SOURCE].features if source_rows else []
+        served = [feature for feature in target if feature.served]
+        served.sort(key=lambda feature: not is_per_domain(feature))  # The layout expects the per-domain ids first.
+        slot_shapes = {(feature.name, feature.width) for feature in served}
+        extra = [feature for feature in source if feature.served and (feature.name, feature.width) not in slot_shapes]
+        unserved = [feature for feature in target + source if not feature.served and not feature.derived]
+
+        empty_tokens: set[str] = set()
+        if room_for_source:
+            source_tokens = {feature.token for feature in manifest.columns[SOURCE] if feature.served}
+            empty_tokens = source_tokens - {feature.token for feature in served}
+
         return cls(
             slots=[feature.name for feature in served],
-            per_domain=[feature.name for feature in served if is_shared(feature)],
-            extra=[f.name for f in source if f.served and (f.name, f.width) not in slotted],
-            unserved=list(dict.fromkeys(f.name for f in target + source if not f.served and not f.derived)),
-            empty_tokens=sorted(tokens),
+            per_domain=[feature.name for feature in served if is_per_domain(feature)],
+            extra=[feature.name for feature in extra],
+            unserved=list(dict.fromkeys(feature.name for feature in unserved)),
+            empty_tokens=sorted(empty_tokens),
             encodings=[],
             source_ids=settings.uses_source,
-            source_rows=settings.transfer.rows != "none",
+            source_rows=source_rows,
         )

@@ -9,15 +9,24 @@ import tf_keras as keras
 from cctl_tf.layers.san import SemanticAlign
 
 
-def _linear_weight(layer: keras.layers.Layer, first: np.ndarray) -> tf.Variable | np.ndarray:
-    """With no numbers to weigh it is no variable: TensorFlow crashes when workers exchange an empty tensor."""
-    if not first.size:
-        return first
-    return layer.add_weight("linear", first.shape, initializer=keras.initializers.Constant(first))
+def _linear_weight(layer: keras.layers.Layer, initial: np.ndarray) -> tf.Variable | np.ndarray:
+    """Adds the weight of the linear term, [dense width, 1], to a layer.
+
+    An empty weight stays a plain array, because TensorFlow crashes when workers exchange an empty tensor.
+    """
+    if not initial.size:
+        return initial
+    return layer.add_weight("linear", initial.shape, initializer=keras.initializers.Constant(initial))
 
 
 class SourceSide(keras.layers.Layer):
-    """All of a head that only source rows use, which an export leaves out."""
+    """The weights of a head that only source rows use. An export leaves them out.
+
+    Args:
+        offsets: For each source, the initial difference between its intercept and the target's.
+        linear: The initial weight of the sources' linear term, [dense width, 1].
+        san: The semantic align network; None to pass source rows to the backbone unchanged.
+    """
 
     def __init__(self, offsets: list[float], linear: np.ndarray, san: SemanticAlign | None) -> None:
         super().__init__()
@@ -49,12 +58,12 @@ class Head(keras.layers.Layer):
         x     = SAN([vectors, dense])
         logit = backbone(x) + w · dense + the domain's offset
 
-    The target and the sources each have their own `w`. It starts at 1 on the effects and the backbone near 0, so an
-    untrained head is already the additive model of the target encodings.
+    The target and the sources each have their own `w`. It starts at 1 on the additive model's effects and at 0
+    elsewhere, and the backbone's output starts near 0, so an untrained head already computes the additive model.
 
     Args:
-        linear: The first `w`, [dense width, 1].
-        offset: The target's first offset.
+        linear: The initial `w`, [dense width, 1].
+        offset: The target's initial intercept.
         source: The part for source rows; None for a head that takes none.
     """
 
@@ -64,7 +73,8 @@ class Head(keras.layers.Layer):
         super().__init__()
         self.offset = self.add_weight("offset", [], initializer=keras.initializers.Constant(offset))
         self.linear = _linear_weight(self, linear)
-        self.backbone, self.source = backbone, source
+        self.backbone = backbone
+        self.source = source
 
     def call(self, inputs: HeadInputs, training: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
         aligned = tf.concat([inputs.vectors, inputs.dense], axis=1)
@@ -72,9 +82,8 @@ class Head(keras.layers.Layer):
         if inputs.extra is not None:
             assert self.source is not None
             is_source = tf.reduce_sum(inputs.source, axis=1, keepdims=True) > 0
-            linear = tf.where(
-                is_source, inputs.dense @ self.source.linear + inputs.source @ self.source.offsets, linear
-            )
+            source_linear = inputs.dense @ self.source.linear + inputs.source @ self.source.offsets
+            linear = tf.where(is_source, source_linear, linear)
             if self.source.san:
                 aligned = self.source.san(aligned, inputs.extra, inputs.source)
         deep = tf.cast(self.backbone(aligned, training=training), tf.float32)

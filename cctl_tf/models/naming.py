@@ -8,8 +8,13 @@ import tf_keras as keras
 
 
 def named_weights(layer: keras.layers.Layer, prefix: str) -> dict[str, Any]:
-    """A layer's weights in their order, each under the shortest path of attributes that leads to it."""
-    paths, waiting = {id(layer): prefix}, collections.deque([layer])
+    """Returns a layer's weights in their order, each named by the shortest path of attributes that leads to it.
+
+    The paths come from a breadth-first search of the objects that TensorFlow tracks. Checkpoints store weights under
+    these names, so renaming an attribute on the way to a weight makes older checkpoints unreadable.
+    """
+    paths = {id(layer): prefix}
+    waiting = collections.deque([layer])
     while waiting:
         parent = waiting.popleft()
         for name, child in tf.train.TrackableView.children(parent).items():

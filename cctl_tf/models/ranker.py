@@ -1,4 +1,4 @@
-"""The one model: tables, and a backbone and a head for each label."""
+"""The ranking model: one embedding table, and a backbone and a head for each label."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -21,6 +21,9 @@ from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, TARGET, TOKENS
 from cctl_tf.statistics.logistic import log_odds
 
+# The lookup groups of single ids, whose biases are added to the logit. `Pooling` gives the biases of lists.
+_ID_GROUPS = ("shared", "private", "ids", "unserved", "extra")
+
 
 class Inputs(NamedTuple):
     """A batch of any domains, ready for a ranker.
@@ -42,6 +45,7 @@ class Inputs(NamedTuple):
     offset: tf.Tensor
 
     def join(self, other: "Inputs") -> "Inputs":
+        """Returns these rows followed by the other's."""
         return tf.nest.map_structure(lambda *columns: tf.concat(columns, axis=0), self, other)
 
 
@@ -53,19 +57,27 @@ class Outputs(NamedTuple):
 
 
 class Pooling(keras.layers.Layer):
-    """Lists to vectors: the mean of tags, and attention from the candidate item over a sequence."""
+    """Pools each list into one vector: tags by their mean, and a sequence by attention from the candidate item."""
 
     def __init__(self, lists: list[Feature], prefix: str, size: int) -> None:
         super().__init__()
-        self._groups = tuple(f"{prefix}{place}" for place in range(len(lists)))
-        attending = (group for group, one in zip(self._groups, lists, strict=True) if one.slot is Slot.ATTENTION)
-        self.attention = {group: HistoryAttention(size) for group in attending}
+        self._groups = tuple(f"{prefix}{index}" for index in range(len(lists)))
+        self.attention = {
+            group: HistoryAttention(size)
+            for group, feature in zip(self._groups, lists, strict=True)
+            if feature.slot is Slot.ATTENTION
+        }
 
     def pool(
         self, query: tf.Tensor, embedded: Mapping[str, Embedded], lookups: Mapping[str, tf.Tensor]
     ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-        """Takes the query [batch, size]. Returns [batch, size] for each list, and [batch, 1] for each of tags."""
-        vectors, biases = [], []
+        """Returns a vector, [batch, size], for each list, and a mean bias, [batch, 1], for each list of tags.
+
+        Args:
+            query: The candidate item's embedding, [batch, size].
+        """
+        vectors = []
+        biases = []
         for group in self._groups:
             present = tf.cast(lookups[group] > 0, tf.float32)
             if group in self.attention:
@@ -76,12 +88,28 @@ class Pooling(keras.layers.Layer):
         return vectors, biases
 
 
-def _log_odds(rate: float | None, rows: int) -> float:
-    """Rows that are all of one class count as having half a row of the other."""
+def _intercept(rate: float | None, rows: int) -> float:
+    """Returns the log odds of a label's mean. Rows all of one class get half a row of the other, to keep it finite."""
     if rate is None:
         return 0.0
+    if 0 < rate < 1:
+        return log_odds(rate)
     half_a_row = 0.5 / (rows + 1)
-    return log_odds(rate if 0 < rate < 1 else abs(rate - half_a_row))
+    return log_odds(abs(rate - half_a_row))
+
+
+def _flat_vectors(embedded: Mapping[str, Embedded], group: str, size: int) -> list[tf.Tensor]:
+    """Returns a list of the group's vectors as one [batch, cells × size], or an empty list if it has none."""
+    if group not in embedded:
+        return []
+    vectors = embedded[group].vectors
+    return [tf.reshape(vectors, [-1, vectors.shape[1] * size])]
+
+
+def _concat(columns: list[tf.Tensor], batch_size: tf.Tensor) -> tf.Tensor:
+    """Joins tensors of [batch, width] side by side. Any of them may be empty, and so may the list."""
+    columns = [column for column in columns if column.shape[1]]
+    return tf.concat(columns, axis=1) if columns else tf.zeros([batch_size, 0])
 
 
 class Ranker(keras.Model):
@@ -89,11 +117,11 @@ class Ranker(keras.Model):
 
         logit = head([vector of each id, pooled lists, numbers, target encodings]) + Σ bias of each id
 
-    A shared id's vector and bias are the sums of a common part and a part for the row's domain. The biases serve
-    the first label, and the vectors all.
+    A shared id's vector and bias are the sums of a common part and a part for the row's domain. The biases are
+    added to the first label's logit only, while all labels share the vectors.
 
     Args:
-        statistics: The layout's, which training does not change and towers may share.
+        statistics: The layers that serve the layout's statistics, which training does not change and towers may share.
         source: Whether it takes source rows too.
         trains: False for a ranker that is about to be loaded to score. It has only the table rows that it needs.
     """
@@ -108,29 +136,46 @@ class Ranker(keras.Model):
         rows = layout.rows if source else layout.served_rows
         self.embeddings = Embeddings(rows, self._size, settings.seed if trains else None, trainable=False)
         self.pooling = Pooling(layout.slots.lists, "list", self._size)
-        embedded, numbers = layout.slots.tokens(self._size)
-        embedded += [token for token in layout.architecture.empty_tokens for _ in range(self._size)]
-        tokens = [TOKENS.index(token) for token in embedded + numbers + layout.statistic_tokens]
-        self.width = len(tokens)
+
+        vector_tokens, number_tokens = layout.slots.tokens(self._size)
+        vector_tokens += [token for token in layout.architecture.empty_tokens for _ in range(self._size)]
+        token_indexes = [TOKENS.index(token) for token in vector_tokens + number_tokens + layout.statistic_tokens]
+        self.width = len(token_indexes)
+
+        # Layers draw their initial weights as they are made. The backbones come before anything that only sources use,
+        # so that towers with and without a source start alike.
+        fields = len(vector_tokens) // self._size
         precision = settings.network.precision if trains else "float32"
-        backbones = [self._backbone(settings, len(embedded) // self._size, precision) for _ in range(layout.labels)]
+        backbones = [self._backbone(settings, fields, precision) for _ in range(layout.labels)]
         self.source_pooling = Pooling(layout.extra.lists, "extra_list", self._size) if source else None
-        linear = np.concatenate([np.zeros(len(numbers)), layout.is_own_effect]).astype(np.float32)[:, None]
+
+        # The linear term starts as the additive model: 1 on each of its effects, and 0 on every other number.
+        linear = np.concatenate([np.zeros(len(number_tokens)), layout.is_own_effect]).astype(np.float32)[:, None]
+        target = layout.manifest.splits[TARGET]
         heads = []
         for label, backbone in enumerate(backbones):
-            target = layout.manifest.splits[TARGET]
-            offset, side = _log_odds(target.rates[label], target.rows), None
-            if source:
-                extra = [TOKENS.index(token) for part in layout.extra.tokens(self._size) for token in part]
-                units = settings.transfer.san_units if layout.architecture.aligns else 0
-                offsets = [_log_odds(one.rates[label], one.rows) - offset for one in layout.manifest.sources]
-                side = SourceSide(
-                    offsets, linear, SemanticAlign(tokens, extra, units, layout.sources) if units else None
-                )
-            heads.append(Head(backbone, linear, offset, side))
+            intercept = _intercept(target.rates[label], target.rows)
+            source_side = self._source_side(settings, label, intercept, linear, token_indexes) if source else None
+            heads.append(Head(backbone, linear, intercept, source_side))
         self.heads = heads
 
+    def _source_side(
+        self, settings: Settings, label: int, target_intercept: float, linear: np.ndarray, token_indexes: list[int]
+    ) -> SourceSide:
+        """Builds the part of one label's head that only source rows use."""
+        layout = self.layout
+        offsets = [
+            _intercept(source.rates[label], source.rows) - target_intercept for source in layout.manifest.sources
+        ]
+        san = None
+        if layout.architecture.aligns and settings.transfer.san_units:
+            vector_tokens, number_tokens = layout.extra.tokens(self._size)
+            extra_token_indexes = [TOKENS.index(token) for token in vector_tokens + number_tokens]
+            san = SemanticAlign(token_indexes, extra_token_indexes, settings.transfer.san_units, layout.sources)
+        return SourceSide(offsets, linear, san)
+
     def _backbone(self, settings: Settings, fields: int, precision: str) -> keras.layers.Layer:
+        """Builds a backbone, with its weights, under a precision policy that applies to it alone."""
         policy = keras.mixed_precision.global_policy()
         keras.mixed_precision.set_global_policy(precision)
         try:
@@ -141,10 +186,11 @@ class Ranker(keras.Model):
         return backbone
 
     def named_tables(self) -> dict[str, Any]:
+        """Returns the embedding tables by their names in a checkpoint."""
         return {"vectors": self.embeddings.vectors, "biases": self.embeddings.biases}
 
     def named_dense(self) -> dict[str, tf.Variable]:
-        """The other weights by their attribute paths, such as "heads/0/backbone/top/kernel"."""
+        """Returns the other weights by their attribute paths, such as "heads/0/backbone/top/kernel"."""
         parts = {"pooling": self.pooling, "source_pooling": self.source_pooling}
         parts |= {f"heads/{label}": head for label, head in enumerate(self.heads)}
         return {
@@ -155,19 +201,25 @@ class Ranker(keras.Model):
         }
 
     def prepare(self, batch: Batch, domain: str, training: bool = False, mixed: bool = False) -> Inputs:
-        """Lays out records.
+        """Turns one domain's records into the inputs of `rank`.
 
         Args:
             training: Reads the training-only columns, and the out-of-fold encodings where the records have them.
             mixed: Gives target rows the shape that source rows have, so that the two can be joined.
         """
-        layout, count = self.layout, tf.shape(batch["ids"])[0]
+        layout = self.layout
+        batch_size = tf.shape(batch["ids"])[0]
         mixed = mixed or domain == SOURCE
         if training and "encodings" in batch:
-            encodings, offset = tf.cast(batch["encodings"], tf.float32), batch["offset"]
+            encodings = tf.cast(batch["encodings"], tf.float32)
+            offset = batch["offset"]
         else:
-            encodings, offset = self.statistics(batch, domain), tf.zeros([count, layout.labels])
-        source = tf.one_hot(batch["source"], layout.sources) if domain == SOURCE else tf.zeros([count, layout.sources])
+            encodings = self.statistics(batch, domain)
+            offset = tf.zeros([batch_size, layout.labels])
+        if domain == SOURCE:
+            source = tf.one_hot(batch["source"], layout.sources)
+        else:
+            source = tf.zeros([batch_size, layout.sources])
         return Inputs(
             layout.lookups(batch, domain, unserved=training, extra=mixed),
             layout.numbers(batch, domain, layout.slots.numbers),
@@ -180,46 +232,69 @@ class Ranker(keras.Model):
     def rank(
         self, embedded: Mapping[str, Embedded], inputs: Inputs, mixed: bool = False, training: bool = False
     ) -> Outputs:
-        """From `embeddings(inputs.lookups)` on. `mixed` says whether any of the rows may be a source's."""
-        layout, size, count = self.layout, self._size, tf.shape(inputs.source)[0]
+        """Computes the logits from embeddings that have been looked up already.
 
-        def flat(group: str) -> list[tf.Tensor]:
-            if group not in embedded:
-                return []
-            return [tf.reshape(embedded[group].vectors, [-1, embedded[group].vectors.shape[1] * size])]
+        The lookup is a separate step so that training can take gradients for just the table rows that were read.
 
-        def joined(columns: list[tf.Tensor]) -> tf.Tensor:
-            columns = [column for column in columns if column.shape[1]]
-            return tf.concat(columns, axis=1) if columns else tf.zeros([count, 0])
-
-        shared = [common + private for common, private in zip(flat("shared"), flat("private"), strict=True)]
-        ids, query = joined(shared + flat("ids")), tf.zeros([count, size])
-        if (item := layout.manifest.columns[TARGET].ids.get("item")) in layout.slots.ids:
-            place = layout.slots.ids.index(item)
-            query = ids[:, place * size : (place + 1) * size]
+        Args:
+            embedded: The result of `embeddings(inputs.lookups)`.
+            mixed: Whether any of the rows may be a source's.
+        """
+        batch_size = tf.shape(inputs.source)[0]
+        id_vectors = self._id_vectors(embedded, batch_size)
+        query = self._item_vector(id_vectors, batch_size)
         pooled, biases = self.pooling.pool(query, embedded, inputs.lookups)
-        vectors = joined([ids, *pooled, tf.zeros([count, len(layout.architecture.empty_tokens) * size])])
+        empty_fields = tf.zeros([batch_size, len(self.layout.architecture.empty_tokens) * self._size])
+        vectors = _concat([id_vectors, *pooled, empty_fields], batch_size)
+
         extra = None
         if mixed:
             assert self.source_pooling is not None
-            pooled, extra_biases = self.source_pooling.pool(query, embedded, inputs.lookups)
-            extra, biases = joined([*flat("extra"), *pooled, inputs.extra_numbers]), biases + extra_biases
-        biases += [
-            embedded[group].biases for group in ("shared", "private", "ids", "unserved", "extra") if group in embedded
-        ]
+            extra_pooled, extra_biases = self.source_pooling.pool(query, embedded, inputs.lookups)
+            extra_ids = _flat_vectors(embedded, "extra", self._size)
+            extra = _concat([*extra_ids, *extra_pooled, inputs.extra_numbers], batch_size)
+            biases += extra_biases
+        biases += [embedded[group].biases for group in _ID_GROUPS if group in embedded]
 
-        found = []
-        widths = [len(layout.encodings.layout.inputs)] * layout.labels
-        *each, other_statistics = tf.split(inputs.encodings, [*widths, -1], axis=1)
-        for head, encodings in zip(self.heads, each, strict=True):
-            dense = joined([inputs.numbers, encodings, other_statistics])
-            found.append(head(HeadInputs(vectors, dense, extra, inputs.source), training=training))
-        logits = [logit for logit, _ in found]
-        logits[0] += tf.reduce_sum(joined(biases), axis=1)
-        return Outputs(tf.stack(logits, axis=1) + inputs.offset, found[0][1])
+        logits, aligned = self._apply_heads(vectors, extra, inputs, batch_size, training)
+        logits[0] += tf.reduce_sum(_concat(biases, batch_size), axis=1)
+        return Outputs(tf.stack(logits, axis=1) + inputs.offset, aligned[0])
+
+    def _id_vectors(self, embedded: Mapping[str, Embedded], batch_size: tf.Tensor) -> tf.Tensor:
+        """Returns the vectors of the id slots, [batch, ids × size]. A per-domain id's is the sum of its two parts."""
+        common_parts = _flat_vectors(embedded, "shared", self._size)
+        domain_parts = _flat_vectors(embedded, "private", self._size)
+        per_domain = [common + private for common, private in zip(common_parts, domain_parts, strict=True)]
+        return _concat(per_domain + _flat_vectors(embedded, "ids", self._size), batch_size)
+
+    def _item_vector(self, id_vectors: tf.Tensor, batch_size: tf.Tensor) -> tf.Tensor:
+        """Returns the candidate item's vector, [batch, size], or zeros if the item id is not embedded."""
+        item = self.layout.manifest.columns[TARGET].ids.get("item")
+        if item not in self.layout.slots.ids:
+            return tf.zeros([batch_size, self._size])
+        start = self.layout.slots.ids.index(item) * self._size
+        return id_vectors[:, start : start + self._size]
+
+    def _apply_heads(
+        self, vectors: tf.Tensor, extra: tf.Tensor | None, inputs: Inputs, batch_size: tf.Tensor, training: bool
+    ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+        """Returns each label's logits, [batch], and aligned rows, [batch, width].
+
+        A head reads the target encodings of its label only, and all of the other statistics.
+        """
+        widths = [len(self.layout.encodings.layout.inputs)] * self.layout.labels
+        *encodings_by_label, other_statistics = tf.split(inputs.encodings, [*widths, -1], axis=1)
+        logits = []
+        aligned = []
+        for head, encodings in zip(self.heads, encodings_by_label, strict=True):
+            dense = _concat([inputs.numbers, encodings, other_statistics], batch_size)
+            head_logits, head_aligned = head(HeadInputs(vectors, dense, extra, inputs.source), training=training)
+            logits.append(head_logits)
+            aligned.append(head_aligned)
+        return logits, aligned
 
     def forward(self, batch: Batch, domain: str, training: bool = False) -> Outputs:
-        """For one domain's records, with no dropout. `training` is as for `prepare`."""
+        """Runs the whole model on one domain's records, with no dropout. `training` is as for `prepare`."""
         inputs = self.prepare(batch, domain, training)
         return self.rank(self.embeddings(inputs.lookups), inputs, mixed=domain == SOURCE)
 

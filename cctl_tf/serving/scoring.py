@@ -20,6 +20,7 @@ from cctl_tf.spec import Thresholds, parse_names
 
 FORMAT: Final = 3
 DESCRIPTION: Final = "assets.extra/cctl_tf.json"
+_MOST_ERROR_CHARACTERS = 300  # TensorFlow's errors can be very long.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Description:
         return parse_names(self.logs["label"])
 
     def least_auc(self, label: str, split: str) -> float | None:
-        """What the export can be trusted to reach on rows like its own "valid" or "test" rows."""
+        """Returns a lower bound on the AUC to expect on rows like the export's "valid" or "test" rows."""
         by_split = self.least_aucs.get(label, {})
         return by_split.get(split) or by_split.get("valid") or self.valid_aucs.get(label)
 
@@ -72,13 +73,14 @@ class Description:
 
     @classmethod
     def read(cls, folder: str) -> "Description":
-        if not files.gfile.exists(path := os.path.join(folder, DESCRIPTION)):
+        path = os.path.join(folder, DESCRIPTION)
+        if not files.gfile.exists(path):
             raise UserError(f"{folder} is not an export of cctl-tf: it has no {DESCRIPTION}")
         return cls(**migrations.upgrade(files.read_json(path, FORMAT)))
 
 
 def live_version(base: str) -> str | None:
-    """The newest whole version under a base path."""
+    """Returns the highest-numbered folder under `base` that holds a SavedModel, or None if there is none."""
     names = sorted((name for name in files.entries(base) if name.isdecimal()), key=int, reverse=True)
     folders = (os.path.join(base, name) for name in names)
     return next((folder for folder in folders if files.gfile.exists(os.path.join(folder, "saved_model.pb"))), None)
@@ -94,26 +96,32 @@ class Export:
 
     def __init__(self, folder: str) -> None:
         self.description = Description.read(folder)
-        self.inputs, self.score_names = self.description.inputs, score_names(self.description.labels)
+        self.inputs = self.description.inputs
+        self.score_names = score_names(self.description.labels)
         try:
             self._loaded = tf.saved_model.load(folder)
         except (tf.errors.OpError, OSError, ValueError, IndexError, DecodeError) as error:
-            raise UserError(f"{folder}: the export is damaged: {str(error).strip().splitlines()[0][:300]}") from error
+            reason = str(error).strip().splitlines()[0][:_MOST_ERROR_CHARACTERS]
+            raise UserError(f"{folder}: the export is damaged: {reason}") from error
         self.history_input = history_input(self.inputs)
         self.takes_history = WITH_HISTORY in self._loaded.signatures
 
     def __call__(self, raw: Mapping[str, tf.Tensor]) -> np.ndarray:
-        names, signature = [feature.name for feature in self.inputs], DEFAULT
+        names = [feature.name for feature in self.inputs]
+        signature = DEFAULT
         if self.takes_history and self.history_input in raw:
-            names, signature = [*names, self.history_input], WITH_HISTORY
-        found = self._loaded.signatures[signature](**{argument_name(name): raw[name] for name in names})
-        return np.stack([found[name].numpy() for name in self.score_names], axis=1)
+            names.append(self.history_input)
+            signature = WITH_HISTORY
+        outputs = self._loaded.signatures[signature](**{argument_name(name): raw[name] for name in names})
+        return np.stack([outputs[name].numpy() for name in self.score_names], axis=1)
 
     def count_unknown(self, raw: Mapping[str, tf.Tensor]) -> dict[str, int]:
-        """For each column of ids, the rows with one that it does not know, or with no user or item id.
+        """Counts, for each id column, the rows with an id that the export does not know, or with no user or item id.
 
-        Hashed columns cannot tell. Format 2 counts only the user and the item id, and format 1 nothing.
+        Hashed columns are left out. Format 2 counts only the user and the item id, and format 1 nothing.
         """
-        if not (count := getattr(self._loaded, "count_unknown", None)):
+        count_unknown = getattr(self._loaded, "count_unknown", None)
+        if not count_unknown:
             return {}
-        return {name: int(rows) for name, rows in count({name: raw[name] for name in count.input_signature[0]}).items()}
+        counts = count_unknown({name: raw[name] for name in count_unknown.input_signature[0]})
+        return {name: int(rows) for name, rows in counts.items()}

@@ -11,8 +11,10 @@ from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
 from cctl_tf import files
+from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.features import Feature
 from cctl_tf.features.columns import Columns, from_examples
+from cctl_tf.features.encoder import Encoder
 from cctl_tf.features.kinds.history import HISTORY, History
 from cctl_tf.serving.chosen import Chosen
 from cctl_tf.spec import TARGET
@@ -20,14 +22,21 @@ from cctl_tf.spec import TARGET
 DEFAULT = "serving_default"
 WITH_HISTORY = "with_history"
 
+# A function from raw columns, by name, to each of `score_names`, [batch].
+_Scorer = Callable[[Mapping[str, tf.Tensor]], dict[str, tf.Tensor]]
+
 
 def score_names(labels: Sequence[str]) -> list[str]:
+    """Returns the name of each label's output."""
     return ["score", *(f"score_{label}" for label in labels[1:])]
 
 
 def argument_name(name: str) -> str:
-    """TensorFlow takes only identifiers as the names of inputs. Other names get a stand-in, which Python callers
-    see; TF Serving sees the true name."""
+    """Returns the name of a column's argument in a signature.
+
+    TensorFlow takes only Python identifiers, so any other name gets a stand-in. Python callers see the stand-in, while
+    TF Serving sees the column's true name.
+    """
     if name.isascii() and name.isidentifier() and name[0] != "_" and name != "self" and not keyword.iskeyword(name):
         return name
     return f"column_{name.encode().hex()}"
@@ -50,93 +59,152 @@ def save(chosen: Chosen, histories: bool, folder: str) -> None:
     with_history, candidates_with_history
                              the first two with a `history`, where the model has histories or matches
     """
-    data, layouts = chosen.main.model.data, [part.model.layout for part in chosen.parts]
-    manifest, columns = data.manifest, data.manifest.columns[TARGET]
-    taken = [feature for feature in columns if feature.served]
-    encoder = data.encoder(TARGET, taken, histories, any(one.architecture.source_ids for one in layouts))
-    refreshes = any(one.architecture.matches for one in layouts) and len(columns.ids) == 2
-    taken += [History(HISTORY, "user")] if refreshes and not columns.get(HISTORY) else []
+    data = chosen.main.model.data
+    manifest = data.manifest
+    columns = manifest.columns[TARGET]
+    architectures = [part.model.layout.architecture for part in chosen.parts]
+    features = [feature for feature in columns if feature.served]
+    has_source_ids = any(architecture.source_ids for architecture in architectures)
+    encoder = data.encoder(TARGET, features, histories, has_source_ids)
 
-    def score_columns(given: list[tf.Tensor]) -> tf.Tensor:
-        raw = {feature.name: column for feature, column in zip(taken, given, strict=True)}
-        batch = encoder(raw)
-        if refreshes:
-            batch["fresh"] = encoder.fresh_clicks(raw[HISTORY], batch)
-        return chosen.in_graph(batch)
+    # Matches compare an item with the user's clicks, so a request's history can bring them up to date.
+    has_user_and_item = len(columns.ids) == 2
+    refreshes_matches = has_user_and_item and any(architecture.matches for architecture in architectures)
+    if refreshes_matches and not columns.get(HISTORY):
+        features.append(History(HISTORY, "user"))
+    input_names = {
+        feature.name: history_input(columns) if feature.name == HISTORY else feature.name for feature in features
+    }
 
-    score = tf.function(score_columns, autograph=False).get_concrete_function([feature.spec() for feature in taken])
-
-    def from_columns(raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        scores = score([raw[feature.name] if feature.name in raw else tf.constant([""]) for feature in taken])
-        return dict(zip(score_names(manifest.task.labels), tf.unstack(scores, axis=1), strict=True))
-
-    keys = {feature.name: history_input(columns) if feature.name == HISTORY else feature.name for feature in taken}
-    arguments = {name: argument_name(key) for name, key in keys.items()}
-
-    def signature(inputs: list[Feature]) -> Callable[..., dict[str, tf.Tensor]]:
-        def serve(**given: tf.Tensor) -> dict[str, tf.Tensor]:
-            return from_columns({feature.name: given[arguments[feature.name]] for feature in inputs})
-
-        specs = {arguments[feature.name]: feature.spec(arguments[feature.name]) for feature in inputs}
-        return tf.function(serve, autograph=False).get_concrete_function(**specs)
+    score = _trace_scorer(chosen, encoder, features, refreshes_matches)
 
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "examples")], autograph=False)
     def serve_examples(examples: tf.Tensor) -> dict[str, tf.Tensor]:
-        return from_columns(from_examples(examples, columns.inputs, manifest.list_separator))
+        return score(from_examples(examples, columns.inputs, manifest.list_separator))
 
+    signatures = {DEFAULT: _column_signature(score, columns.inputs, input_names), "examples": serve_examples}
     # The encoder lets any column of one row stand for all rows, so `candidates` is the same function.
-    signatures, aliases = {DEFAULT: signature(columns.inputs), "examples": serve_examples}, {"candidates": DEFAULT}
-    if HISTORY in keys:
-        signatures[WITH_HISTORY], aliases["candidates_with_history"] = signature(taken), WITH_HISTORY
+    aliases = {"candidates": DEFAULT}
+    if HISTORY in input_names:
+        signatures[WITH_HISTORY] = _column_signature(score, features, input_names)
+        aliases["candidates_with_history"] = WITH_HISTORY
     signatures |= {alias: signatures[original] for alias, original in aliases.items()}
+
     root = tf.Module()
-    root.encoder, root.weights = encoder, chosen.variables
-    listed = [one for one in columns.inputs if one.vocabulary and not one.is_content]
-    if ids := [one for one in listed if not manifest.vocabularies[one.vocabulary].hashed]:
-
-        def count_unknown(given: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-            counts = {}
-            for feature in ids:
-                is_unknown = tf.reduce_any(encoder.encode(feature, given[feature.name]) == 0, axis=1)
-                if given[feature.name].dtype == tf.string and feature not in columns.ids.values():
-                    is_unknown &= given[feature.name] != ""
-                counts[feature.name] = tf.math.count_nonzero(is_unknown)
-            return counts
-
-        root.count_unknown = tf.function(count_unknown, [{one.name: one.spec() for one in ids}], autograph=False)
+    root.encoder = encoder
+    root.weights = chosen.variables
+    count_unknown = _unknown_id_counter(manifest, encoder)
+    if count_unknown is not None:
+        root.count_unknown = count_unknown
     tf.saved_model.save(root, folder, signatures)
 
+    per_request_inputs = [input_names[feature.name] for feature in features if feature.token != "item"]
+    definitions = _edit_definitions(folder, list(input_names.values()), list(aliases), per_request_inputs)
+    _write_warm_up({name: definitions[name] for name in signatures}, folder)
+
+
+def _trace_scorer(chosen: Chosen, encoder: Encoder, features: list[Feature], refreshes_matches: bool) -> _Scorer:
+    """Traces the encoder and the model once, so that all signatures call the same graph."""
+    names = score_names(chosen.main.model.data.manifest.task.labels)
+
+    def score_columns(given: list[tf.Tensor]) -> tf.Tensor:
+        raw = {feature.name: column for feature, column in zip(features, given, strict=True)}
+        batch = encoder(raw)
+        if refreshes_matches:
+            batch["fresh"] = encoder.fresh_clicks(raw[HISTORY], batch)
+        return chosen.in_graph(batch)
+
+    specs = [feature.spec() for feature in features]
+    traced = tf.function(score_columns, autograph=False).get_concrete_function(specs)
+
+    def score(raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        # A signature that takes no history passes one blank, which stands for all rows.
+        scores = traced([raw[feature.name] if feature.name in raw else tf.constant([""]) for feature in features])
+        return dict(zip(names, tf.unstack(scores, axis=1), strict=True))
+
+    return score
+
+
+def _column_signature(
+    score: _Scorer, features: list[Feature], input_names: Mapping[str, str]
+) -> Callable[..., dict[str, tf.Tensor]]:
+    """Returns a signature that takes each of the features as a raw column, [batch]."""
+    arguments = {feature.name: argument_name(input_names[feature.name]) for feature in features}
+
+    def serve(**given: tf.Tensor) -> dict[str, tf.Tensor]:
+        return score({name: given[argument] for name, argument in arguments.items()})
+
+    specs = {arguments[feature.name]: feature.spec(arguments[feature.name]) for feature in features}
+    return tf.function(serve, autograph=False).get_concrete_function(**specs)
+
+
+def _unknown_id_counter(manifest: Manifest, encoder: Encoder) -> Callable[..., dict[str, tf.Tensor]] | None:
+    """Returns the function behind `Export.count_unknown`, or None if no input has a listed vocabulary of ids."""
+    columns = manifest.columns[TARGET]
+    features = [
+        feature
+        for feature in columns.inputs
+        if feature.vocabulary and not feature.is_content and not manifest.vocabularies[feature.vocabulary].hashed
+    ]
+    if not features:
+        return None
+
+    def count_unknown(given: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        counts = {}
+        for feature in features:
+            is_unknown = tf.reduce_any(encoder.encode(feature, given[feature.name]) == 0, axis=1)
+            # A blank counts as unknown only in the user and the item id.
+            if given[feature.name].dtype == tf.string and feature not in columns.ids.values():
+                is_unknown &= given[feature.name] != ""
+            counts[feature.name] = tf.math.count_nonzero(is_unknown)
+        return counts
+
+    return tf.function(count_unknown, [{feature.name: feature.spec() for feature in features}], autograph=False)
+
+
+def _edit_definitions(
+    folder: str, input_names: list[str], candidate_signatures: list[str], per_request_inputs: list[str]
+) -> Mapping[str, Any]:
+    """Makes two changes to the saved SignatureDefs that `tf.saved_model.save` has no option for, and returns them.
+
+    Inputs get their true names in place of the stand-ins of `argument_name`. In the signatures that score candidates,
+    the `per_request_inputs` are declared to have one row.
+    """
     path = os.path.join(folder, "saved_model.pb")
     with files.gfile.GFile(path, "rb") as file:
         saved = saved_model_pb2.SavedModel.FromString(file.read())
     definitions = saved.meta_graphs[0].signature_def
     for definition in definitions.values():
-        for name, argument in arguments.items():
-            if argument != keys[name] and argument in definition.inputs:
-                definition.inputs[keys[name]].CopyFrom(definition.inputs[argument])
+        for name in input_names:
+            argument = argument_name(name)
+            if argument != name and argument in definition.inputs:
+                definition.inputs[name].CopyFrom(definition.inputs[argument])
                 del definition.inputs[argument]
-    for alias in aliases:
-        for feature in taken:
-            if feature.token != "item" and keys[feature.name] in definitions[alias].inputs:
-                definitions[alias].inputs[keys[feature.name]].tensor_shape.dim[0].size = 1
+    for signature in candidate_signatures:
+        inputs = definitions[signature].inputs
+        for name in per_request_inputs:
+            if name in inputs:
+                inputs[name].tensor_shape.dim[0].size = 1
     with files.gfile.GFile(path, "wb") as file:
         file.write(saved.SerializeToString())
     files.remove(os.path.join(folder, "fingerprint.pb"))  # It is of the file as first written, and is optional.
-    _write_warm_up({name: definitions[name] for name in signatures}, folder)
+    return definitions
 
 
 def _write_warm_up(definitions: Mapping[str, Any], folder: str) -> None:
-    """A request for each signature, for TF Serving to run before it takes traffic. They hold no user's data.
+    """Writes a blank request for each signature, for TF Serving to run before it takes traffic.
 
     Each has one row, since a batching server fails to load a model whose warm-up is larger than its batches.
     """
-    files.gfile.makedirs(extra := os.path.join(folder, "assets.extra"))
-    with tf.io.TFRecordWriter(os.path.join(extra, "tf_serving_warmup_requests")) as writer:
+    assets = os.path.join(folder, "assets.extra")
+    files.gfile.makedirs(assets)
+    with tf.io.TFRecordWriter(os.path.join(assets, "tf_serving_warmup_requests")) as writer:
         for name, definition in definitions.items():
             log = prediction_log_pb2.PredictionLog()
             log.predict_log.request.model_spec.signature_name = name
             for key, spec in definition.inputs.items():
-                shape, dtype = [1, *(dim.size for dim in spec.tensor_shape.dim[1:])], tf.as_dtype(spec.dtype)
+                shape = [1, *(dim.size for dim in spec.tensor_shape.dim[1:])]
+                dtype = tf.as_dtype(spec.dtype)
                 blank = np.full(shape, "" if dtype == tf.string else 0.0)
                 log.predict_log.request.inputs[key].CopyFrom(tf.make_tensor_proto(blank, dtype))
             writer.write(log.SerializeToString())

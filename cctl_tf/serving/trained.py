@@ -16,30 +16,37 @@ from cctl_tf.transfer.weighing import Weigher
 
 
 class Trained:
-    """The best checkpoint's function of one domain's records.
+    """The best checkpoint, loaded as a function of one domain's records.
 
     For the target that is the ranker's logits, [rows, labels], and only the table rows that the target uses are
     loaded. For the source it is the selector's weight, [rows].
 
     Args:
-        profiles: Whether matches have users' stored profiles.
+        profiles: Whether to load the users' stored profiles, which matches compare an item with.
     """
 
     def __init__(
         self, data: Prepared, settings: Settings, checkpoints: Checkpoints, domain: str = TARGET, profiles: bool = True
     ) -> None:
-        self.data, self.layout, source = data, checkpoints.layout(data.manifest, settings), domain == SOURCE
-        statistics = self.layout.statistic_layers(served=not source, with_histories=profiles)
-        self.ranker = ranker = Ranker(self.layout, statistics, settings, source, trains=False)
-        stored, dense = checkpoints.best(ranker), ranker.named_dense()
+        self.data = data
+        self.layout = checkpoints.layout(data.manifest, settings)
+        is_source = domain == SOURCE
+        statistics = self.layout.statistic_layers(served=not is_source, with_histories=profiles)
+        ranker = Ranker(self.layout, statistics, settings, is_source, trains=False)
+        self.ranker = ranker
+
+        stored = checkpoints.best(ranker)
+        dense = ranker.named_dense()
         forward: Callable[[Batch], tf.Tensor] = ranker
-        if source:
-            forward = weigher = Weigher(ranker, checkpoints.distrusted())
+        if is_source:
+            weigher = Weigher(ranker, checkpoints.distrusted())
             dense |= weigher.named_weights()
+            forward = weigher
         stored.load(dense)
         stored.load_first_rows(ranker.named_tables())
         checkpoints.statistics(self.layout).load_first_rows(statistics.named_weights())
         self.variables = dense | ranker.named_tables() | statistics.named_weights()
+
         widths = data.manifest.columns[domain].widths
         signature = {
             "ids": tf.TensorSpec([None, widths["ids"]], tf.int32),

@@ -1,4 +1,11 @@
-"""Named arrays on disk, as TensorFlow tensor bundles. A large table is stored in chunks, a bundle each."""
+"""Named arrays on disk, as TensorFlow tensor bundles. A large table is stored in chunks, a bundle each.
+
+An array called `name` is stored in one of three ways:
+
+    whole     `name` in the main bundle
+    sparse    `name` has only the rows that are not all zero, and the mask `name:kept` says which they are
+    chunked   `name:rows` in the main bundle is its length, and each chunk is `name` in a bundle of its own
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -11,7 +18,8 @@ from cctl_tf.errors import UserError
 from cctl_tf.layers import tables
 from cctl_tf.migrations import checkpoints as migrations
 
-_FEW_ROWS = 2**14
+_LEAST_SPARSE_ROWS = 2**14  # An array no longer than this is too small to be worth storing sparsely.
+_MOST_SPARSE_DENSITY = 0.5  # The sparse form is used only where it drops more than half of the rows.
 
 
 def _chunk_prefix(prefix: str, name: str, number: int) -> str:
@@ -27,44 +35,45 @@ def _save(prefix: str, tensors: Mapping[str, Any]) -> None:
 
 
 def _without_blank_rows(name: str, array: Any) -> dict[str, Any]:
-    """Few ids in a hashed column leave most of its counts at zero. `name:kept` then marks the rows that are stored."""
-    if isinstance(array, np.ndarray) and array.ndim == 2 and len(array) > _FEW_ROWS:
+    """Returns the entries to store for an array: sparse if most rows are zero, as in the counts of a hashed column."""
+    if isinstance(array, np.ndarray) and array.ndim == 2 and len(array) > _LEAST_SPARSE_ROWS:
         kept = array.any(axis=1)
-        if kept.mean() < 0.5:
+        if kept.mean() < _MOST_SPARSE_DENSITY:
             return {name: array[kept], f"{name}:kept": kept}
     return {name: array}
 
 
 def write(prefix: str, arrays: Mapping[str, Any]) -> None:
     """Writes variables and arrays. Every file's name is `prefix` and a suffix that starts with a dot."""
-    small: dict[str, Any] = {}
+    main_bundle: dict[str, Any] = {}
     for name, array in arrays.items():
         if not len(array.shape) or array.shape[0] <= tables.chunk_rows(array.shape):
-            small |= _without_blank_rows(name, array)
+            main_bundle |= _without_blank_rows(name, array)
             continue
-        small[f"{name}:rows"] = np.int64(array.shape[0])
+        main_bundle[f"{name}:rows"] = np.int64(array.shape[0])
         for number, rows in enumerate(tables.chunks(array.shape)):
             chunk = array[rows] if isinstance(array, np.ndarray) else tables.read_rows(tables.copies(array)[0], rows)
             _save(_chunk_prefix(prefix, name, number), {name: chunk})
-    _save(prefix, small)
+    _save(prefix, main_bundle)
 
 
 class Stored:
-    """What `write` wrote, or a checkpoint of format 1.
+    """Reads the arrays that `write` wrote, or a checkpoint of format 1.
 
     Args:
-        old_names: The names that format 1 has for today's.
+        old_names: For each current name, the name that format 1 used.
     """
 
     def __init__(self, prefix: str, old_names: Mapping[str, str]) -> None:
         self._prefix = prefix
-        with self._blaming():
+        with self._reporting_damage():
             self._keys = set(tf.compat.v1.train.NewCheckpointReader(prefix).get_variable_to_shape_map())
         self.is_format_1 = migrations.FORMAT_1_MARK in self._keys
         self._old_names = old_names
 
     @contextlib.contextmanager
-    def _blaming(self) -> Iterator[None]:
+    def _reporting_damage(self) -> Iterator[None]:
+        """Turns the errors of reading a damaged bundle into a message for the user."""
         try:
             yield
         except (tf.errors.OpError, IndexError, RuntimeError, ValueError) as error:
@@ -79,41 +88,49 @@ class Stored:
         return self._key(name) in self._keys or f"{name}:rows" in self._keys
 
     def _read(self, prefix: str, key: str, dtype: tf.DType) -> tf.Tensor:
-        with tf.device("CPU"), self._blaming():
+        with tf.device("CPU"), self._reporting_damage():
             return tf.raw_ops.RestoreV2(prefix=prefix, tensor_names=[key], shape_and_slices=[""], dtypes=[dtype])[0]
 
     def chunks(self, name: str, dtype: tf.DType = tf.float32) -> Iterator[tuple[int, np.ndarray]]:
-        """An array's rows a chunk at a time, each with the number of its first row."""
+        """Yields an array a chunk at a time, as the index of the chunk's first row and the chunk."""
         if name not in self:
             raise UserError(f"{self._prefix}: the checkpoint has no weight {name!r}; has the backbone's code changed?")
         if f"{name}:rows" not in self._keys:
-            array = np.asarray(self._read(self._prefix, self._key(name), dtype))
-            if f"{name}:kept" in self._keys:
-                kept, stored = np.asarray(self._read(self._prefix, f"{name}:kept", tf.bool)), array
-                array = np.zeros((len(kept), stored.shape[1]), stored.dtype)
-                array[kept] = stored
-            yield 0, array
+            yield 0, self._read_unchunked(name, dtype)
             return
-        rows, start, number = int(self._read(self._prefix, f"{name}:rows", tf.int64)), 0, 0
-        while start < rows:
+        total_rows = int(self._read(self._prefix, f"{name}:rows", tf.int64))
+        start = 0
+        number = 0
+        while start < total_rows:
             chunk = np.asarray(self._read(_chunk_prefix(self._prefix, name, number), name, dtype))
             yield start, chunk
-            start, number = start + len(chunk), number + 1
+            start += len(chunk)
+            number += 1
+
+    def _read_unchunked(self, name: str, dtype: tf.DType) -> np.ndarray:
+        """Reads an array from the main bundle, and puts back the zero rows of a sparse one."""
+        stored = np.asarray(self._read(self._prefix, self._key(name), dtype))
+        if f"{name}:kept" not in self._keys:
+            return stored
+        kept = np.asarray(self._read(self._prefix, f"{name}:kept", tf.bool))
+        array = np.zeros((len(kept), stored.shape[1]), stored.dtype)
+        array[kept] = stored
+        return array
 
     def array(self, name: str, dtype: tf.DType = tf.float32) -> np.ndarray:
         parts = [chunk for _, chunk in self.chunks(name, dtype)]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def _mismatch(self, name: str, found: tuple[int, ...], variable: Any) -> UserError:
+    def _mismatch(self, name: str, stored_shape: tuple[int, ...], variable: Any) -> UserError:
         return UserError(
-            f"{self._prefix}: {name!r} has the shape {list(found)}, and the model needs {list(variable.shape)}"
+            f"{self._prefix}: {name!r} has the shape {list(stored_shape)}, and the model needs {list(variable.shape)}"
         )
 
     def load(self, variables: Mapping[str, Any]) -> None:
         """Sets small variables, whose shapes must be the stored ones."""
         for name, variable in variables.items():
             array = self.array(name, variable.dtype.base_dtype)
-            if self.is_format_1 and not array.shape:  # The offset of its one source
+            if self.is_format_1 and not array.shape:  # Format 1 had one source, and stored its offset as a scalar.
                 array = array.reshape(variable.shape)
             if array.shape != tuple(variable.shape):
                 raise self._mismatch(name, array.shape, variable)

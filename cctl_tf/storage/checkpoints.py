@@ -32,6 +32,7 @@ FORMAT: Final = 3
 _ARCHITECTURE = "architecture.json"
 _STATISTICS = "statistics"
 _SCREENING = "screening.json"
+_PROGRESS = "progress.json"
 _STREAM = "stream.json"
 _ENCODED = "encoded"
 
@@ -42,13 +43,15 @@ class Progress:
 
     Attributes:
         round: The rounds done.
-        stale: Evaluations since the best.
-        reference_logits: The best model's first label on the first validation rows. Its export must reproduce them.
+        stale: The number of evaluations since the best one, for early stopping.
+        reference_logits: The best model's logits of the first label on the first validation rows. Its export must
+            reproduce them.
         levels: The best model's `Level` of each label on training rows, where validation rows are not enough.
         memory: What the transfer method keeps from round to round.
         history: Figures of each round.
         rows: The training rows that were consumed.
-        timed_rows, timed_seconds: Of the rounds after each process's first, which is spent tracing.
+        timed_rows, timed_seconds: The rows and seconds that throughput is computed from. They leave out each process's
+            first round, which is spent tracing.
     """
 
     round: int = 0
@@ -78,7 +81,7 @@ class StreamPosition:
     """How far a stream has been counted.
 
     Attributes:
-        window: The last that has been.
+        window: The number of the last window that was counted; −1 before the first.
         pool: Each domain's shards that training now reads.
     """
 
@@ -95,6 +98,7 @@ def _named_arrays(statistics: Statistics) -> dict[str, np.ndarray]:
 
 
 def _format_1_architecture(manifest: Manifest, settings: Settings) -> Architecture:
+    """Format 1 stored no architecture, so it is worked out again from the data and the settings."""
     full = Architecture.full(manifest, settings, room_for_source=True)
     if not settings.network.statistics or manifest.streamed:
         return full
@@ -108,19 +112,23 @@ class Checkpoints:
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        self.encoded_prefix = self._path(_ENCODED)  # Of the training rows' encodings, which go when training ends.
+        # The files of the training rows' out-of-fold encodings start with this. They are deleted when training ends.
+        self.encoded_prefix = self._path(_ENCODED)
 
     def _path(self, name: str) -> str:
         return os.path.join(self.folder, name)
 
     def progress(self) -> Progress | None:
-        if not files.gfile.exists(self._path("progress.json")):
+        """Returns the stored progress, or None before the first checkpoint."""
+        if not files.gfile.exists(self._path(_PROGRESS)):
             return None
-        values = files.read_json(self._path("progress.json"), FORMAT)
+        values = files.read_json(self._path(_PROGRESS), FORMAT)
         return Progress(**migrations.upgrade_progress(values))
 
     def finished(self) -> Progress:
-        if not (progress := self.progress()):
+        """Returns the stored progress, which must exist."""
+        progress = self.progress()
+        if not progress:
             raise UserError(f"{self.folder} has no progress.json, so its checkpoints cannot be read")
         return progress
 
@@ -137,6 +145,7 @@ class Checkpoints:
         return Layout(manifest, architecture)
 
     def round(self, number: int, ranker: Ranker) -> Stored:
+        """Opens the checkpoint of a round. The ranker gives the names of the weights, for reading format 1."""
         return Stored(self._path(f"round-{number}"), migrations.format_1_weight_names(list(ranker.named_dense())))
 
     def best(self, ranker: Ranker) -> Stored:
@@ -163,15 +172,16 @@ class Checkpoints:
         if not files.gfile.exists(self._path(_STREAM)):
             return StreamPosition()
         values = files.read_json(self._path(_STREAM), FORMAT)
-        pool = {
-            domain: [Part(list(map(self._path, names)), *rows) for names, *rows in parts]
-            for domain, parts in values["pool"].items()
-        }
+        pool: dict[str, list[Part]] = {}
+        for domain, parts in values["pool"].items():
+            pool[domain] = [Part([self._path(name) for name in names], *fields) for names, *fields in parts]
         return StreamPosition(values["window"], pool)
 
     def save_window(self, position: StreamPosition, statistics: Statistics) -> None:
-        """A stream's statistics so far. Those before them go, and so do the records that training is done with."""
-        bundles.write(self._path(latest := f"window-{position.window}"), _named_arrays(statistics))
+        """Stores a stream's statistics and position, then deletes older windows and records that left the pool."""
+        latest = f"window-{position.window}"
+        bundles.write(self._path(latest), _named_arrays(statistics))
+        # Paths are stored without the folder, so that a run can be moved.
         pool = {
             domain: [part._replace(paths=list(map(os.path.basename, part.paths))) for part in parts]
             for domain, parts in position.pool.items()
@@ -179,16 +189,22 @@ class Checkpoints:
         files.write_json(self._path(_STREAM), {"format": FORMAT, "window": position.window, "pool": pool})
         kept = {name for parts in pool.values() for part in parts for name in part.paths}
         for name in files.entries(self.folder):
-            if re.match(rf"(window|{_ENCODED})-\d", name) and name not in kept and name.split(".")[0] != latest:
+            is_of_a_window = re.match(rf"(window|{_ENCODED})-\d", name)
+            is_needed = name in kept or name.split(".")[0] == latest
+            if is_of_a_window and not is_needed:
                 files.remove(self._path(name))
 
     def distrusted(self) -> list[Segment]:
-        stored = files.read_json(self._path(_SCREENING))["segments"] if self.has_architecture else []
-        return [Segment(**segment) for segment in stored]
+        """Returns the segments of source rows that screening gave a lower weight. Format 1 has none."""
+        if not self.has_architecture:
+            return []
+        return [Segment(**segment) for segment in files.read_json(self._path(_SCREENING))["segments"]]
 
     def target_model(self) -> TargetModel:
-        names, stored = files.read_json(self._path(_SCREENING))["reference"], Stored(self._path(_STATISTICS), {})
-        return TargetModel({name: stored.array(f"reference/{place}") for place, name in enumerate(names)})
+        """Returns the model of the target that screening compared the source with."""
+        names = files.read_json(self._path(_SCREENING))["reference"]
+        stored = Stored(self._path(_STATISTICS), {})
+        return TargetModel({name: stored.array(f"reference/{index}") for index, name in enumerate(names)})
 
     def save_start(
         self,
@@ -197,19 +213,23 @@ class Checkpoints:
         distrusted: list[Segment],
         target_model: TargetModel,
     ) -> None:
-        """What training does not change, once, before the first checkpoint."""
-        effects = {f"reference/{place}": effect for place, effect in enumerate(target_model.effects.values())}
+        """Stores what training does not change. It is called once, before the first checkpoint.
+
+        The architecture is written last, so that its file shows that the rest is whole.
+        """
+        effects = {f"reference/{index}": effect for index, effect in enumerate(target_model.effects.values())}
         bundles.write(self._path(_STATISTICS), _named_arrays(statistics) | effects)
         files.write_json(self._path(_SCREENING), {"segments": distrusted, "reference": list(target_model.effects)})
         files.write_json(self._path(_ARCHITECTURE), architecture)
 
     def save(self, variables: Mapping[str, Any], progress: Progress) -> None:
-        """Once training has finished, only the best checkpoint is kept."""
+        """Stores a checkpoint and the progress. It keeps the best checkpoint, and the latest until training ends."""
         kept = {progress.best_round} if progress.finished else {progress.best_round, progress.round}
         if progress.round in kept:
             bundles.write(self._path(f"round-{progress.round}"), variables)
-        files.write_json(self._path("progress.json"), dataclasses.asdict(progress) | {"format": FORMAT})
+        files.write_json(self._path(_PROGRESS), dataclasses.asdict(progress) | {"format": FORMAT})
+        kept_prefixes = {f"round-{number}" for number in kept}
         for name in files.entries(self.folder):
-            is_stale = name.startswith("round-") and name.split(".")[0] not in {f"round-{number}" for number in kept}
+            is_stale = name.startswith("round-") and name.split(".")[0] not in kept_prefixes
             if is_stale or (progress.finished and name.startswith(_ENCODED)):
                 files.remove(self._path(name))

@@ -1,4 +1,4 @@
-"""What a transfer method must say: its losses, what it does after a round, and its state."""
+"""The interface of a transfer method: its losses, what it does after a round, and its state."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -22,14 +22,19 @@ _RANKING = tfrs.tasks.Ranking(keras.losses.BinaryCrossentropy(from_logits=True, 
 
 
 def cross_entropy(label: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-    """From two of [batch, labels] to [batch]: the sum over the labels that were observed."""
+    """Returns each row's binary cross-entropy, [batch], summed over its labels.
+
+    Both arguments are [batch, labels]. A label of NaN was not observed, and adds nothing.
+    """
     missing = tf.math.is_nan(label)
-    columns = (tf.expand_dims(values, 2) for values in (tf.where(missing, 0.0, label), logits))
-    return tf.reduce_sum(tf.where(missing, 0.0, _RANKING(*columns, compute_metrics=False)), axis=1)
+    # The loss averages over the last axis, so an axis of length 1 keeps the labels apart.
+    label = tf.expand_dims(tf.where(missing, 0.0, label), 2)
+    losses = _RANKING(label, tf.expand_dims(logits, 2), compute_metrics=False)
+    return tf.reduce_sum(tf.where(missing, 0.0, losses), axis=1)
 
 
 def weighted_mean(values: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-    """From two of [batch] to a scalar."""
+    """Returns `Σ weight · value / Σ weight` over two tensors of [batch], or 0 if the weights sum to 0."""
     return tf.math.divide_no_nan(tf.reduce_sum(values * weights), tf.reduce_sum(weights))
 
 
@@ -52,11 +57,12 @@ class Tower(Protocol):
 
 
 class Context(Protocol):
-    """What training lends to a method. Variables are made under the distribution strategy.
+    """What the training loop provides to a method. Variables are made under the distribution strategy.
 
     Attributes:
         valid: The validation rows that may steer training.
-        distrusted, reference: What screening the source found, and the model of the target that it went by.
+        distrusted: The segments of source rows that screening gave a lower weight.
+        reference: The model of the target that screening compared the source with.
         refit_share: In a refit, where no row is held out, the share of the mixed tower that syncs took before.
     """
 
@@ -72,10 +78,10 @@ class Context(Protocol):
     def adam(self, weights: Mapping[str, Any], beta_1: float) -> DenseOptimizer: ...
 
     def everywhere(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The function, traced, to run whole on every replica."""
+        """Returns a traced function that runs on every replica, with its arguments unsplit."""
 
     def agree(self, values: Sequence[float]) -> np.ndarray:
-        """The mean over all workers."""
+        """Returns the mean of each value over all workers."""
 
 
 class Loss(NamedTuple):
@@ -83,7 +89,7 @@ class Loss(NamedTuple):
 
     Attributes:
         lookups: The table rows that it read, each [batch, cells].
-        embedded: What they gave, watched by the tape.
+        embedded: The embeddings of those rows, watched by the tape.
         occurrences: For each of those groups, [batch], how far a row counts as an occurrence of its ids.
     """
 
@@ -94,7 +100,14 @@ class Loss(NamedTuple):
 
 
 class Figures(NamedTuple):
-    """Means over a step's rows. With one tower, `loss_pure` is `loss_tgt`."""
+    """Means over a step's rows.
+
+    Attributes:
+        loss_pure: The loss on target rows of the tower that learns from them alone. With one tower it is `loss_tgt`.
+        loss_tgt: The loss on target rows of the tower that learns from source rows too.
+        reward: The selector's reward; 0 for a method that has none.
+        weight: The weight of a source row.
+    """
 
     loss_pure: tf.Tensor
     loss_tgt: tf.Tensor
@@ -170,31 +183,39 @@ class Method:
         self.served = self.learners[0]
 
     def source_weights(self, source: Batch) -> tf.Tensor:
-        """How far each source row counts, [batch]."""
+        """Returns the weight of each source row in the loss, [batch]."""
         return source["weight"]
 
     def losses(self, tape: tf.GradientTape, batches: Mapping[str, Batch]) -> tuple[list[Loss], Figures]:
         """A loss for each learner, from a target batch and perhaps a source batch, with columns of [batch, ...]."""
-        ranker, weights = self.served.ranker, batches[TARGET]["weight"]
-        count, found = weights.shape[0], forward(tape, ranker, batches)
-        loss_tgt, mean_weight = tf.reduce_sum(weights * found.losses[:count]) / count, tf.constant(0.0)
+        ranker = self.served.ranker
+        weights = batches[TARGET]["weight"]
+        target_rows = weights.shape[0]
+        outputs = forward(tape, ranker, batches)
+        target_loss = tf.reduce_sum(weights * outputs.losses[:target_rows]) / target_rows
+        mean_source_weight = tf.constant(0.0)
         if SOURCE in batches:
             source_weights = self.source_weights(batches[SOURCE])
-            weights, mean_weight = tf.concat([weights, source_weights], axis=0), tf.reduce_mean(source_weights)
-        loss = tf.reduce_sum(weights * found.losses) + count * ranker.penalty()
-        losses = [Loss(loss, found.lookups, found.embedded, dict.fromkeys(found.lookups, weights))]
-        return losses, Figures(loss_tgt, loss_tgt, tf.constant(0.0), mean_weight)
+            weights = tf.concat([weights, source_weights], axis=0)
+            mean_source_weight = tf.reduce_mean(source_weights)
+        # The penalty is for one row, and the loss is a sum over rows.
+        total = tf.reduce_sum(weights * outputs.losses) + target_rows * ranker.penalty()
+        loss = Loss(total, outputs.lookups, outputs.embedded, occurrences=dict.fromkeys(outputs.lookups, weights))
+        figures = Figures(
+            loss_pure=target_loss, loss_tgt=target_loss, reward=tf.constant(0.0), weight=mean_source_weight
+        )
+        return [loss], figures
 
     def after_round(self, done: Round) -> dict[str, float]:
-        """Returns figures to log."""
+        """Is called after each round of steps, and returns figures to log."""
         return {}
 
     def state(self) -> dict[str, Any]:
-        """Its own variables, by name, which checkpoints hold beside the learner's."""
+        """Returns the method's variables by name, which checkpoints hold beside the learner's."""
         return {}
 
 
 def method_class(settings: Settings) -> type[Method]:
-    """The class that `Transfer.rows` names, less any arguments that are bound to it."""
-    found = METHODS.find(settings.transfer.rows or "")
-    return getattr(found, "func", found)
+    """Returns the class that `Transfer.rows` names, unwrapped if it was registered as a `functools.partial`."""
+    method = METHODS.find(settings.transfer.rows or "")
+    return getattr(method, "func", method)

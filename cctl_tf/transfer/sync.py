@@ -1,6 +1,5 @@
 """Bringing the two towers together at the end of a round."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,62 +13,85 @@ from cctl_tf.statistics import logistic
 from cctl_tf.transfer.base import Context, Tower
 from cctl_tf.transfer.reinforce import sample_by_class
 
-# The share of the mixed tower to take, by how many standard errors its loss is above the pure tower's.
-_SHARES = ((3.0, 0.0), (2.0, 0.5))
-_CHUNK_ROWS = 2**16
+# Limits on the z-score of the mixed tower's excess loss. The test is repeated every round, so they are high enough for
+# chance alone to pass them seldom: one-sided, about 2% and 0.1% of the time.
+_Z_TO_HALVE = 2.0
+_Z_TO_REJECT = 3.0
+_EPSILON = 1e-12  # Keeps the z-score finite when the towers give the same losses.
+_CHUNK_ROWS = 2**16  # Bounds the memory of the table rows that are blended at once.
 
 
-def _blend(both: Iterable[Any], share: tf.Tensor | float) -> tf.Tensor:
-    pure, mixed = map(tf.convert_to_tensor, both)
+def _blend(pure: Any, mixed: Any, share: tf.Tensor | float) -> tf.Tensor:
+    pure = tf.convert_to_tensor(pure)
+    mixed = tf.convert_to_tensor(mixed)
     return (1 - share) * pure + share * mixed
 
 
 class Sync:
     """Restarts both towers, with their optimisers, from `(1 − share) · pure + share · mixed`.
 
+    The pure tower learns from target rows alone, and the mixed tower from source rows too.
+
     The published sync takes a share of 1. The guard takes less where validation rows show the mixed tower to be
     clearly worse. What only source rows use is left as it is, since it cannot change the target's scores.
     """
 
     def __init__(self, context: Context, pure: Tower, mixed: Tower) -> None:
-        self._context, self._pure, self._mixed = context, pure, mixed
+        self._context = context
+        self._pure = pure
+        self._mixed = mixed
         random = np.random.default_rng(context.settings.seed)
         self.guard = sample_by_class(context.valid, context.settings.transfer.probe_rows, random)
         self._logits = context.everywhere(self.logits)
-        self._dense, self._rows = context.everywhere(self.blend_dense), context.everywhere(self.blend_rows)
+        self._blend_dense = context.everywhere(self.blend_dense)
+        self._blend_rows = context.everywhere(self.blend_rows)
 
     def logits(self, guard: Batch) -> list[tf.Tensor]:
-        """The first label's, of the pure and of the mixed tower, each [rows]."""
-        inputs, rankers = self._pure.ranker.prepare(guard, TARGET), (self._pure.ranker, self._mixed.ranker)
+        """Returns the first label's logits from the pure and from the mixed tower, each [rows]."""
+        inputs = self._pure.ranker.prepare(guard, TARGET)
+        rankers = (self._pure.ranker, self._mixed.ranker)
         return [ranker.rank(ranker.embeddings(inputs.lookups), inputs).logits[:, 0] for ranker in rankers]
 
     def choose(self) -> float:
+        """Returns the share of the mixed tower to take, by a paired test of the towers' losses on the guard rows.
+
+        With `d_i` the weighted excess of the mixed tower's loss on row i, `z = Σ d_i / √(Σ d_i²)`.
+        """
         label, weight = records.observed(self.guard)
-        pure, mixed = (logistic.centred_losses(label, weight, logits.numpy()) for logits in self._logits(self.guard))
-        excess = weight * (mixed - pure)
-        errors = self._context.agree([excess.sum() / (np.linalg.norm(excess) + 1e-12)])[0]
-        return next((share for least, share in _SHARES if errors > least), 1.0)
+        pure_logits, mixed_logits = self._logits(self.guard)
+        pure_losses = logistic.centred_losses(label, weight, pure_logits.numpy())
+        mixed_losses = logistic.centred_losses(label, weight, mixed_logits.numpy())
+        excess = weight * (mixed_losses - pure_losses)
+        local_z_score = excess.sum() / (np.linalg.norm(excess) + _EPSILON)
+        z_score = self._context.agree([local_z_score])[0]
+        if z_score > _Z_TO_REJECT:
+            return 0.0
+        if z_score > _Z_TO_HALVE:
+            return 0.5
+        return 1.0
 
     def __call__(self, touched: np.ndarray, share: float) -> None:
-        """Of the tables, only the `touched` rows can differ."""
-        self._dense(share)
+        """Blends the towers. Of the tables it blends only the `touched` rows, since no others can differ."""
+        self._blend_dense(share)
         rows = tf.unique(touched[touched < self._pure.ranker.layout.served_rows])[0].numpy()
-        size = min(1 << len(rows).bit_length(), _CHUNK_ROWS)  # Few shapes, for devices that compile each.
-        for chunk in np.pad(rows, (0, -len(rows) % size)).reshape(-1, size):
-            self._rows(chunk, share)
+        # Chunks are padded with row 0 to a power of two, because some devices compile anew for each shape.
+        chunk_size = min(1 << len(rows).bit_length(), _CHUNK_ROWS)
+        padding = -len(rows) % chunk_size
+        for chunk in np.pad(rows, (0, padding)).reshape(-1, chunk_size):
+            self._blend_rows(chunk, share)
 
     def blend_dense(self, share: tf.Tensor) -> None:
-        mixed = self._mixed.named_dense()
+        """Blends the dense variables that both have. Integers cannot be blended, and take the mixed tower's value."""
+        mixed_variables = self._mixed.named_dense()
         for name, pure in self._pure.named_dense().items():
-            blended = (
-                _blend([pure, mixed[name]], share) if pure.dtype.is_floating else tf.convert_to_tensor(mixed[name])
-            )
+            mixed = mixed_variables[name]
+            blended = _blend(pure, mixed, share) if pure.dtype.is_floating else tf.convert_to_tensor(mixed)
             assign(pure, blended)
-            assign(mixed[name], blended)
+            assign(mixed, blended)
 
     def blend_rows(self, rows: tf.Tensor, share: tf.Tensor) -> None:
-        """Takes table rows, [n]."""
-        for both in zip(self._pure.named_tables().values(), self._mixed.named_tables().values(), strict=True):
-            blended = _blend([read_rows(table, rows) for table in both], share)
-            for table in both:
-                write_rows(table, rows, blended)
+        """Blends the given rows, [n], of every table."""
+        for pure, mixed in zip(self._pure.named_tables().values(), self._mixed.named_tables().values(), strict=True):
+            blended = _blend(read_rows(pure, rows), read_rows(mixed, rows), share)
+            write_rows(pure, rows, blended)
+            write_rows(mixed, rows, blended)

@@ -16,22 +16,29 @@ from cctl_tf.statistics.screening import SOURCE_NUMBER, Segment
 
 
 def selector_columns(manifest: Manifest) -> list[Feature]:
-    """The source's id columns of low cardinality."""
+    """Returns the columns that the selector reads directly: the source's id columns of low cardinality."""
     return [
-        one for one in manifest.columns[SOURCE] if one.is_id and manifest.vocabularies[one.vocabulary].low_cardinality
+        feature
+        for feature in manifest.columns[SOURCE]
+        if feature.is_id and manifest.vocabularies[feature.vocabulary].low_cardinality
     ]
 
 
 def segment_weights(segments: Sequence[Segment], columns: Mapping[str, Any]) -> tf.Tensor:
-    """From each column's categories, [batch], to the product of a row's segments' weights: [batch] or a scalar."""
+    """Returns the product of the weights of the segments that each row is in, [batch]; a scalar 1 with no segments.
+
+    Args:
+        columns: Each row's category, [batch], in each column that a segment names.
+    """
     product = tf.constant(1.0)
+    # Segments of the same columns are tested together, as [batch, segments].
     for names in dict.fromkeys(tuple(segment.columns) for segment in segments):
-        alike = [segment for segment in segments if tuple(segment.columns) == names]
-        is_inside = tf.constant([[True] * len(alike)])
+        group = [segment for segment in segments if tuple(segment.columns) == names]
+        is_inside = tf.constant([[True] * len(group)])
         for index, name in enumerate(names):
-            categories = [segment.categories[index] for segment in alike]
+            categories = [segment.categories[index] for segment in group]
             is_inside &= tf.expand_dims(tf.cast(columns[name], tf.int32), 1) == categories
-        product *= tf.reduce_prod(tf.where(is_inside, [segment.weight for segment in alike], 1.0), axis=1)
+        product *= tf.reduce_prod(tf.where(is_inside, [segment.weight for segment in group], 1.0), axis=1)
     return product
 
 
@@ -42,34 +49,43 @@ class Weigher:
     """
 
     def __init__(self, ranker: Ranker, distrusted: Sequence[Segment]) -> None:
-        self.ranker, self._distrusted, manifest = ranker, distrusted, ranker.layout.manifest
+        self.ranker = ranker
+        self._distrusted = distrusted
+        manifest = ranker.layout.manifest
         self.columns = selector_columns(manifest)
         self._cells = [manifest.columns[SOURCE].cells(feature.name)[0] for feature in self.columns]
-        self._several = len(manifest.sources) > 1
+        self._has_several_sources = len(manifest.sources) > 1
         sizes = [manifest.vocabularies[feature.vocabulary].size for feature in self.columns]
-        self.selector = Selector(ranker.width, [*sizes, len(manifest.sources)] if self._several else sizes)
+        if self._has_several_sources:
+            sizes.append(len(manifest.sources))
+        self.selector = Selector(ranker.width, sizes)
 
     def logits(self, aligned: tf.Tensor, source: Batch) -> tf.Tensor:
-        """From the aligned rows [batch, width] and their records, to [batch]."""
+        """Returns the selector's logits, [batch], from the aligned rows, [batch, width], and their records."""
         indexes = tf.maximum(tf.gather(source["ids"], tf.constant(self._cells, tf.int32), axis=1), 0)
-        if self._several:
+        if self._has_several_sources:
             indexes = tf.concat([indexes, tf.expand_dims(source["source"], 1)], axis=1)
         return self.selector(aligned, indexes)
 
     def categories(self, source: Batch, names: Iterable[str]) -> dict[str, tf.Tensor]:
-        """Of some columns of records, each [batch]."""
+        """Returns each record's category, [batch], in each of the named columns."""
         columns = self.ranker.layout.manifest.columns[SOURCE]
-        return {
-            n: source["source"] if n == SOURCE_NUMBER else columns[n].category(columns.read(source, n)) for n in names
-        }
+        categories = {}
+        for name in names:
+            if name == SOURCE_NUMBER:
+                categories[name] = source["source"]
+            else:
+                categories[name] = columns[name].category(columns.read(source, name))
+        return categories
 
     def weights(self, aligned: tf.Tensor, source: Batch) -> tf.Tensor:
-        """`p_i`, with the shapes of `logits`."""
-        categories = self.categories(source, {name: None for segment in self._distrusted for name in segment.columns})
+        """Returns `p_i`, [batch], from the same arguments as `logits`."""
+        names = dict.fromkeys(name for segment in self._distrusted for name in segment.columns)
+        categories = self.categories(source, names)
         return tf.sigmoid(self.logits(aligned, source)) * segment_weights(self._distrusted, categories)
 
     def __call__(self, source: Batch) -> tf.Tensor:
-        """`p_i` of each record, [batch]."""
+        """Returns `p_i`, [batch], from the records alone, by running the ranker to align them."""
         return self.weights(self.ranker.forward(source, SOURCE).aligned, source)
 
     def named_weights(self) -> dict[str, Any]:
