@@ -60,9 +60,13 @@ class UserRate(Statistic):
 
 class UserRateLayer(StatisticLayer):
     statistic_class = UserRate
+    personal_tables = ("sums",)
 
     def call(self, batch, side):
+        if "sums" not in self.tables:  # An export without histories
+            return tf.zeros([tf.shape(batch["ids"])[0], 1])
         user, table = self.categories(batch, side, self.statistic.user), self.tables["sums"]
+        # The control's table has no rows for the ids that only a source has.
         sums = read_rows(table, tf.where(user < table.shape[0], user, 0))
         return sums[:, :1] / (sums[:, 1:] + 2)
 

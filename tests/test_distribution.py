@@ -131,7 +131,7 @@ def test_replicas_learn_what_one_device_does(scenario, data, alone, tmp_path):
 def test_overlapping_steps_of_two_workers_both_count(monkeypatch):
     """Another worker's step lands just after each read of this one's."""
     embeddings, rows = Embeddings(4, 2, seed=None, trainable=False), tf.constant([3])
-    priors = optimizers.Priors(np.zeros(1, np.int32), *np.zeros((2, 1), np.float32))
+    priors = optimizers.TablePriors(np.zeros(1, np.int32), *np.zeros((2, 1), np.float32))
     adagrad = optimizers.RowAdagrad(embeddings, 0.1, priors, static=False)
     others = []
 

@@ -63,6 +63,35 @@ def test_a_statistic_from_outside_is_counted_served_refitted_and_carried_on(tmp_
     assert sums[:, 1].sum() == 6000 and cctl_tf.evaluate(tmp_path / "1", night(2))["auc"] > 0.85
 
 
+class Unsmoothed(outside.UserRate):
+    def transform(self, rows, domain=0):
+        sums = self.array("sums")[rows.columns[self.user]]
+        with np.errstate(invalid="ignore"):
+            return sums[:, :1] / sums[:, 1:]
+
+
+class UnsmoothedLayer(outside.UserRateLayer):
+    statistic_class = Unsmoothed
+
+
+class DoubledLayer(outside.UserRateLayer):
+    def call(self, batch, side):
+        return 2 * super().call(batch, side)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("Unsmoothed", "must be a StatisticLayer"),
+        ("UnsmoothedLayer", "gave NaN"),
+        ("DoubledLayer", "must compute what"),
+    ],
+)
+def test_a_mistake_in_a_statistic_is_named(name, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        cctl_tf.train(LOGS, tmp_path, quick("target_only", f"Network.extra_statistics='{__name__}:{name}'"))
+
+
 def test_config_gin_records_references_and_their_bindings(run):
     assert "Deep.depth = 3\n" in (text := open(run.path("config.gin")).read()) and "Network.backbone = @Deep\n" in text  # noqa: SIM115
     assert cctl_tf.load_settings(gin_files=[run.path("config.gin")]) == run.settings()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from cctl_tf import Settings, prepare
 from cctl_tf.layers.embeddings import Embeddings
-from cctl_tf.training.optimizers import Adam, Priors, RowAdagrad, RowGradients, distinct
+from cctl_tf.training.optimizers import Adam, RowAdagrad, RowGradients, TablePriors, distinct
 from cctl_tf.training.plan import make_plan
 from cctl_tf.training.step import Step, make_steps
 from cctl_tf.training.strategies import Devices
@@ -123,7 +123,7 @@ def test_rewards_accumulate_and_meet_a_baseline():
 def test_adagrad_with_a_prior_on_paper(static):
     tables = Embeddings(4, 1, trainable=False)
     tables.biases.assign([0, 1, 1, 1])
-    optimizer = RowAdagrad(tables, 1.0, Priors(np.int32([0, 2]), np.float32([1, 1]), np.float32([2, 6])), static)
+    optimizer = RowAdagrad(tables, 1.0, TablePriors(np.int32([0, 2]), np.float32([1, 1]), np.float32([2, 6])), static)
     optimizer.slots.assign([[0, 0, 0], [0, 2.9, 6], [0, 2.9, 7], [0, 0, 0]])
     rows, gradients = tf.constant([1, 2, 1, 0]), tf.constant([0.25, 1, 0.75, 5])
     optimizer.apply(RowGradients(rows, tf.zeros([4, 1]), gradients, tf.ones(4)), epoch=2.0)

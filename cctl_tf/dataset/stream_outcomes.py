@@ -12,7 +12,7 @@ from cctl_tf.io.cells import Cell, Parsed
 from cctl_tf.spec import Task, Thresholds
 
 
-class Outcomes(NamedTuple):
+class CheckedChunk(NamedTuple):
     """What was read of a chunk.
 
     Attributes:
@@ -55,13 +55,13 @@ class OutcomeReader:
         self._values[name] = parsed.value
         self._faults[message] = " OR ".join(f"({condition})" for condition, _ in parsed.faults)
 
-    def read(self, labels: np.ndarray, weights: np.ndarray, logged_times: np.ndarray) -> Outcomes:
+    def read(self, labels: np.ndarray, weights: np.ndarray, logged_times: np.ndarray) -> CheckedChunk:
         """Takes [rows, labels], [rows] and [rows], all float64 and with NaN where a value is missing."""
         logged = dict(zip(self._label_names, labels.T, strict=True)) | {"weight": weights, "time": logged_times}
         values = [f"coalesce(({value})::DOUBLE, 'nan') AS read_{name}" for name, value in self._values.items()]
         faults = [f"coalesce({test}, false) AS fault{index}" for index, test in enumerate(self._faults.values())]
         columns = self._select([*values, *faults], pa.table(logged))
-        return Outcomes(
+        return CheckedChunk(
             labels=np.stack([columns[f"read_{name}"] for name in self._label_names], axis=1),
             times=columns["read_time"],
             faults={message: columns[f"fault{index}"] for index, message in enumerate(self._faults)},

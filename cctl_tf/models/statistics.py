@@ -7,6 +7,7 @@ import tensorflow as tf
 import tf_keras as keras
 
 from cctl_tf.dataset.records import Batch
+from cctl_tf.errors import UserError
 from cctl_tf.features.columns import Columns
 from cctl_tf.layers.statistics import STATISTIC_LAYERS, StatisticLayer
 from cctl_tf.layers.statistics.encodings import TargetEncodingsLayer
@@ -19,6 +20,7 @@ from cctl_tf.statistics.matches import ProfileMatch
 # A model's statistics are kept in a dict, under what goes before the names of their stored arrays.
 Statistics = dict[str, Statistic]
 ENCODINGS = ""  # The key of the target encodings, which come first
+EXTRA = "extra/"  # How the keys of `Network.extra_statistics` start
 
 
 class Declared(NamedTuple):
@@ -26,6 +28,14 @@ class Declared(NamedTuple):
 
     statistic: Statistic
     layer: type[StatisticLayer]
+
+
+def find_layer(name: str) -> type[StatisticLayer]:
+    """One of `Network.extra_statistics`."""
+    layer = STATISTIC_LAYERS.find(name)
+    if not hasattr(layer, "statistic_class"):
+        raise UserError(f"Network.extra_statistics: {name} must be a StatisticLayer that sets statistic_class")
+    return layer
 
 
 def declare(schema: Schema, architecture: Architecture) -> dict[str, Declared]:
@@ -37,8 +47,8 @@ def declare(schema: Schema, architecture: Architecture) -> dict[str, Declared]:
     for number, match in enumerate(architecture.matches):
         declared[f"matches/{number}/"] = Declared(ProfileMatch(schema, match, seed=number), ProfileMatchLayer)
     for number, name in enumerate(architecture.extra_statistics):
-        layer = STATISTIC_LAYERS.find(name)
-        declared[f"extra/{number}/"] = Declared(layer.statistic_class(schema), layer)
+        layer = find_layer(name)
+        declared[f"{EXTRA}{number}/"] = Declared(layer.statistic_class(schema), layer)
     return declared
 
 

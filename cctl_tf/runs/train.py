@@ -16,7 +16,7 @@ from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.errors import Say, UserError, silent
 from cctl_tf.io import frames
 from cctl_tf.layers.backbones import BACKBONES
-from cctl_tf.layers.statistics import STATISTIC_LAYERS
+from cctl_tf.models.statistics import find_layer
 from cctl_tf.report import page, words
 from cctl_tf.report.results import RunResults
 from cctl_tf.runs import assessment, chain, choice, publish, scored_rows
@@ -145,7 +145,7 @@ def check_settings(settings: Settings) -> None:
     BACKBONES.find(settings.network.backbone)
     METHODS.find(settings.transfer.rows or "")
     for name in parse_names(settings.network.extra_statistics):
-        STATISTIC_LAYERS.find(name)
+        find_layer(name)
 
 
 def check_source(logs: Logs, settings: Settings) -> None:

@@ -104,7 +104,10 @@ class Statistic(abc.ABC):
         """The same counts for new vocabularies."""
 
     def merge(self, other: Self) -> Self:
-        """The statistic of the rows of both, which must be different rows. By default their arrays are added."""
+        """The statistic of the rows of both, which must be different rows. By default their tables are added.
+
+        A minimum, a mean or a state outside `table_specs` needs a merge of its own. Random folds call it for each view.
+        """
         return self.with_arrays({name: self.array(name) + other.array(name) for name in self.table_specs()})
 
     def fit_transform(

@@ -152,7 +152,7 @@ def sum_by(values: tf.Tensor, segments: tf.Tensor, count: tf.Tensor, static: boo
     )
 
 
-class Priors(NamedTuple):
+class TablePriors(NamedTuple):
     """For each block of a table, its first row and the L2 on its vectors and on its biases. All are [blocks]."""
 
     starts: np.ndarray
@@ -160,7 +160,7 @@ class Priors(NamedTuple):
     biases: np.ndarray
 
 
-def table_priors(layout: Layout, settings: Optimizer) -> Priors:
+def table_priors(layout: Layout, settings: Optimizer) -> TablePriors:
     """Returns each block's L2: the setting, times its vocabulary's scale, times `domain_prior` for a domain's part."""
     unscaled = [1.0, 1.0]  # For vectors and for biases
     scales = [unscaled]  # The first block is the rows before any vocabulary's.
@@ -171,7 +171,7 @@ def table_priors(layout: Layout, settings: Optimizer) -> Priors:
         scales.append(table_scales)
     vector_scales, bias_scales = np.array(scales, np.float32).T
     starts = np.array([0, *(rows.start for rows in layout.tables.values())], np.int32)
-    return Priors(starts, vector_scales * settings.vector_prior, bias_scales * settings.bias_prior)
+    return TablePriors(starts, vector_scales * settings.vector_prior, bias_scales * settings.bias_prior)
 
 
 class RowAdagrad(keras.layers.Layer):
@@ -188,7 +188,7 @@ class RowAdagrad(keras.layers.Layer):
         slots: [rows, 3]: Σ g² of a row's vector (the mean over coordinates), Σ g² of its bias, and N.
     """
 
-    def __init__(self, embeddings: Embeddings, rate: float, priors: Priors, static: bool) -> None:
+    def __init__(self, embeddings: Embeddings, rate: float, priors: TablePriors, static: bool) -> None:
         super().__init__()
         self._tables = embeddings
         self._rate = rate

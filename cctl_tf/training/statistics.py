@@ -9,10 +9,11 @@ from cctl_tf import files
 from cctl_tf.dataset import records, training_rows
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.training_rows import Loaded
-from cctl_tf.models import design
+from cctl_tf.errors import UserError
+from cctl_tf.models import design, scoring
 from cctl_tf.models.architecture import Architecture
 from cctl_tf.models.layout import Layout
-from cctl_tf.models.statistics import ENCODINGS, Statistics, encodings_of
+from cctl_tf.models.statistics import ENCODINGS, EXTRA, Statistics, declare, encodings_of
 from cctl_tf.spec import SOURCE, TARGET
 from cctl_tf.statistics import Folds, Rows, Statistic, screening
 from cctl_tf.statistics.arrays import evenly
@@ -25,6 +26,8 @@ from cctl_tf.transfer.base import method_class
 
 _TIME_SAMPLE = 200_000  # Enough for the quantiles that part the folds
 _INNER_QUANTILES = (0.01, 0.99)  # A span between these ignores a few rows with a wrong clock.
+_CHECKED_ROWS = 1024  # A layer that computes something else shows it on these.
+_TOLERANCE = 1e-3  # About that of the float16 in which training reads statistics
 _MOST_LAG = 0.25  # Of the training period. With a longer lag, too many rows would read no statistics at all.
 
 
@@ -59,6 +62,7 @@ def fit_statistics(job: Job, trains_here: bool) -> None:
     shards = trained_shards(job.data, job.plan(architecture), architecture)
     statistics = count(job, statistics, loaded, shards, job.checkpoints.encoded_prefix)
     architecture = architecture.with_encodings(encodings_of(statistics))
+    _check_extra_layers(architecture, statistics, loaded)
     job.checkpoints.save_start(architecture, statistics, distrusted, target_model)
 
 
@@ -129,6 +133,22 @@ def count(job: Job, statistics: Statistics, loaded: Loaded, shards: Mapping[str,
     return fitted
 
 
+def _check_extra_layers(architecture: Architecture, statistics: Statistics, loaded: Loaded) -> None:
+    """Training reads a statistic's `transform` and serving reads its layer, so a difference would go unseen."""
+    data = loaded.data
+    for key, statistic in statistics.items():
+        if not key.startswith(EXTRA):
+            continue
+        layer = declare(statistic.schema, architecture)[key].layer(statistic, data.manifest.columns)
+        for name, table in layer.tables.items():
+            table.assign(statistic.array(name))
+        batch = records.take(data.records(TARGET).read(0), slice(_CHECKED_ROWS))
+        served = layer({name: batch[name] for name in scoring.COLUMNS}, TARGET).numpy()
+        expected = statistic.transform(loaded.with_cells(statistic.whole_columns)[0].take(slice(len(served))))
+        if served.shape != expected.shape or not np.allclose(served, expected, _TOLERANCE, _TOLERANCE):
+            raise UserError(f"{type(layer).__name__} must compute what {type(statistic).__name__}.transform does")
+
+
 def _write_out_of_fold(
     outputs: Sequence[tuple[Statistic, list[OutOfFold]]], loaded: Loaded, side: str, shards: list[int], prefix: str
 ) -> None:
@@ -144,6 +164,11 @@ def _write_out_of_fold(
                 numbers = loaded.record_numbers[domain]
                 in_shard = slice(*np.searchsorted(numbers, np.array([start, start + rows], numbers.dtype)))
                 values[numbers[in_shard] - start] = by_domain[domain][in_shard]
+            if not np.isfinite(values).all():
+                raise UserError(
+                    f"{type(statistic).__name__}.transform gave NaN, or a number too large for float16. "
+                    "It must also work before any row has been counted"
+                )
             if side == TARGET:
                 values = statistic.augment(values, np.random.default_rng(shard))
             features.append(values[:, : statistic.width])

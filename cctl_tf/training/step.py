@@ -128,7 +128,9 @@ class Step:
 def _exchange(figures: Figures, gradients: list[Gradients], replica: Any) -> tuple[Figures, list[Gradients]]:
     """Combines the results of all replicas: figures are averaged, dense gradients summed, and lookups gathered."""
     summed_figures, dense = replica.all_reduce("SUM", (figures, [gradient.dense for gradient in gradients]))
-    packed = replica.all_gather([gradient.sparse.pack() for gradient in gradients], axis=0)
+    local = [gradient.sparse.pack() for gradient in gradients]
+    gathered = replica.all_gather(local, axis=0)  # It forgets the width.
+    packed = [tf.ensure_shape(whole, [None, part.shape[1]]) for whole, part in zip(gathered, local, strict=True)]
     combined = [Gradients(*pair) for pair in zip(dense, map(RowGradients.unpack, packed), strict=True)]
     mean_figures = Figures(*(figure / replica.num_replicas_in_sync for figure in summed_figures))
     return mean_figures, combined

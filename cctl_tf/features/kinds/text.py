@@ -74,7 +74,7 @@ def split_words(texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 @dataclasses.dataclass(frozen=True)
 class Text(Tags):
-    """A text, as its first `width` words. They are embedded like tags, and `features.match` gives them a meaning.
+    """A text, as its first `width` words. They are embedded like tags, and `statistics.matches` gives them a meaning.
 
     Attributes:
         normalised: Whether texts go through `normalise`. The vocabularies of formats 1 and 2 were made without.

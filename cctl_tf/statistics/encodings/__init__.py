@@ -2,13 +2,14 @@
 
 For a value with n rows, in a domain whose click rate is ȳ, a model may read these features:
 
-    lift         Σ(y − ȳ) / (n·ȳ(1 − ȳ) + 1/spread), about its log-odds against the domain's
-    count        log(1 + n)
-    effect       its term in the additive model `logit = μ + Σ effect(column)`. Unlike the lift, it does not credit
-                 a user with the appeal of the items that they happened to see.
-    popularity   the mean log count of its partners: a user's items, or an item's users
-    company      the mean effect of its partners
-    graph_prior  the effect that is usual at its place in the user-item graph, fading as its own rows grow
+    lift         asinh(Σ(y − ȳ) / (n·ȳ(1 − ȳ) + 1/s)), about its log-odds against the domain's. The variance of
+                 the lifts' prior, s, is called their *spread*.
+    count        log(1 + n) / 4
+    effect       its term in the additive model `logit = μ + Σ effect(column)`, with its graph prior and what it
+                 borrows. Unlike the lift, it does not credit a user with the appeal of the items that they saw.
+    popularity   ½ Σ(the partner's log count − that of all rows) / (n + 2). A row's user and item are *partners*.
+    company      2 Σ(the partner's effect) / (n + 2)
+    graph_prior  2.5 × the effect that is usual at its place in the user-item graph, fading as its own rows grow
 
 The last three are for the user id and the item id only. Each domain is counted by itself, the sources first. The
 target's effects then have a fitted multiple of the sources' effects as their prior mean, which is how the target

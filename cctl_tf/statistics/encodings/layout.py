@@ -62,7 +62,7 @@ class Input(NamedTuple):
         return TARGET_DOMAIN if self.other == domain else self.other
 
 
-class Reading(NamedTuple):
+class FilledColumn(NamedTuple):
     """One column that a row fills, and the block and the feature that it is from."""
 
     column: int
@@ -115,16 +115,16 @@ class EncodingLayout:
                 self.blocks[block] = range(self.rows, self.rows + self.size(domain, number))
                 self.rows = self.blocks[block].stop
 
-    def _find_readings(self, domain: int) -> list[Reading]:
+    def _find_readings(self, domain: int) -> list[FilledColumn]:
         readings = []
         for column, (label, wanted) in enumerate(itertools.product(range(self.schema.labels), self.inputs)):
             counted_in = wanted.counted_in(domain)
             block = Block(label, counted_in, wanted.encoding)
             if self.has_index(domain, wanted.encoding) and block in self.blocks:
-                readings.append(Reading(column, block, wanted.feature))
+                readings.append(FilledColumn(column, block, wanted.feature))
         return readings
 
-    def readings(self, domain: int) -> list[Reading]:
+    def readings(self, domain: int) -> list[FilledColumn]:
         """The columns that a row of this domain fills. The others stay 0."""
         return self._readings[domain]
 
