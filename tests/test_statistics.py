@@ -292,6 +292,16 @@ def test_a_cross_is_found_where_there_is_one(kind, expected):
     assert [cross.columns for cross in shown.crosses] == expected == list(shown.explained)
 
 
+@pytest.mark.parametrize("pair", [("item", "page"), ("page", "item")])
+def test_a_cross_is_not_credited_with_rows_that_lack_either_value(pair):
+    """Items differ only in the rows without a page, for which the served cross says nothing."""
+    random = np.random.default_rng(0)
+    item, page = random.integers(1, 20, 6000), random.integers(0, 3, 6000)
+    rows = observations(random.random(6000) < logistic.sigmoid(2 * (page == 0) * (-1.0) ** item))
+    columns = {"item": Codes.of(item, 20), "page": Codes.of(page, 3)}
+    assert not interactions.find_crosses(columns, [pair], rows, np.arange(6000) >= 3000, most=1)
+
+
 def test_a_match_on_paper():
     """User 1 has clicked categories 1 and 2, and passed over category 2."""
     fields = {"user": Field(3, "user", size=3), "kind": Field(3, "item", size=3)}

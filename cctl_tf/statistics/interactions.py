@@ -164,7 +164,7 @@ def find_crosses(
 def _cross(left: Codes, right: Codes) -> Codes:
     # Codes are moved up by one, so that 0 is left for missing values.
     left_codes = (left.codes + 1) * left.is_known[left.codes]
-    right_codes = right.codes + 1
+    right_codes = (right.codes + 1) * right.is_known[right.codes]
     base = len(right.values) + 1
     return Codes.of(pair_keys(left_codes, right_codes, base), (len(left.values) + 1) * base)
 
