@@ -39,7 +39,7 @@ SIZES = {
 }
 
 # These check what is learnt from simulated logs, which no version of a library changes.
-STATISTICAL = ["choice", "content", "gate", "labels", "leaks", "nightly", "scores", "screening", "transfer"]
+STATISTICAL = ["choice", "content", "events", "evidence", "gate", "labels", "leaks", "nightly", "scores", "screening", "transfer"]
 
 [
     pytest_test(
