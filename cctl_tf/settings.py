@@ -275,6 +275,10 @@ class Network(_Checked):
         512, "The most numbers that a text or vector is reduced to for its match. 0 has no matches.", most=1024
     )
     crosses: int = _option(6, "The most pairs of columns that get target encodings of their own.", most=100)
+    factors: int = _option(128, "The most low-rank factors of each item, for collaborative filtering.", most=512)
+    neighbours: int = _option(100, "The most neighbours of each item, likewise. 0 for both has none of it.", most=1000)
+    pieces: bool = _option(True, "Whether single words and tags, and fine bins of numbers, get target encodings.")
+    indicators: bool = _option(True, "Whether the tower reads columns of few values as one-hot codes.")
     extra_statistics: str = _option("", "Statistics of your own, by their layers: 'package.module:Class,...'.")
     precision: str = _option(
         "float32", "Or mixed_bfloat16, for the backbone in training.", choices=("float32", "mixed_bfloat16")

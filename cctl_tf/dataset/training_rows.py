@@ -117,6 +117,19 @@ def load(data: Prepared, with_sources: bool) -> Loaded:
     return Loaded(data, logs, record_numbers)
 
 
+def target_sample(data: Prepared, split: str, rows: int) -> Rows:
+    """At most so many of the target's training or held-out rows, with all columns of numbers whole."""
+    batch = data.sample(split, rows)
+    columns = data.manifest.columns[TARGET]
+    names = schema(data.manifest).target.categories
+    categories = {name: np.asarray(columns[name].category(columns.read(batch, name))) for name in names}
+    index = np.arange(len(batch["weight"]))
+    cells = {name: Cells(columns.read(batch, name), index) for name in names if columns[name].is_dense}
+    weight = (batch["weight"] / data.manifest.splits[split].mean_weight).astype(np.float32)
+    zeros = np.zeros_like(weight)
+    return Rows(categories, batch["label"], weight, zeros, zeros, cells)
+
+
 def _numbers(count: int) -> np.ndarray:
     return np.arange(count, dtype=np.min_scalar_type(count))
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tf_keras as keras
 
@@ -18,16 +19,19 @@ def masked_mean(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
 class HistoryAttention(keras.layers.Layer):
     """The candidate item attends over a history, as in DIN.
 
-        score_j = w · relu(W_q q + W_k k_j + W_p (q ⊙ k_j) + b)
+        score_j = w · relu(W_q q + W_k k_j + W_p (q ⊙ k_j) + b) + r_j
         output  = Σ_j softmax(score)_j k_j
 
     Takes the query [batch, size], the keys [batch, length, size] and a mask [batch, length], and returns
     [batch, size]. An empty history gives zeros. `w` starts at zero, so the layer starts as a mean.
 
+    With `positions`, histories have that length and end with their latest item. `r` is then a learnt preference for
+    each place, which starts as −log(1 + age): the weights fall off as 1, 1/2, 1/3 and so on.
+
         HistoryAttention(size=8)(tf.ones([4, 8]), tf.ones([4, 10, 8]), tf.ones([4, 10]))  # [4, 8]
     """
 
-    def __init__(self, size: int, units: int = 8, **options: Any) -> None:
+    def __init__(self, size: int, units: int = 8, positions: int = 0, **options: Any) -> None:
         super().__init__(**options)
         self.size = size
         self.units = units
@@ -35,6 +39,10 @@ class HistoryAttention(keras.layers.Layer):
         self.bias = self.add_weight("bias", [units], initializer="zeros")
         self.keys = self.add_weight("keys", [2 * size, units])
         self.score = self.add_weight("score", [units, 1], initializer="zeros")
+        self.positions = positions
+        if positions:
+            start = keras.initializers.Constant(-np.log(np.arange(positions, 0, -1)))
+            self.recency = self.add_weight("recency", [positions], initializer=start)
 
     def call(self, query: tf.Tensor, keys: tf.Tensor, present: tf.Tensor) -> tf.Tensor:
         length = keys.shape[1]
@@ -44,8 +52,10 @@ class HistoryAttention(keras.layers.Layer):
         key_term = tf.reshape(keys_and_products @ self.keys, [-1, length, self.units])
         hidden = tf.nn.relu(key_term + query_term)
         scores = tf.reshape(tf.reshape(hidden, [-1, self.units]) @ self.score, [-1, length])
+        if self.positions:
+            scores += self.recency
         weights = tf.nn.softmax(scores + _MASK_PENALTY * (present - 1)) * present
         return tf.reduce_sum(keys * tf.expand_dims(weights, 2), axis=1)
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"size": self.size, "units": self.units}
+        return super().get_config() | {"size": self.size, "units": self.units, "positions": self.positions}

@@ -1,14 +1,17 @@
 """What a model is made of. It is settled before training, stored with the checkpoints, and kept by warm starts."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.features import Feature
 from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, TARGET
+from cctl_tf.statistics import Statistic
 from cctl_tf.statistics.encodings import Encoding, Priors, TargetEncodings
 from cctl_tf.statistics.matches import Match
+from cctl_tf.statistics.tastes import Taste, Tastes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +40,11 @@ class Architecture:
         distinct_ids: Whether REN, the representation enhancement loss, pushes an id's per-domain parts apart.
         learns_ids: Whether a column of many ids has embeddings that are worth a long training.
         extra_statistics: The names of the layers of further statistics.
+        pieces: The columns with `PieceEncodings`, and whether the sources' rows count in each.
+        indicators: The columns with one-hot codes, and the values of each that have one.
+        positions: Whether attention knows how recent each item of a history is.
+        scaling: For the target and the source, the means and the scales of the statistics' columns. The first run
+            fills them in. A side without any is read as it is.
     """
 
     slots: list[str]
@@ -55,10 +63,19 @@ class Architecture:
     distinct_ids: bool = True
     learns_ids: bool = True
     extra_statistics: list[str] = dataclasses.field(default_factory=list)
+    tastes: list[Taste] = dataclasses.field(default_factory=list)
+    pieces: dict[str, bool] = dataclasses.field(default_factory=dict)
+    indicators: dict[str, int] = dataclasses.field(default_factory=dict)
+    positions: bool = False
+    scaling: dict[str, list[list[float]]] = dataclasses.field(default_factory=dict)
 
-    def with_encodings(self, fitted: TargetEncodings) -> "Architecture":
-        """Returns a copy that has the fitted encodings' priors and sizes of crosses."""
-        return dataclasses.replace(self, encodings=list(fitted.encodings), estimates=dict(fitted.priors))
+    def with_fitted(self, statistics: Mapping[str, Statistic]) -> "Architecture":
+        """Returns a copy with what fitting settles: the priors, and the sizes of crosses and of histories."""
+        encodings = next(fitted for fitted in statistics.values() if isinstance(fitted, TargetEncodings))
+        tastes = [fitted.taste for fitted in statistics.values() if isinstance(fitted, Tastes)]
+        return dataclasses.replace(
+            self, encodings=list(encodings.encodings), estimates=dict(encodings.priors), tastes=tastes
+        )
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Architecture":
@@ -66,6 +83,7 @@ class Architecture:
             "encodings": [Encoding(**encoding) for encoding in values["encodings"]],
             "estimates": {name: Priors(**priors) for name, priors in values["estimates"].items()},
             "matches": [Match(**match) for match in values["matches"]],
+            "tastes": [Taste(**taste) for taste in values.get("tastes", [])],
         }
         return cls(**values | nested)
 

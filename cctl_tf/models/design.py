@@ -5,16 +5,20 @@ from collections.abc import Collection, Sequence
 
 from cctl_tf.dataset import training_rows
 from cctl_tf.dataset.manifest import Manifest
+from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.features import Feature, Slot
+from cctl_tf.features.kinds.lists import Tags
+from cctl_tf.features.kinds.numeric import Numeric
 from cctl_tf.features.vocabulary import LOW_CARDINALITY
 from cctl_tf.models.architecture import Architecture
 from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, TARGET, parse_names
-from cctl_tf.statistics import Rows, Schema, interactions
+from cctl_tf.statistics import Rows, Schema, Statistic, confirming, interactions, pieces
 from cctl_tf.statistics.arrays import distinct, evenly
 from cctl_tf.statistics.encodings import FEATURES, Encoding
 from cctl_tf.statistics.interactions import Cross
-from cctl_tf.statistics.matches import Match
+from cctl_tf.statistics.matches import Match, ProfileMatch
+from cctl_tf.statistics.tastes import Taste, Tastes, choosing
 
 _SAMPLE_ROWS = 150_000  # Enough to tell a column of few values from one of many
 _MANY_VALUES = 60  # With fewer, a column's effect says it all, and its lift and count are left out.
@@ -24,22 +28,35 @@ _PROFILE_CELLS = 2**24
 _LEAST_MATCH_SIZE = 16
 _CATEGORY_SIZE = 32  # Random codes of this length are nearly orthogonal.
 _DESCRIBED = 16  # The leading topics of a text, which the model reads as they are
+_SCREENING_SIZE = 32  # Of factors and contents. A test of whole segments needs only the leading ones.
+_VALID_ROWS = 50_000  # Enough to confirm any choice that matters
+_MOST_INDICATED_VALUES = 16  # Of one column. With more, each is too rare to matter only in company.
+_MOST_INDICATORS = 48  # Of all columns. Each is an input that a small target can overfit.
 
 
-def design(manifest: Manifest, settings: Settings, logs: Sequence[Rows]) -> Architecture:
+def design(data: Prepared, settings: Settings, logs: Sequence[Rows]) -> Architecture:
     """Takes the target's rows, and those of each source if the model uses any."""
+    manifest = data.manifest
     architecture = Architecture.full(manifest, settings)
-    architecture = dataclasses.replace(architecture, extra_statistics=parse_names(settings.network.extra_statistics))
+    architecture = dataclasses.replace(
+        architecture, extra_statistics=parse_names(settings.network.extra_statistics), positions=True
+    )
     if not settings.network.statistics:
         return architecture
     schema = training_rows.schema(manifest)
     target = manifest.columns[TARGET]
     served = [name for name in schema.target.categories if target[name].served]
-    shown = interactions.search(schema, logs, served, settings.network.crosses)
+    valid = training_rows.target_sample(data, "valid", _VALID_ROWS)
+    # Collaborative filtering learns a low-rank product of users and items better than their embeddings do.
+    has_tastes = not manifest.streamed and bool(settings.network.factors or settings.network.neighbours)
+    shown = interactions.search(schema, logs, valid, served, settings.network.crosses, latent=not has_tastes)
     architecture = dataclasses.replace(
         architecture,
         encodings=_encodings(schema, logs, served, shown.crosses),
         matches=[] if manifest.streamed else _matches(manifest, settings, shown.explained),
+        tastes=_tastes(manifest, settings, logs, valid) if has_tastes else [],
+        pieces=_pieces(data, settings, valid),
+        indicators=_indicators(manifest, logs[0]) if settings.network.indicators else {},
         source_encodings=settings.source_statistics,
     )
     if not settings.transfer.adaptive:
@@ -47,6 +64,20 @@ def design(manifest: Manifest, settings: Settings, logs: Sequence[Rows]) -> Arch
     interacting = {name for pair, variance in shown.explained.items() if variance > _WORTH_EMBEDDING for name in pair}
     learns_ids = any(_has_many_values(manifest, schema, logs[0], target[name]) for name in interacting)
     return dataclasses.replace(_keep_what_pays(architecture, manifest, settings, interacting), learns_ids=learns_ids)
+
+
+def screening_statistics(schema: Schema, architecture: Architecture, logs: Sequence[Rows]) -> list[Statistic]:
+    """Small forms of the model's statistics of a user and an item together, which source rows can read too."""
+    statistics: list[Statistic] = [
+        ProfileMatch(schema, dataclasses.replace(match, size=min(match.size, _SCREENING_SIZE), described=0))
+        for match in architecture.matches
+        if match.follows_users and schema.target.fields[match.column].is_content
+    ]
+    tastes = [taste for taste in architecture.tastes if taste.label == 0 and (taste.rank or taste.neighbours)]
+    if tastes and choosing.are_linked(schema, logs):
+        rank = min(tastes[0].rank, _SCREENING_SIZE)
+        statistics.append(Tastes(schema, Taste(rank, 0 if rank else tastes[0].neighbours, False, with_sources=True)))
+    return statistics
 
 
 def _count_values(rows: Rows, name: str) -> int:
@@ -106,6 +137,51 @@ def _matches(manifest: Manifest, settings: Settings, interacting: Collection[tup
         elif user and describes_item and feature.vocabulary and (user.name, feature.name) in interacting:
             matches.append(Match(feature.name, min(size, _CATEGORY_SIZE), shared, shared and users_are_shared))
     return matches
+
+
+def _tastes(manifest: Manifest, settings: Settings, logs: Sequence[Rows], valid: Rows) -> list[Taste]:
+    network = settings.network
+    ids = manifest.columns[TARGET].ids.values()
+    if not all(feature.served for feature in ids):
+        return []
+    schema = training_rows.schema(manifest, with_source_ids=settings.uses_source)
+    counted = logs if settings.source_statistics else logs[:1]
+    return choosing.choose(schema, counted, valid, network.factors, network.neighbours)
+
+
+def _pieces(data: Prepared, settings: Settings, valid: Rows) -> dict[str, bool]:
+    """Each text, each column with several tags in a row, and each number that fine bins say more about."""
+    if not settings.network.pieces:
+        return {}
+    manifest = data.manifest
+    schema = training_rows.schema(manifest)
+    inputs = manifest.columns[TARGET].inputs
+    lists = [feature for feature in inputs if isinstance(feature, Tags) and feature.slot is Slot.MEAN]
+    chosen = {
+        feature.name: settings.source_statistics and schema.target.fields[feature.name].shared
+        for feature in lists
+        if feature.width > 1
+    }
+    numbers = [feature.name for feature in inputs if isinstance(feature, Numeric)]
+    if numbers:
+        sample = training_rows.target_sample(data, TARGET, _SAMPLE_ROWS)
+        for label in range(schema.labels):
+            baseline = confirming.Baseline.fit(schema.target.categories, sample, valid, label)
+            # Each side ranks a number among its own rows, so their bins differ.
+            chosen |= {name: False for name in numbers if pieces.adds_to_categories(name, sample, valid, baseline)}
+    return chosen
+
+
+def _indicators(manifest: Manifest, rows: Rows) -> dict[str, int]:
+    """The id columns with few values, and how many each has: those of the context first, and then the smallest."""
+    features = [feature for feature in manifest.columns[TARGET].inputs if feature.is_id]
+    sizes = {feature.name: _count_values(rows, feature.name) for feature in features}
+    chosen: dict[str, int] = {}
+    for feature in sorted(features, key=lambda feature: (feature.token != "context", sizes[feature.name])):
+        size = sizes[feature.name]
+        if 1 < size <= _MOST_INDICATED_VALUES and sum(chosen.values()) + size <= _MOST_INDICATORS:
+            chosen[feature.name] = size
+    return chosen
 
 
 def _keep_what_pays(full: Architecture, manifest: Manifest, settings: Settings, interacting: set[str]) -> Architecture:

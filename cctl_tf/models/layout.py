@@ -113,6 +113,21 @@ class Layout:
         """For each column of `statistic_tokens`, whether it is a term of the additive model."""
         return np.pad(self.encodings.layout.is_own_effect, (0, self.statistics_width - self.encodings.width))
 
+    def scaling(self, domain: str) -> tuple[np.ndarray, np.ndarray]:
+        """What is taken off each of the statistics' columns, and what it is then multiplied by: [statistics_width].
+
+        Nothing is taken off the additive model's terms, since the intercept would have to make up for it.
+        """
+        unscaled = [[0] * self.statistics_width, [1] * self.statistics_width]
+        means, scales = np.array(self.architecture.scaling.get(domain, unscaled), np.float32)
+        means[: self.encodings.width] *= ~np.tile(self.encodings.layout.is_own_effect, self.labels)
+        return means, scales
+
+    def head_columns(self, label: int) -> np.ndarray:
+        """The columns that a label's head reads: the target encodings of that label, and all other statistics."""
+        count = len(self.encodings.layout.inputs)
+        return np.r_[label * count : (label + 1) * count, self.encodings.width : self.statistics_width]
+
     def _add_blocks(self, part: str, features: Iterable[Feature]) -> None:
         """Appends a block to the table for each of the features' vocabularies that has none for this part yet."""
         for feature in features:

@@ -59,11 +59,11 @@ class Outputs(NamedTuple):
 class Pooling(keras.layers.Layer):
     """Pools each list into one vector: tags by their mean, and a sequence by attention from the candidate item."""
 
-    def __init__(self, lists: list[Feature], prefix: str, size: int) -> None:
+    def __init__(self, lists: list[Feature], prefix: str, size: int, positions: bool) -> None:
         super().__init__()
         self._groups = tuple(f"{prefix}{index}" for index in range(len(lists)))
         self.attention = {
-            group: HistoryAttention(size)
+            group: HistoryAttention(size, positions=feature.width if positions else 0)
             for group, feature in zip(self._groups, lists, strict=True)
             if feature.slot is Slot.ATTENTION
         }
@@ -135,7 +135,7 @@ class Ranker(keras.Model):
         self._size = settings.network.embedding_size
         rows = layout.rows if source else layout.served_rows
         self.embeddings = Embeddings(rows, self._size, settings.seed if trains else None, trainable=False)
-        self.pooling = Pooling(layout.slots.lists, "list", self._size)
+        self.pooling = Pooling(layout.slots.lists, "list", self._size, layout.architecture.positions)
 
         vector_tokens, number_tokens = layout.slots.tokens(self._size)
         vector_tokens += [token for token in layout.architecture.empty_tokens for _ in range(self._size)]
@@ -147,16 +147,23 @@ class Ranker(keras.Model):
         fields = len(vector_tokens) // self._size
         precision = settings.network.precision if trains else "float32"
         backbones = [self._backbone(settings, fields, precision) for _ in range(layout.labels)]
-        self.source_pooling = Pooling(layout.extra.lists, "extra_list", self._size) if source else None
+        self.source_pooling = None
+        if source:
+            self.source_pooling = Pooling(layout.extra.lists, "extra_list", self._size, layout.architecture.positions)
 
         # The linear term starts as the additive model: 1 on each of its effects, and 0 on every other number.
-        linear = np.concatenate([np.zeros(len(number_tokens)), layout.is_own_effect]).astype(np.float32)[:, None]
+        def linear(label: int, domain: str) -> np.ndarray:
+            on_statistics = layout.is_own_effect / layout.scaling(domain)[1][layout.head_columns(label)]
+            return np.concatenate([np.zeros(len(number_tokens)), on_statistics]).astype(np.float32)[:, None]
+
         target = layout.manifest.splits[TARGET]
         heads = []
         for label, backbone in enumerate(backbones):
             intercept = _intercept(target.rates[label], target.rows)
-            source_side = self._source_side(settings, label, intercept, linear, token_indexes) if source else None
-            heads.append(Head(backbone, linear, intercept, source_side))
+            source_side = None
+            if source:
+                source_side = self._source_side(settings, label, intercept, linear(label, SOURCE), token_indexes)
+            heads.append(Head(backbone, linear(label, TARGET), intercept, source_side))
         self.heads = heads
 
     def _source_side(
@@ -201,21 +208,20 @@ class Ranker(keras.Model):
         }
 
     def prepare(self, batch: Batch, domain: str, training: bool = False, mixed: bool = False) -> Inputs:
-        """Turns one domain's records into the inputs of `rank`.
+        """Turns one domain's records into the inputs of `rank`. Records with "encodings" need no statistics' tables.
 
         Args:
-            training: Reads the training-only columns, and the out-of-fold encodings where the records have them.
+            training: Reads the training-only columns, and the offsets that come with out-of-fold encodings.
             mixed: Gives target rows the shape that source rows have, so that the two can be joined.
         """
         layout = self.layout
         batch_size = tf.shape(batch["ids"])[0]
         mixed = mixed or domain == SOURCE
-        if training and "encodings" in batch:
-            encodings = tf.cast(batch["encodings"], tf.float32)
-            offset = batch["offset"]
-        else:
-            encodings = self.statistics(batch, domain)
-            offset = tf.zeros([batch_size, layout.labels])
+        encodings = tf.cast(batch["encodings"], tf.float32) if "encodings" in batch else self.statistics(batch, domain)
+        if domain in layout.architecture.scaling:
+            means, scales = layout.scaling(domain)
+            encodings = (encodings - means) * scales
+        offset = batch["offset"] if training and "offset" in batch else tf.zeros([batch_size, layout.labels])
         if domain == SOURCE:
             source = tf.one_hot(batch["source"], layout.sources)
         else:

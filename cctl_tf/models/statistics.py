@@ -11,11 +11,17 @@ from cctl_tf.errors import UserError
 from cctl_tf.features.columns import Columns
 from cctl_tf.layers.statistics import STATISTIC_LAYERS, StatisticLayer
 from cctl_tf.layers.statistics.encodings import TargetEncodingsLayer
+from cctl_tf.layers.statistics.indicators import IndicatorsLayer
 from cctl_tf.layers.statistics.matches import ProfileMatchLayer
+from cctl_tf.layers.statistics.pieces import PieceEncodingsLayer
+from cctl_tf.layers.statistics.tastes import TastesLayer
 from cctl_tf.models.architecture import Architecture
 from cctl_tf.statistics import Schema, Statistic
 from cctl_tf.statistics.encodings import TargetEncodings
+from cctl_tf.statistics.indicators import Indicators
 from cctl_tf.statistics.matches import ProfileMatch
+from cctl_tf.statistics.pieces import PieceEncodings
+from cctl_tf.statistics.tastes import Tastes
 
 # A model's statistics are kept in a dict, under what goes before the names of their stored arrays.
 Statistics = dict[str, Statistic]
@@ -46,6 +52,13 @@ def declare(schema: Schema, architecture: Architecture) -> dict[str, Declared]:
     declared = {ENCODINGS: Declared(encodings, TargetEncodingsLayer)}
     for number, match in enumerate(architecture.matches):
         declared[f"matches/{number}/"] = Declared(ProfileMatch(schema, match, seed=number), ProfileMatchLayer)
+    for number, taste in enumerate(architecture.tastes):
+        declared[f"tastes/{number}/"] = Declared(Tastes(schema, taste), TastesLayer)
+    for number, (column, shared) in enumerate(sorted(architecture.pieces.items())):
+        declared[f"pieces/{number}/"] = Declared(PieceEncodings(schema, column, shared), PieceEncodingsLayer)
+    if architecture.indicators:
+        sizes = dict(sorted(architecture.indicators.items()))
+        declared["indicators/"] = Declared(Indicators(schema, sizes), IndicatorsLayer)
     for number, name in enumerate(architecture.extra_statistics):
         layer = find_layer(name)
         declared[f"{EXTRA}{number}/"] = Declared(layer.statistic_class(schema), layer)

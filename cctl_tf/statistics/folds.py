@@ -71,6 +71,10 @@ class Folds:
         """The view that each row reads, [rows]. Rows take lags at random, since served rows have all of them."""
         return self.fold(position, time - position * np.float32(self.horizon))
 
+    def is_in_view(self, fold: np.ndarray, view: int) -> np.ndarray:
+        """Whether the rows of these folds, [rows], are counted in a view."""
+        return fold != view if self.are_random else fold < view
+
     def split(self, rows: Rows) -> list[np.ndarray]:
         """The indexes of the rows that are counted in each fold."""
         return group_indexes(self.fold(rows.position, rows.time), self.count)

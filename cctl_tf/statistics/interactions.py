@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 
-from cctl_tf.statistics import additive, logistic, svd
+from cctl_tf.statistics import additive, confirming, logistic, svd
 from cctl_tf.statistics.additive import Codes
 from cctl_tf.statistics.arrays import distinct
 from cctl_tf.statistics.logistic import Observations
@@ -59,46 +59,76 @@ class Interactions:
     explained: dict[tuple[str, ...], float]
 
 
-def search(schema: Schema, logs: Sequence[Rows], served: Sequence[str], most_crosses: int) -> Interactions:
-    """Looks for interactions among the `served` columns, in a sample of each domain's rows.
+def search(
+    schema: Schema, logs: Sequence[Rows], valid: Rows, served: Sequence[str], most_crosses: int, latent: bool = False
+) -> Interactions:
+    """Looks for interactions among the `served` columns, for each label, in a sample of each domain's rows.
 
-    Where the rows have times, crosses are tested on the later half, since they must hold into the future.
+    Where the rows have times, crosses are tested on the later half, since they must hold into the future. Those that
+    the target would read must also hold in the `valid` rows.
+
+    Args:
+        latent: Whether to test for a low-rank product of the user and the item too.
     """
-    ids = list(schema.target.ids.values())
+    crosses: dict[tuple[str, str], Cross] = {}
+    explained: dict[tuple[str, ...], float] = {}
+    for label in range(schema.labels):
+        of_label = _search_label(schema, logs, valid, served, most_crosses, label)
+        for cross in of_label.crosses:
+            crosses.setdefault(cross.columns, cross)
+        for pair, variance in of_label.explained.items():
+            explained[pair] = max(variance, explained.get(pair, 0))
+        if latent and (variance := _latent_variance_in_any(schema, logs, label)):
+            ids = tuple(schema.target.ids.values())
+            explained[ids] = max(variance, explained.get(ids, 0))
+    return Interactions(list(crosses.values()), explained)
+
+
+def _search_label(
+    schema: Schema, logs: Sequence[Rows], valid: Rows, served: Sequence[str], most_crosses: int, label: int
+) -> Interactions:
     shared = {name for name in schema.target.categories if len(logs) > 1 and schema.target.fields[name].shared}
+    samples = [rows.take(rows.cluster_sample(_CROSS_SAMPLE_ROWS, schema.target.ids.get("user"))) for rows in logs]
+    baseline = confirming.Baseline.fit(schema.target.categories, samples[TARGET_DOMAIN], valid, label)
     crosses: dict[tuple[str, str], Cross] = {}
     explained: dict[tuple[str, ...], float] = {}
 
     def note(pair: tuple[str, ...], variance: float) -> None:
         explained[pair] = max(variance, explained.get(pair, 0))
 
-    for domain, rows in enumerate(logs):
+    for domain, (rows, sample) in enumerate(zip(logs, samples, strict=True)):
         is_target = domain == TARGET_DOMAIN
         categories = schema.side(domain).categories
-        sample = rows.take(rows.cluster_sample(_CROSS_SAMPLE_ROWS, schema.target.ids.get("user")))
-        if not sample.observations().weight.any():
+        observations = sample.observations(label)
+        if not observations.weight.any():
             continue
         columns = sample.codes(categories)
-        model = additive.fit(columns, sample.observations(), sweeps=2)
+        model = additive.fit(columns, observations, sweeps=2)
         candidates = _candidates(schema, served, columns, model.variances)
         if not is_target:  # A source's own items may interact with shared users. That calls for embeddings of users.
             candidates = [pair for pair in candidates if shared.intersection(pair)]
-        observations = sample.observations().with_offset(model.logits)
+        observations = observations.with_offset(model.logits)
         order = sample.time if sample.time.any() else sample.position
         is_tested = order > np.median(order)
         for cross in find_crosses(columns, candidates, observations, is_tested, most_crosses):
+            is_read = is_target or shared.issuperset(cross.columns)
+            if is_read and not confirming.holds(_cross_term(cross, sample, observations, valid), baseline.valid):
+                continue
             note(cross.columns, _explained_variance(cross.z, observations, is_tested))
             possible_pairs = np.prod([categories[name] for name in cross.columns], dtype=float)
-            fits = min(cross.pairs * len(rows) / len(sample), possible_pairs) <= _MOST_PAIRS
-            if fits and (is_target or shared.issuperset(cross.columns)):
+            if is_read and min(cross.pairs * len(rows) / len(sample), possible_pairs) <= _MOST_PAIRS:
                 crosses[cross.columns] = max(cross, crosses.get(cross.columns, cross), key=lambda cross: cross.z)
-
-        has_both_ids = len(ids) == 2 and categories.keys() >= set(ids)
-        if has_both_ids and (is_target or shared.intersection(ids)):
-            variance = _latent_variance(rows, {name: categories[name] for name in ids})
-            if variance:
-                note(tuple(ids), variance)
     return Interactions(sorted(crosses.values(), key=lambda cross: -cross.z)[:most_crosses], explained)
+
+
+def _cross_term(cross: Cross, sample: Rows, observations: Observations, valid: Rows) -> np.ndarray:
+    """What a cross that is fitted to a sample adds to the logit of each validation row, [rows]."""
+    keys = [pair_keys(*(rows.columns[name].astype(np.int64) for name in cross.columns)) for rows in (sample, valid)]
+    pairs, codes = np.unique(np.concatenate(keys), return_inverse=True)
+    fitted = Codes(codes[: len(sample)], pairs)
+    gradient, hessian = additive.summed_derivatives(fitted, observations, observations.offset)
+    effects = gradient / (hessian + 1 / additive.variance(fitted, gradient, hessian)) * fitted.is_known
+    return effects[codes[len(sample) :]]
 
 
 def _candidates(
@@ -195,12 +225,25 @@ def _z_within(cross: Codes, larger: Codes, gradient: np.ndarray, hessian: np.nda
     return _z_score(predictions, gradient[is_tested], hessian)
 
 
-def _latent_variance(rows: Rows, ids: Mapping[str, int]) -> float:
+def _latent_variance_in_any(schema: Schema, logs: Sequence[Rows], label: int) -> float:
+    """The largest `_latent_variance` of the target, and of the sources that share its users or its items."""
+    ids = list(schema.target.ids.values())
+    shares_one = any(schema.target.fields[name].shared for name in ids)
+    variances = [0.0]
+    for domain, rows in enumerate(logs if shares_one else logs[:1]):
+        categories = schema.side(domain).categories
+        if len(ids) == 2 and categories.keys() >= set(ids) and rows.observations(label).weight.any():
+            variances.append(_latent_variance(rows, {name: categories[name] for name in ids}, label))
+    return max(variances)
+
+
+def _latent_variance(rows: Rows, ids: Mapping[str, int], label: int) -> float:
     """The variance that embeddings of the user and the item could explain; 0 unless it is beyond chance."""
     user, item = ids
     sample = rows.take(rows.cluster_sample(_LATENT_SAMPLE_ROWS, user))
     columns = sample.codes(ids)
-    observations = sample.observations().with_offset(additive.fit(columns, sample.observations()).logits)
+    observations = sample.observations(label)
+    observations = observations.with_offset(additive.fit(columns, observations).logits)
     is_tested = sample.position > _LATENT_FITTED_SHARE
     z = latent_z(columns[user], columns[item], observations, is_tested)
     if z <= _SIGNIFICANT_Z:

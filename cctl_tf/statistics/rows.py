@@ -1,7 +1,7 @@
 """The training rows of one domain, as arrays."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +59,13 @@ class Rows:
             self.time[rows],
             {name: Cells(cells.distinct, cells.index[rows]) for name, cells in self.cells.items()},
         )
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Rows"]) -> "Rows":
+        """The rows of several with the same columns, without their `cells`."""
+        columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
+        arrays = ((part.label, part.weight, part.position, part.time) for part in parts)
+        return cls(columns, *map(np.concatenate, zip(*arrays, strict=True)))
 
     def sample(self, most: int) -> "Rows":
         """At most `most` rows, evenly from all."""

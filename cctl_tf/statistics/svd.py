@@ -15,6 +15,7 @@ Matrix: TypeAlias = scipy.sparse.csr_array | np.ndarray
 _LEAST_EIGENVALUE = 1e-6  # Of the largest. Below that, float32 holds little but rounding errors.
 _OVERSAMPLING = 16  # Extra directions, which make the leading ones converge in few iterations
 _ITERATIONS = 3
+_FLAT_ITERATIONS = 6  # Close singular values part slowly. With 3, factors of sparse purchases lost 0.008 of AUC.
 
 
 def orthonormal(columns: np.ndarray) -> np.ndarray:
@@ -36,11 +37,33 @@ def leading_subspaces(matrix: Matrix, rank: int, iterations: int) -> tuple[np.nd
     return left, right
 
 
+def _principal_axes(projected: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The first `count` right singular vectors of a tall [n, k], as [k, at most count], and their singular values."""
+    eigenvalues, rotation = scipy.linalg.eigh((projected.T @ projected).astype(float))
+    leading = np.flatnonzero(eigenvalues > _LEAST_EIGENVALUE * max(eigenvalues[-1], 1e-9))[::-1][:count]
+    return rotation[:, leading].astype(np.float32), np.sqrt(eigenvalues[leading]).astype(np.float32)
+
+
 def leading_directions(matrix: Matrix, count: int) -> np.ndarray:
     """The first `count` right singular vectors of [rows, columns] in order, as [columns, at most count]."""
     _, right = leading_subspaces(matrix, min(count + _OVERSAMPLING, *matrix.shape), _ITERATIONS)
     basis = orthonormal(right)
+    return basis @ _principal_axes(matrix @ basis, count)[0]
+
+
+def of_flat_spectrum(matrix: Matrix, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The SVD `matrix ≈ left · diag(values) · rightᵀ`, with at most `count` values in falling order.
+
+    Only the shorter side is made orthonormal in each iteration, which saves most of the time. It loses the directions
+    whose singular values are under a thirtieth of the first, so it suits a normalised graph and little else.
+    """
+    if matrix.shape[0] < matrix.shape[1]:
+        right, values, left = of_flat_spectrum(matrix.T, count)
+        return left, values, right
+    shape = matrix.shape[1], min(count + _OVERSAMPLING, matrix.shape[1])
+    basis = np.random.default_rng(0).standard_normal(shape, np.float32)
+    for _ in range(_FLAT_ITERATIONS):
+        basis = orthonormal(matrix.T @ (matrix @ basis))
     projected = matrix @ basis
-    eigenvalues, rotation = scipy.linalg.eigh((projected.T @ projected).astype(float))
-    is_real = eigenvalues > _LEAST_EIGENVALUE * max(eigenvalues[-1], 1e-9)
-    return basis @ rotation[:, is_real][:, ::-1][:, :count].astype(np.float32)
+    rotation, values = _principal_axes(projected, count)
+    return projected @ (rotation / values), values, basis @ rotation

@@ -10,7 +10,7 @@ from cctl_tf.dataset import records, training_rows
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.training_rows import Loaded
 from cctl_tf.errors import UserError
-from cctl_tf.models import design, scoring
+from cctl_tf.models import design, input_scaling, scoring
 from cctl_tf.models.architecture import Architecture
 from cctl_tf.models.layout import Layout
 from cctl_tf.models.statistics import ENCODINGS, EXTRA, Statistics, declare, encodings_of
@@ -26,6 +26,7 @@ from cctl_tf.transfer.base import method_class
 
 _TIME_SAMPLE = 200_000  # Enough for the quantiles that part the folds
 _INNER_QUANTILES = (0.01, 0.99)  # A span between these ignores a few rows with a wrong clock.
+_SCALING_ROWS = 20_000  # Enough for the mean and the size of each column
 _CHECKED_ROWS = 1024  # A layer that computes something else shows it on these.
 _TOLERANCE = 1e-3  # About that of the float16 in which training reads statistics
 _MOST_LAG = 0.25  # Of the training period. With a longer lag, too many rows would read no statistics at all.
@@ -45,23 +46,30 @@ def fit_statistics(job: Job, trains_here: bool) -> None:
     files.gfile.makedirs(job.checkpoints.folder)
     budget = memory.Budget(manifest, job.settings)
     budget.check_rows()
+    is_new = not (job.earlier or job.checkpoints.progress())
 
     loaded = load_rows(job, job.data)
     distrusted, target_model = _screen(job, loaded.logs)
+    architecture = _choose_architecture(job, screening.weigh_down(loaded.logs, distrusted))
+    by_effects = distrusted
+    distrusted = _screen_further(job, loaded, architecture, target_model, by_effects)
     loaded = dataclasses.replace(loaded, logs=screening.weigh_down(loaded.logs, distrusted))
-    architecture = _choose_architecture(job, loaded.logs)
+    if any(segment not in by_effects for segment in distrusted):
+        architecture = _choose_architecture(job, loaded.logs)
 
     if job.earlier:
         statistics = warm_start.carried_statistics(job.earlier, job.data)
     else:
         statistics = Layout(manifest, architecture).statistics
     statistics[ENCODINGS] = encodings_of(statistics).with_pairs_of(loaded.logs)
-    architecture = architecture.with_encodings(encodings_of(statistics))
+    architecture = architecture.with_fitted(statistics)
     budget.check_tables(Layout(manifest, architecture), trains_here)
 
     shards = trained_shards(job.data, job.plan(architecture), architecture)
-    statistics = count(job, statistics, loaded, shards, job.checkpoints.encoded_prefix)
-    architecture = architecture.with_encodings(encodings_of(statistics))
+    statistics, scaling = count(job, statistics, loaded, shards, job.checkpoints.encoded_prefix)
+    architecture = architecture.with_fitted(statistics)
+    if is_new:  # Otherwise there are weights already, which expect their inputs as they were.
+        architecture = dataclasses.replace(architecture, scaling=scaling)
     _check_extra_layers(architecture, statistics, loaded)
     job.checkpoints.save_start(architecture, statistics, distrusted, target_model)
 
@@ -85,12 +93,25 @@ def _screen(job: Job, logs: Sequence[Rows]) -> tuple[list[Segment], TargetModel]
     return screening.screen(schema, logs, target_model, transfer.significance, earlier), target_model
 
 
+def _screen_further(
+    job: Job, loaded: Loaded, architecture: Architecture, target_model: TargetModel, distrusted: list[Segment]
+) -> list[Segment]:
+    """Screens the source by the tastes and the matches that the target's rows have called for."""
+    if not target_model.effects:
+        return distrusted
+    schema = training_rows.schema(job.data.manifest)
+    statistics = design.screening_statistics(schema, architecture, loaded.logs)
+    logs = loaded.with_cells([name for statistic in statistics for name in statistic.whole_columns])
+    significance = job.settings.transfer.significance
+    return screening.screen_further(schema, logs, target_model, significance, distrusted, statistics)
+
+
 def _choose_architecture(job: Job, logs: Sequence[Rows]) -> Architecture:
     if job.earlier:
         return job.earlier.layout.architecture
     if job.checkpoints.progress():  # An unfinished model of format 1 has weights, but has stored no architecture.
         return job.checkpoints.layout(job.data.manifest, job.settings).architecture
-    return design.design(job.data.manifest, job.settings, logs)
+    return design.design(job.data, job.settings, logs)
 
 
 def choose_folds(job: Job, logs: Sequence[Rows]) -> Folds:
@@ -113,11 +134,16 @@ def _span(times: np.ndarray) -> float:
     return float(np.ptp(np.quantile(times, _INNER_QUANTILES)))
 
 
-def count(job: Job, statistics: Statistics, loaded: Loaded, shards: Mapping[str, list[int]], prefix: str) -> Statistics:
+def count(
+    job: Job, statistics: Statistics, loaded: Loaded, shards: Mapping[str, list[int]], prefix: str
+) -> tuple[Statistics, dict[str, list[list[float]]]]:
     """Counts rows into the statistics, and writes at `prefix` what the records that training reads got out of fold.
 
     Args:
         shards: For the target and the source, the rows in each of those record files.
+
+    Returns:
+        The statistics, and the `Architecture.scaling` that suits those records.
     """
     folds = choose_folds(job, loaded.logs)
     trained = [sum(shards[TARGET]), *[sum(shards[SOURCE])] * (len(loaded.logs) - 1)]
@@ -127,10 +153,12 @@ def count(job: Job, statistics: Statistics, loaded: Loaded, shards: Mapping[str,
     for key, statistic in statistics.items():
         fitted[key], by_domain = statistic.fit_transform(loaded.with_cells(statistic.whole_columns), folds, first)
         outputs.append((fitted[key], by_domain))
+    scaling = {}
     if any(statistic.width for statistic in fitted.values()):
-        for side in (TARGET, SOURCE):
-            _write_out_of_fold(outputs, loaded, side, shards[side], f"{prefix}-{side}")
-    return fitted
+        for side in filter(shards.get, (TARGET, SOURCE)):
+            sample = _write_out_of_fold(outputs, loaded, side, shards[side], f"{prefix}-{side}")
+            scaling[side] = input_scaling.measure(sample)
+    return fitted, scaling
 
 
 def _check_extra_layers(architecture: Architecture, statistics: Statistics, loaded: Loaded) -> None:
@@ -151,10 +179,11 @@ def _check_extra_layers(architecture: Architecture, statistics: Statistics, load
 
 def _write_out_of_fold(
     outputs: Sequence[tuple[Statistic, list[OutOfFold]]], loaded: Loaded, side: str, shards: list[int], prefix: str
-) -> None:
-    """Writes a file beside each record file, with the same rows."""
+) -> np.ndarray:
+    """Writes a file beside each record file, with the same rows, and returns a sample of them, [rows, Σ widths]."""
     domains = range(1) if side == TARGET else range(1, len(loaded.logs))
     start = 0
+    samples = []
     for shard, rows in enumerate(shards):
         features = []
         offset = np.zeros((rows, len(loaded.data.manifest.task.labels)), np.float32)
@@ -174,5 +203,8 @@ def _write_out_of_fold(
             features.append(values[:, : statistic.width])
             if statistic.offsets:
                 offset += values[:, statistic.width :]
-        records.write_added(prefix, shard, {"encodings": np.concatenate(features, axis=1), "offset": offset})
+        encodings = np.concatenate(features, axis=1)
+        records.write_added(prefix, shard, {"encodings": encodings, "offset": offset})
+        samples.append(encodings[evenly(rows, -(-_SCALING_ROWS // len(shards)))])
         start += rows
+    return np.concatenate(samples)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from cctl_tf.dataset.records import Batch
 from cctl_tf.errors import UserError
-from cctl_tf.models.scoring import in_chunks
+from cctl_tf.models.scoring import COLUMNS, in_chunks
 from cctl_tf.spec import SOURCE, TARGET
 from cctl_tf.storage.bundles import Stored
 from cctl_tf.training.inputs import TrainingRows
@@ -42,10 +42,13 @@ class Trainer:
         self._static = xla or devices.name == "tpu"
         self.steering = rows.data.steering_rows()
         self.valid = {name: self.steering[name] for name in _STEERING_COLUMNS}
+        # The statistics stay on this machine's CPU. Training rows bring their values along, and so do validation rows.
+        with tf.device("CPU"):
+            self.statistics = rows.layout.statistic_layers(served=True)
+            job.checkpoints.statistics(rows.layout).load_first_rows(self.statistics.named_weights())
+            self.valid["encodings"] = in_chunks(lambda batch: self.statistics(batch, TARGET), self.valid)
         with devices.strategy.scope():
-            self.statistics = rows.layout.statistic_layers()
             self.method: Method = METHODS.find(settings.transfer.rows or "")(self)
-        job.checkpoints.statistics(rows.layout).load_first_rows(self.statistics.named_weights())
         self.ranker = self.method.learners[0].ranker
         is_long = plan.rounds * plan.steps >= _LONG_STEPS
         sizes = {TARGET: plan.target_batch, SOURCE: plan.source_batch}
@@ -73,7 +76,7 @@ class Trainer:
 
     def validation_logits(self) -> np.ndarray:
         """The served tower's logits of the validation rows, [rows, labels]."""
-        return in_chunks(self._logits, self.valid)
+        return in_chunks(self._logits, self.valid, (*COLUMNS, "encodings"))
 
     def round(
         self, number: int, batches: Mapping[str, Batch], epoch: int, memory: dict[str, float]

@@ -168,5 +168,6 @@ class Sequence(Tags):
         """A row's last part goes in its last cell. Parts that do not fit get negative positions."""
         return tf.range(tf.size(row)) + self.width - tf.searchsorted(row, row, side="right")
 
-    def categories(self, vocabulary_size: int) -> int:
-        return 0
+    def category(self, cells: tf.Tensor) -> tf.Tensor:
+        """A row is counted under its last id, so that a cross can say what follows what."""
+        return tf.maximum(cells[:, -1], 0)

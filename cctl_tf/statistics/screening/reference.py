@@ -1,13 +1,15 @@
 """Reference logits for source rows, and each row's *credit*: how far its label agrees with its reference logit."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from cctl_tf.statistics import additive, logistic
 from cctl_tf.statistics.additive import Codes
+from cctl_tf.statistics.base import Statistic
+from cctl_tf.statistics.folds import Folds
 from cctl_tf.statistics.logistic import Observations
 from cctl_tf.statistics.rows import Rows
 from cctl_tf.statistics.schema import Schema
@@ -16,6 +18,13 @@ _SAMPLE_ROWS = 500_000  # More would cost time, and hardly sharpen a test of who
 _SHARPENED_COLUMNS = 4  # Those with the most values, of which a small target knows least
 _MULTIPLE_PRECISION = 2.0  # A weak prior around 0, so that the target's rows say whether a source is inverted
 _RESIDUAL_DAMPING = 5  # Added to a category's Hessian, so that one rare click is not many standard errors
+# For `pair_terms`:
+_PAIR_ROWS = 2_000_000  # The first of each domain, which bounds its time
+_PAIR_FOLDS = 3
+_REGRESSED_ROWS = 50_000
+_PAIR_PRECISION = 300.0  # On the coefficients of standardised inputs, which are seldom over 0.1
+_LEAST_DEVIATION = 1e-3
+_MOST_Z = 3.0  # A source's inputs may lie far outside the target's, where the regression says nothing.
 
 
 def _scatter(effects: np.ndarray, column: Codes, size: int) -> np.ndarray:
@@ -103,6 +112,26 @@ def sharpen(
         by_target=logits + source_inputs @ multiples.astype(np.float32),
         by_source=logits + source_inputs.sum(axis=1) * np.float32(np.sign(overall)),
     )
+
+
+def pair_terms(
+    model: TargetModel, statistics: Sequence[Statistic], logs: Sequence[Rows], first: Sequence[int]
+) -> np.ndarray:
+    """What some statistics add to the reference logits of the `first` rows of each source, [rows].
+
+    All rows read them out of fold, and a regression on the target's rows says what they are worth.
+    """
+    logs = [rows.take(slice(_PAIR_ROWS)) for rows in logs]
+    target = logs[0].take(slice(_REGRESSED_ROWS))
+    outputs = [statistic.fit_transform(logs, Folds(_PAIR_FOLDS), [len(target), *first])[1] for statistic in statistics]
+    target_inputs, *source_inputs = (
+        np.concatenate([by_domain[domain][:] for by_domain in outputs], axis=1) for domain in range(len(logs))
+    )
+    means = target_inputs.mean(axis=0, dtype=np.float32)
+    deviations = target_inputs.std(axis=0, dtype=np.float32) + _LEAST_DEVIATION
+    coefficients = logistic.regress((target_inputs - means) / deviations, target.observations(), 0, _PAIR_PRECISION)
+    terms = np.clip((np.concatenate(source_inputs) - means) / deviations, -_MOST_Z, _MOST_Z) @ coefficients
+    return terms.astype(np.float32)
 
 
 def standardised_residuals(categories: np.ndarray, size: int, gradient: np.ndarray, hessian: np.ndarray) -> np.ndarray:

@@ -11,14 +11,15 @@ import scipy.special
 
 from cctl_tf.statistics import logistic
 from cctl_tf.statistics.arrays import distinct
+from cctl_tf.statistics.base import Statistic
 from cctl_tf.statistics.logistic import Observations
 from cctl_tf.statistics.rows import Rows
 from cctl_tf.statistics.schema import Schema
-from cctl_tf.statistics.screening.reference import Sharpened, TargetModel, sharpen
-from cctl_tf.statistics.screening.segments import SOURCE_NUMBER, Segment
-from cctl_tf.statistics.screening.slopes import SURE_Z, SourceSample
+from cctl_tf.statistics.screening.reference import Sharpened, TargetModel, pair_terms, sharpen
+from cctl_tf.statistics.screening.segments import SOURCE_NUMBER, Segment, weigh_down
+from cctl_tf.statistics.screening.slopes import SAMPLE_ROWS, SURE_Z, SourceSample
 
-_SEARCHES = 3  # `screen` makes at most so many, and Bonferroni's correction counts each.
+_SEARCHES = 4  # Those that may start a finding, of which Bonferroni's correction counts each
 _ROUNDS = 4  # Partitions that one search may take segments from
 _RECHECKED = 6  # Suspects in a round that get the slower test with clustered variances
 _PAIRED_COLUMNS = 6  # 15 pairs
@@ -89,6 +90,44 @@ def screen(
     if _is_rest_useless(by_target, sample.weight_outside(distrusted), target):
         return [*(segment for segment in distrusted if segment.columns), Segment([], [], _LEAST_WEIGHT, certain=True)]
     return distrusted
+
+
+def screen_further(
+    schema: Schema,
+    logs: Sequence[Rows],
+    model: TargetModel,
+    significance: float,
+    known: Sequence[Segment],
+    statistics: Sequence[Statistic],
+) -> list[Segment]:
+    """The `known` segments and those that show only by statistics of a user and an item together, such as tastes.
+
+    Where users and items have few effects of their own, the additive model cannot tell a sound part from noise.
+    """
+    sampled = [rows.take(slice(SAMPLE_ROWS // (len(logs) - 1))) for rows in logs[1:]]
+    if not statistics or not sum(map(len, sampled)):
+        return list(known)
+    sample = SourceSample.of(schema, sampled, model)
+    partitions = find_partitions(schema, sample)
+    is_useless = any(not segment.columns for segment in known)
+    if not is_useless and not any(len(distinct(sample.cells(columns))) > 1 for columns, _ in partitions):
+        return list(known)
+    threshold = significance / max(_SEARCHES * len(partitions), 1)
+
+    def with_terms(distrusted: Sequence[Segment]) -> SourceSample:
+        terms = pair_terms(model, statistics, weigh_down(logs, distrusted), list(map(len, sampled)))
+        return dataclasses.replace(sample, logits=sample.logits + terms)
+
+    parts = [segment for segment in known if segment.columns]
+    sharpened = with_terms(parts)
+    distrusted = search(sharpened, partitions, threshold, parts)
+    if distrusted != parts:  # The statistics are sharper without those rows, and may show more.
+        sharpened = with_terms(distrusted)
+        distrusted = max(distrusted, search(sharpened, partitions, threshold, parts), key=len)
+    whole = sharpened.slopes((), sample.weight_outside(distrusted))
+    if len(whole.cells) and whole.slope[0] - SURE_Z * math.sqrt(whole.variance[0]) > _LEAST_SLOPE:
+        return distrusted
+    return distrusted + [segment for segment in known if not segment.columns]
 
 
 def _first_side(sample: SourceSample, partitions: list[Partition]) -> np.ndarray | None:

@@ -24,7 +24,7 @@ from cctl_tf.statistics.screening.reference import TargetModel, standardised_res
 from cctl_tf.statistics.screening.segments import SOURCE_NUMBER, Segment
 
 SURE_Z = 3.0  # Standard errors beyond which a single finding is taken as sure
-_SAMPLE_ROWS = 300_000  # Of all sources together
+SAMPLE_ROWS = 300_000  # Of all sources together
 _LEAST_CLICKS = 5  # And non-clicks, for a cell's slope to be about normal
 _LEAST_INFORMATION = 1e-3  # With less, the reference logit is all but constant in the cell.
 _LEAST_CLUSTERS = 30  # Clustered variances come out too low with fewer.
@@ -79,7 +79,7 @@ class SourceSample:
 
     @classmethod
     def of(cls, schema: Schema, sources: Sequence[Rows], model: TargetModel) -> "SourceSample":
-        parts = [rows.sample(_SAMPLE_ROWS // len(sources)) for rows in sources]
+        parts = [rows.sample(SAMPLE_ROWS // len(sources)) for rows in sources]
         columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
         columns[SOURCE_NUMBER] = np.repeat(np.arange(len(parts)), list(map(len, parts)))
         sizes = schema.source.categories | {SOURCE_NUMBER: len(parts)}

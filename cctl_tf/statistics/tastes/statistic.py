@@ -1,0 +1,269 @@
+"""Collaborative filtering as a `Statistic`. Its state is the users' histories, and the rest follows from them.
+
+Users and items are *nodes* of one graph. The target's keep their indexes. So do the sources' where the column is
+shared, and otherwise they are numbered after the target's. Node 0 stands for a missing or unknown id.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from cctl_tf.statistics.base import ArraySpec, Remapping, Statistic
+from cctl_tf.statistics.folds import Folds, OutOfFold
+from cctl_tf.statistics.rows import Rows, observed
+from cctl_tf.statistics.schema import TARGET_DOMAIN, Schema
+from cctl_tf.statistics.tastes import item_model, reading
+from cctl_tf.statistics.tastes.histories import SUMS, Histories
+from cctl_tf.statistics.tastes.item_model import ItemModel
+
+HISTORY_TABLES = ("starts", "items", "sums")
+MOST_USER_ENTRIES = 2048  # A request reads the whole of its user's history, so this bounds its time.
+
+
+@dataclasses.dataclass(frozen=True)
+class Taste:
+    """The declaration of one, as it is stored.
+
+    Attributes:
+        rank, neighbours: The factors and the neighbours of each item. 0 leaves that part out.
+        meetings: Whether a row reads that part.
+        with_sources: Whether the sources' rows are counted.
+        label: The label that counts as a click.
+        entries: The size of the histories. Each fit sets it.
+        served_entries: The first of those, which are of users that the target may have.
+    """
+
+    rank: int
+    neighbours: int
+    meetings: bool
+    with_sources: bool = False
+    label: int = 0
+    entries: int = 0
+    served_entries: int = 0
+
+
+class Nodes(NamedTuple):
+    """How the users or the items are numbered.
+
+    Attributes:
+        target: The nodes that the target's rows may have.
+        source_start: What is added to a source's index; None if the sources' ids are no nodes.
+    """
+
+    count: int
+    target: int
+    source_start: int | None
+
+
+class _Events(NamedTuple):
+    """One domain's rows as they are counted, each [rows]. Those with a missing id have no weight."""
+
+    entries: np.ndarray
+    weight: np.ndarray
+    label: np.ndarray
+    fold: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Tastes(Statistic):
+    """See the package's docstring. Its arrays are the HISTORY_TABLES and the fields of `ItemModel`."""
+
+    taste: Taste
+
+    def nodes(self, token: str) -> Nodes:
+        """For "user" or "item"."""
+        name = self.schema.target.ids[token]
+        field = self.schema.target.fields[name]
+        source_name = self.schema.source.ids.get(token)
+        if field.shared and source_name == name:
+            return Nodes(field.categories, field.categories, 0)
+        if source_name and self.taste.with_sources:
+            count = field.categories + self.schema.source.fields[source_name].categories
+            return Nodes(count, field.categories, field.categories)
+        return Nodes(field.categories, field.categories, None)
+
+    def to_nodes(self, indexes: Any, token: str, is_source: bool, library: Any = np) -> Any:
+        """From one side's indexes of users or items to their nodes. `library` is NumPy or TensorFlow."""
+        nodes = self.nodes(token)
+        start = nodes.source_start if is_source else 0
+        return library.where((indexes > 0) & (indexes + start < nodes.count), indexes + start, 0)
+
+    @property
+    def parts(self) -> dict[str, range]:
+        """The columns of each part that it has."""
+        taste = self.taste
+        widths = {
+            "degrees": reading.DEGREES,
+            "factors": reading.factor_width(taste.rank),
+            "neighbours": reading.NEIGHBOURS if taste.neighbours else 0,
+            "meetings": reading.MEETINGS if taste.meetings else 0,
+        }
+        ends = np.cumsum(list(widths.values())).tolist()
+        return {name: range(end - width, end) for (name, width), end in zip(widths.items(), ends, strict=True) if width}
+
+    @property
+    def width(self) -> int:
+        return sum(map(len, self.parts.values()))
+
+    def table_specs(self, served: bool = False) -> dict[str, ArraySpec]:
+        taste = self.taste
+        users = self.nodes("user")
+        items = self.nodes("item")
+        candidates = items.target if served else items.count
+        entries = (taste.served_entries if served else taste.entries) + 1  # One spare, so that no table is empty
+        specs = {
+            "starts": ArraySpec(((users.target if served else users.count) + 1,), np.int32),
+            "items": ArraySpec((entries,), np.int32),
+            "sums": ArraySpec((entries, len(SUMS)), np.float16),
+            "rates": ArraySpec((2,)),
+            "item_totals": ArraySpec((items.count, 3)),
+            "factors": ArraySpec((items.count, taste.rank)),
+            "singular_values": ArraySpec((taste.rank,)),
+            "audiences": ArraySpec((candidates, taste.rank)),
+            "neighbours": ArraySpec((candidates, taste.neighbours), np.int32),
+            "similarities": ArraySpec((candidates, taste.neighbours)),
+        }
+        return {name: spec for name, spec in specs.items() if all(spec.shape)}
+
+    def state_types(self) -> dict[str, type]:
+        return {name: self.table_specs()[name].dtype for name in HISTORY_TABLES}
+
+    def partial_fit(self, logs: Sequence[Rows], folds: Folds) -> Self:
+        return self.fit_transform(logs, folds, [0] * len(logs))[0]
+
+    def fit_transform(
+        self, logs: Sequence[Rows], folds: Folds, first: Sequence[int] | None = None
+    ) -> tuple[Self, list[OutOfFold]]:
+        """Each view gets an item model of its own, or a row's label would reach it through its item's factors."""
+        outputs = self._outputs(logs, folds, first)
+        ids = [self._ids(rows, domain) for domain, rows in enumerate(logs)]
+        counted = logs if self.taste.with_sources else logs[:1]
+        earlier, events = self._with_room_for(counted, ids, folds)
+
+        for view in range(folds.count):
+            readers = [output.rows_by_view[view] for output in outputs]
+            if not any(map(len, readers)):
+                continue
+            histories = _counted(earlier, events, [folds.is_in_view(part.fold, view) for part in events])
+            model = self._fit_item_model(histories)
+            for domain, (users, items) in enumerate(ids):
+                rows = readers[domain]
+                self._read(histories, model, users[rows], items[rows], domain, outputs[domain].view(view))
+
+        histories = _counted(earlier, events, [slice(None)] * len(events))
+        recency = np.full(len(histories.items), -np.inf, np.float32)  # Entries of earlier runs are the oldest.
+        for rows, part in zip(counted, events, strict=True):
+            np.maximum.at(recency, part.entries, rows.time)
+        return self._with_histories(histories, recency), outputs
+
+    def transform(self, rows: Rows, domain: int = TARGET_DOMAIN) -> np.ndarray:
+        values = np.zeros((self.width, len(rows)), np.float32)
+        self._read(self._histories(), self._item_model(), *self._ids(rows, domain), domain, values)
+        return values.T
+
+    def merge(self, other: Self) -> Self:
+        parts = [self._histories(), other._histories()]
+        users, items, sums = (np.concatenate([getattr(h, name) for h in parts]) for name in ("users", "items", "sums"))
+        return self._with_histories(self._of_entries(users, items, sums))
+
+    def remap(self, schema: Schema, remapping: Remapping) -> Self:
+        """It leaves the item model to the next fit or `transform`."""
+        remapped = dataclasses.replace(self, schema=schema)
+        old = self._histories()
+        users = self._new_nodes("user", remapped, remapping)[old.users]
+        items = self._new_nodes("item", remapped, remapping)[old.items]
+        is_kept = (users > 0) & (items > 0)
+        return remapped._storing(remapped._of_entries(users[is_kept], items[is_kept], old.sums[is_kept]))
+
+    def _new_nodes(self, token: str, remapped: Self, remapping: Remapping) -> np.ndarray:
+        """For each node, its number in the remapped statistic, or 0 for a forgotten id."""
+        old = self.nodes(token)
+        new = remapped.nodes(token)
+        indexes = remapping.target[self.schema.target.ids[token]][: old.target]
+        parts = [np.where(indexes < new.target, indexes, 0)]
+        if old.source_start:
+            indexes = remapping.source[self.schema.source.ids[token]]
+            parts.append(np.where(indexes > 0, indexes + new.target, 0))
+        return np.concatenate(parts)
+
+    def _ids(self, rows: Rows, domain: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's user and item node."""
+
+        def nodes_of(token: str) -> np.ndarray:
+            is_source = domain != TARGET_DOMAIN
+            if is_source and self.nodes(token).source_start is None:
+                return np.zeros(len(rows), np.int32)
+            return self.to_nodes(rows.columns[self.schema.side(domain).ids[token]].astype(np.int32), token, is_source)
+
+        return nodes_of("user"), nodes_of("item")
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return self.nodes("user").count, self.nodes("item").count
+
+    def _of_entries(self, users: np.ndarray, items: np.ndarray, sums: np.ndarray) -> Histories:
+        histories, entries = Histories.of_pairs(users, items, self._shape)
+        return histories.plus(entries, dict(enumerate(sums.T)))
+
+    def _with_room_for(
+        self, logs: Sequence[Rows], ids: Sequence[tuple[np.ndarray, np.ndarray]], folds: Folds
+    ) -> tuple[Histories, list[_Events]]:
+        """The histories so far with an entry for each pair of these logs, and the logs as events."""
+        old = self._histories()
+        users, items = map(np.concatenate, zip((old.users, old.items), *ids[: len(logs)], strict=True))
+        histories, entries = Histories.of_pairs(users, items, self._shape)
+        old_entries, *by_domain = np.split(entries, np.cumsum([len(old.items), *map(len, logs[:-1])]))
+        histories.sums[old_entries] = old.sums
+        events = []
+        for rows, (users, items), entries in zip(logs, ids, by_domain, strict=False):
+            label, weight = observed(rows.label[:, self.taste.label], rows.weight)
+            weight = weight * ((users > 0) & (items > 0))
+            events.append(_Events(entries, weight, label, folds.fold(rows.position, rows.time)))
+        return histories, events
+
+    def _read(
+        self, histories: Histories, model: ItemModel, users: np.ndarray, items: np.ndarray, domain: int, out: np.ndarray
+    ) -> None:
+        meetings = reading.meeting_order(domain != TARGET_DOMAIN) if self.taste.meetings else []
+        reading.read(histories, model, users, items, meetings, out)
+
+    # Between arrays, histories and the item model
+
+    def _histories(self) -> Histories:
+        starts, items, sums = map(self.array, HISTORY_TABLES)
+        return Histories(starts, items[: starts[-1]], sums[: starts[-1]], self._shape[1])
+
+    def _fit_item_model(self, histories: Histories) -> ItemModel:
+        return item_model.fit(histories, self.taste.rank, self.taste.neighbours)
+
+    def _item_model(self) -> ItemModel:
+        if "rates" not in self.arrays:
+            return self._fit_item_model(self._histories())
+        no_columns = np.zeros((self._shape[1], 0))
+        return ItemModel(*(self.arrays.get(name, no_columns) for name in ItemModel._fields))
+
+    def _storing(self, histories: Histories) -> Self:
+        served_entries = int(histories.starts[self.nodes("user").target])
+        taste = dataclasses.replace(self.taste, entries=len(histories.items), served_entries=served_entries)
+        tables = histories.starts, np.pad(histories.items, (0, 1)), np.pad(histories.sums, ((0, 1), (0, 0)))
+        return dataclasses.replace(self, taste=taste, arrays=dict(zip(HISTORY_TABLES, tables, strict=True)))
+
+    def _with_histories(self, histories: Histories, recency: np.ndarray | None = None) -> Self:
+        """With these histories, less their empty and their surplus entries, and with their item model."""
+        has_rows = histories.sums.view(np.uint64)[:, 0] > 0  # An entry's four float16 are 64 bits.
+        recency = np.zeros(len(has_rows), np.float32) if recency is None else recency
+        model = self._fit_item_model(histories)
+        stored = self._storing(histories.where(has_rows).trimmed(MOST_USER_ENTRIES, recency[has_rows]))
+        return stored.with_arrays({**stored.arrays, **{k: v for k, v in model._asdict().items() if v.size}})
+
+
+def _counted(histories: Histories, events: Sequence[_Events], selections: Sequence[np.ndarray | slice]) -> Histories:
+    """The histories with a selection of each domain's events added."""
+    for domain, (part, selected) in enumerate(zip(events, selections, strict=True)):
+        rows_column = SUMS.index("target_rows" if domain == TARGET_DOMAIN else "source_rows")
+        weight = part.weight[selected]
+        amounts = {rows_column: weight, rows_column + 1: weight * part.label[selected]}
+        histories = histories.plus(part.entries[selected], amounts)
+    return histories
