@@ -35,11 +35,12 @@ SIZES = {
     "tests/test_layers.py": "small",
     "tests/test_settings.py": "small",
     "tests/test_slopes.py": "small",
+    "tests/test_tastes.py": "small",
     "tests/test_transfer.py": "large",
 }
 
 # These check what is learnt from simulated logs, which no version of a library changes.
-STATISTICAL = ["choice", "content", "events", "evidence", "gate", "labels", "leaks", "nightly", "scores", "screening", "transfer"]
+STATISTICAL = ["choice", "content", "events", "evidence", "gate", "labels", "leaks", "nightly", "scores", "screening", "signals", "transfer"]
 
 [
     pytest_test(

@@ -12,6 +12,7 @@ from cctl_tf.dataset import training_rows
 from cctl_tf.models import design
 from cctl_tf.models.layout import Layout
 from cctl_tf.statistics import Folds, logistic
+from cctl_tf.storage.checkpoints import Checkpoints
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +20,8 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("method", ["cctl", "target_only"])
 def test_each_layer_computes_what_its_statistic_does(method, tmp_path):
     def log(seed):
-        rows = with_interaction(6000, seed, "cross").assign(price=np.arange(6000) % 97, like=np.arange(6000) % 3 // 2)
+        rows = with_interaction(6000, seed, "cross").assign(price=np.arange(6000) % 97)
+        rows["like"] = rows.price // 3 % 2  # Only fine bins show it.
         return rows.assign(title=[f"w{n % 7} w{n % 11}" for n in rows.item], vector=[[n % 3, n % 5] for n in rows.item])
 
     columns = {"user": "user", "item": "item,title:text,vector:vector", "context": "hour,page,price:numeric"}
@@ -27,10 +29,14 @@ def test_each_layer_computes_what_its_statistic_does(method, tmp_path):
     data = prepare(logs, tmp_path / "data")
     trainer = start_trainer(data, quick(method, "Network.extra_statistics='outside:UserRateLayer'"))
     loaded = training_rows.load(data, with_sources=method == "cctl")
-    assert trainer.rows.layout.encodings.crosses and len(trainer.statistics.parts) == 4
+    kinds = [key.split("/")[0] for key in trainer.statistics.parts if not key.startswith("tastes")]
+    assert trainer.rows.layout.encodings.crosses
+    assert kinds == ["", "matches", "matches", "pieces", "pieces", "indicators", "extra"]
+    [folder] = tmp_path.glob("tmp*")
+    stored = Checkpoints(str(folder)).load_statistics(trainer.rows.layout)
     for key, statistic in trainer.rows.layout.statistics.items():
         layer = trainer.statistics.parts[key]
-        fitted = statistic.with_arrays({name: table.numpy() for name, table in layer.tables.items()})
+        fitted = stored[key]
         for domain, rows in enumerate(loaded.with_cells(statistic.whole_columns)):
             side = "source" if domain else "target"
             served = layer(data.records(side).read(0), side).numpy()[loaded.record_numbers[domain]]
@@ -43,7 +49,7 @@ def test_no_label_reaches_the_encodings_of_its_own_fold(small_logs, time, tmp_pa
     data = prepare(dataclasses.replace(small_logs, time=time), tmp_path / "data")
     rows = training_rows.load(data, with_sources=True).logs
     folds = Folds.by_time(4, [own.time for own in rows], 0) if time else Folds(4)
-    encodings = Layout(data.manifest, design.design(data.manifest, quick(), rows)).encodings
+    encodings = Layout(data.manifest, design.design(data, quick(), rows)).encodings
     encodings = encodings.partial_fit(rows, folds).empty()  # With the priors of the unshuffled rows
 
     def read(rows):
@@ -88,7 +94,8 @@ def test_crosses_and_embeddings_are_for_columns_that_interact(kind, crosses, emb
     data = prepare(
         write_logs(tmp_path, {"target": with_interaction(30_000, 0, kind)}, context="hour,page"), tmp_path / "data"
     )
-    found = design.design(data.manifest, quick("target_only"), training_rows.load(data, with_sources=False).logs)
+    found = design.design(data, quick("target_only"), training_rows.load(data, with_sources=False).logs)
+    assert any(taste.rank for taste in found.tastes) == (kind == "latent")
     assert ([one.columns for one in found.encodings if one.is_cross], found.slots) == (crosses, embedded)
 
 

@@ -33,10 +33,13 @@ from cctl_tf.statistics.encodings import FEATURES, Encoding, Priors, TargetEncod
 from cctl_tf.statistics.encodings.sums import SUMS, Sums
 from cctl_tf.statistics.matches import Match, ProfileMatch
 from cctl_tf.statistics.pairs import pair_indexes, pair_keys
+from cctl_tf.statistics.pieces import PieceEncodings
 from cctl_tf.statistics.rows import Cells
+from cctl_tf.statistics.tastes import Taste, Tastes
 
 SIZES = {"user": 30, "item": 20, "page": 4}
 VECTORS = np.random.default_rng(0).normal(size=(SIZES["item"], 5)).astype(np.float32)
+TITLES = np.random.default_rng(0).integers(-1, SIZES["item"], (SIZES["item"], 3))
 
 
 def observations(label, offset=0.0):
@@ -47,6 +50,7 @@ def schema(sizes=SIZES):
     tokens = {"user": "user", "item": "item", "page": "context"}
     fields = {name: Field(size, tokens[name], shared=True, size=size) for name, size in sizes.items()}
     fields["vector"] = Field(0, "item", shared=True, size=5, is_dense=True, is_content=True)
+    fields["title"] = Field(0, "item", shared=True, size=sizes["item"], is_content=True)
     side = Side(fields, {"user": "user", "item": "item"})
     return Schema(side, side, sources=1)
 
@@ -56,7 +60,7 @@ def log(rows, seed):
     columns = {name: random.integers(1, size, rows) for name, size in SIZES.items()}
     label = random.random(rows) < logistic.sigmoid(VECTORS[columns["item"], 0])
     position, time = random.random((2, rows), np.float32)
-    cells = {"vector": Cells(VECTORS, columns["item"])}
+    cells = {"vector": Cells(VECTORS, columns["item"]), "title": Cells(TITLES, columns["item"])}
     return Rows(columns, label[:, None].astype("f"), np.ones(rows, "f"), position, time, cells)
 
 
@@ -69,6 +73,8 @@ ENCODINGS = [
 STATISTICS = {
     "encodings": TargetEncodings(schema(), ENCODINGS, counts_sources=True, source_rows=True),
     "match": ProfileMatch(schema(), Match("vector", 4, shared=True, follows_users=True, described=2)),
+    "tastes": Tastes(schema(), Taste(rank=3, neighbours=19, meetings=True, with_sources=True)),
+    "pieces": PieceEncodings(schema(), "title", shared=True),
     "outside": outside.UserRate(schema()),
 }
 LOGS, FRESH = [log(600, 0), log(900, 1)], log(200, 2)
@@ -88,7 +94,8 @@ def test_fitting_changes_neither_the_statistic_nor_the_rows(statistic):
     fitted = statistic.partial_fit(LOGS, Folds(4))
     before = copy.deepcopy((fitted.to_arrays(), LOGS))
     again, _ = fitted.fit_transform(LOGS, Folds(4))
-    fitted.merge(again).remap(schema(), Remapping(*[{name: np.arange(size) for name, size in SIZES.items()}] * 2))
+    unchanged = {name: np.arange(field.size) for name, field in schema().target.fields.items()}
+    fitted.merge(again).remap(schema(), Remapping(unchanged, unchanged))
     np.testing.assert_equal(fitted.to_arrays(), before[0])
     np.testing.assert_equal([vars(rows) for rows in LOGS], [vars(rows) for rows in before[1]])
     assert not statistic.arrays and not np.allclose(again.transform(FRESH), fitted.transform(FRESH))
@@ -122,6 +129,7 @@ def test_no_row_reads_its_own_label(statistic, folds, domain, row):
     start, rows = blank(statistic), LOGS[domain]
     fold = folds.fold(rows.position, rows.time)
     differs = (rows.label[:, 0] != rows.label[row, 0]) & (rows.columns["user"] != rows.columns["user"][row])
+    differs &= rows.columns["item"] != rows.columns["item"][row]
     others = np.flatnonzero((fold == fold[row]) & differs)
     label = rows.label.copy()
     label[[row, *others[:1]]] = label[[*others[:1], row]]
@@ -150,7 +158,11 @@ def test_remapped_ids_keep_their_values_and_forgotten_ones_are_unknown(statistic
     random, sizes = np.random.default_rng(seed), {name: size + 5 for name, size in SIZES.items()}
     new = {name: np.append(0, 1 + random.permutation(sizes[name] - 1)[: size - 1]) for name, size in SIZES.items()}
     new["user"][7] = -1
-    fitted = statistic.partial_fit(LOGS, Folds(4))
+    new["title"] = np.arange(SIZES["item"])
+    logs = LOGS
+    if isinstance(statistic, Tastes):  # Its items are fitted anew, without the forgotten user.
+        logs = [rows.take(rows.columns["user"] != 7) for rows in LOGS]
+    fitted = statistic.partial_fit(logs, Folds(4))
     remapped = fitted.remap(schema(sizes), Remapping(new, new))
     moved = {name: np.maximum(new[name][column], 0) for name, column in FRESH.columns.items()}
     unknown = {**FRESH.columns, "user": np.where(FRESH.columns["user"] == 7, 0, FRESH.columns["user"])}
@@ -288,8 +300,18 @@ def test_a_cross_is_found_where_there_is_one(kind, expected):
     item, page = rows.columns["item"], rows.columns["page"]
     logits = VECTORS[item, 0] + page + (kind == "cross") * (-1.0) ** (item + page) - 2
     label = np.random.default_rng(1).random(6000) < logistic.sigmoid(logits)
-    shown = interactions.search(schema(), [dataclasses.replace(rows, label=np.float32(label[:, None]))], list(SIZES), 6)
+    rows = dataclasses.replace(rows, label=np.float32(label[:, None]))
+    shown = interactions.search(schema(), [rows.take(slice(5000))], rows.take(slice(5000, None)), list(SIZES), 6)
     assert [cross.columns for cross in shown.crosses] == expected == list(shown.explained)
+
+
+def test_a_cross_that_the_validation_rows_contradict_is_dropped():
+    rows = log(6000, 0)
+    logits = (-1.0) ** (rows.columns["item"] + rows.columns["page"]) * (np.arange(6000) < 5000)
+    rows = dataclasses.replace(rows, label=np.float32(np.random.default_rng(1).logistic(logits) > 0)[:, None])
+    training = rows.take(slice(4000))
+    for valid, crosses in ((slice(4000, 5000), 1), (slice(5000, None), 0)):
+        assert len(interactions.search(schema(), [training], rows.take(valid), list(SIZES), 6).crosses) == crosses
 
 
 @pytest.mark.parametrize("pair", [("item", "page"), ("page", "item")])

@@ -24,14 +24,14 @@ class Request:
 
     Attributes:
         others: Further columns that may be read.
-        history: The column that may bring each row's fresher history, if the model takes one.
+        histories: The columns that may bring each row's fresher histories, as far as the model takes any.
     """
 
     columns: Columns
     logs: Logs
     others: Sequence[str] = ()
     renames: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)
-    history: Feature | None = None
+    histories: Sequence[Feature] = ()
 
     @property
     def wanted(self) -> list[str]:
@@ -59,13 +59,13 @@ class Request:
         """SQL for each feature's staged cells."""
         for feature in self.columns:
             table.need(feature.name, " (the model reads it; a table to join must be given again)")
-        history = [self.history] if self.history and table.find(self.history.name) else []
-        return {feature.staged: feature.parse(table, self.logs) for feature in (*self.columns, *history)}
+        histories = [history for history in self.histories if table.find(history.name)]
+        return {feature.staged: feature.parse(table, self.logs) for feature in (*self.columns, *histories)}
 
     def tensors(self, rows: pa.RecordBatch) -> dict[str, tf.Tensor]:
         """From rows that were staged by `cells` to the model's inputs."""
-        history = [self.history] if self.history and self.history.staged in rows.schema.names else []
-        return raw_tensors(rows, [*self.columns, *history])
+        histories = [history for history in self.histories if history.staged in rows.schema.names]
+        return raw_tensors(rows, [*self.columns, *histories])
 
 
 def batches(table: Table, columns: Mapping[str, Parsed | str], keep: str = "true") -> Iterator[pa.RecordBatch]:

@@ -122,7 +122,8 @@ def target_sample(data: Prepared, split: str, rows: int) -> Rows:
     batch = data.sample(split, rows)
     columns = data.manifest.columns[TARGET]
     names = schema(data.manifest).target.categories
-    categories = {name: np.asarray(columns[name].category(columns.read(batch, name))) for name in names}
+    # Held-out rows have padding in the columns that are for training only.
+    categories = {name: np.maximum(columns[name].category(columns.read(batch, name)), 0) for name in names}
     index = np.arange(len(batch["weight"]))
     cells = {name: Cells(columns.read(batch, name), index) for name in names if columns[name].is_dense}
     weight = (batch["weight"] / data.manifest.splits[split].mean_weight).astype(np.float32)

@@ -15,7 +15,8 @@ from cctl_tf.features.kinds.lists import Sequence
 from cctl_tf.features.vocabulary import Vocabulary
 from cctl_tf.io import cells
 
-_FRESH_CLICKS = 32  # The latest clicks that are read of a request's history, where no stored one sets the length.
+_REQUEST_CLICKS = 128  # The latest clicks that are read of a request's history. Older ones should be stored by now.
+_FRESH_CLICKS = 32  # Those of them that join a match's profile, where no stored history sets the length
 
 
 def _row_count(raw: Mapping[str, tf.Tensor]) -> tf.Tensor:
@@ -81,15 +82,17 @@ class Encoder(tf.Module):
         index = functools.partial(self._index, feature.vocabulary)
         return feature.encode(values, Lookup(self._separator, self.tidy, index))
 
-    def fresh_clicks(self, history: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
-        """From a request's history, [batch or 1], to the indexes of its items that the stored one lacks.
+    def listed_items(self, history: tf.Tensor, vocabulary: str) -> tf.Tensor:
+        """From a request's history, [batch or 1], to the indexes of its latest items, [batch or 1, _REQUEST_CLICKS]."""
+        return self.encode(Sequence(HISTORY, width=_REQUEST_CLICKS, vocabulary=vocabulary), history)
+
+    def fresh_clicks(self, listed: tf.Tensor, batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        """From `listed_items` of the target to the latest of them that the stored history lacks.
 
         `batch` is what `__call__` made of the request. Returns [batch or 1, length], with 0 or less in the other cells.
         """
-        item = self._columns.ids["item"]
         stored = self._columns.get(HISTORY)
-        length = stored.width if stored else _FRESH_CLICKS
-        listed = self.encode(Sequence(HISTORY, width=length, vocabulary=item.vocabulary), history)
+        listed = listed[:, -(stored.width if stored else _FRESH_CLICKS) :]
         if HISTORY not in self._histories:
             return listed
         users = self._columns.read(batch, self._columns.id_names["user"])[:, 0]

@@ -43,7 +43,7 @@ class Architecture:
         pieces: The columns with `PieceEncodings`, and whether the sources' rows count in each.
         indicators: The columns with one-hot codes, and the values of each that have one.
         positions: Whether attention knows how recent each item of a history is.
-        scaling: For the target and the source, the means and the scales of the statistics' columns. The first run
+        scaling: For the target and the source, the `Scaling` of the statistics' columns. The first run
             fills them in. A side without any is read as it is.
     """
 

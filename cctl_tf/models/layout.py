@@ -13,6 +13,7 @@ from cctl_tf.dataset.records import Batch
 from cctl_tf.features import Feature, Slot
 from cctl_tf.features.kinds.history import HISTORY, SOURCE_HISTORY
 from cctl_tf.models.architecture import Architecture
+from cctl_tf.models.input_scaling import Scaling
 from cctl_tf.models.statistics import StatisticLayers, Statistics, declare, encodings_of
 from cctl_tf.spec import DOMAINS, SOURCE, TARGET
 
@@ -113,15 +114,13 @@ class Layout:
         """For each column of `statistic_tokens`, whether it is a term of the additive model."""
         return np.pad(self.encodings.layout.is_own_effect, (0, self.statistics_width - self.encodings.width))
 
-    def scaling(self, domain: str) -> tuple[np.ndarray, np.ndarray]:
-        """What is taken off each of the statistics' columns, and what it is then multiplied by: [statistics_width].
-
-        Nothing is taken off the additive model's terms, since the intercept would have to make up for it.
-        """
-        unscaled = [[0] * self.statistics_width, [1] * self.statistics_width]
-        means, scales = np.array(self.architecture.scaling.get(domain, unscaled), np.float32)
-        means[: self.encodings.width] *= ~np.tile(self.encodings.layout.is_own_effect, self.labels)
-        return means, scales
+    def scaling(self, domain: str) -> Scaling:
+        """That of the statistics' columns. The additive model's terms are only multiplied, which a weight can undo."""
+        unscaled = Scaling.none(self.statistics_width)
+        scaling = Scaling(*np.array(self.architecture.scaling.get(domain, unscaled), np.float32))
+        is_effect = np.zeros(self.statistics_width, bool)
+        is_effect[: self.encodings.width] = np.tile(self.encodings.layout.is_own_effect, self.labels)
+        return scaling.where(~is_effect, unscaled._replace(scales=scaling.scales))
 
     def head_columns(self, label: int) -> np.ndarray:
         """The columns that a label's head reads: the target encodings of that label, and all other statistics."""

@@ -153,7 +153,7 @@ class Ranker(keras.Model):
 
         # The linear term starts as the additive model: 1 on each of its effects, and 0 on every other number.
         def linear(label: int, domain: str) -> np.ndarray:
-            on_statistics = layout.is_own_effect / layout.scaling(domain)[1][layout.head_columns(label)]
+            on_statistics = layout.is_own_effect / layout.scaling(domain).scales[layout.head_columns(label)]
             return np.concatenate([np.zeros(len(number_tokens)), on_statistics]).astype(np.float32)[:, None]
 
         target = layout.manifest.splits[TARGET]
@@ -219,8 +219,10 @@ class Ranker(keras.Model):
         mixed = mixed or domain == SOURCE
         encodings = tf.cast(batch["encodings"], tf.float32) if "encodings" in batch else self.statistics(batch, domain)
         if domain in layout.architecture.scaling:
-            means, scales = layout.scaling(domain)
-            encodings = (encodings - means) * scales
+            scaling = layout.scaling(domain)
+            encodings = (
+                tf.minimum(tf.maximum(encodings, scaling.lows), scaling.highs) - scaling.means
+            ) * scaling.scales
         offset = batch["offset"] if training and "offset" in batch else tf.zeros([batch_size, layout.labels])
         if domain == SOURCE:
             source = tf.one_hot(batch["source"], layout.sources)

@@ -33,44 +33,47 @@ class Model:
     def request(self, reading: Reading | None, **flags: Any) -> Request:
         """Returns how to read rows for this model. `flags` replace those of `Logs` that the export recorded."""
         logs = Logs(**self.export.description.logs | flags, reading=reading or Reading())
-        history = self.export.history_input
-        other_columns = [*self.labels, logs.weight, logs.time, logs.group, logs.baseline, logs.domain_column, history]
-        other_columns += parse_names(logs.slices)
+        other_columns = [*self.labels, logs.weight, logs.time, logs.group, logs.baseline, logs.domain_column]
+        other_columns += self.export.history_inputs + parse_names(logs.slices)
         return Request(
             self.export.inputs,
             logs,
             [name for name in other_columns if name],
-            history=Sequence(history, "user") if self.export.takes_history else None,
+            histories=[Sequence(name, "user") for name in self.export.taken_histories],
         )
 
     def open(self, request: Request, db: sql.Database, spec: str, say: Say) -> list[Table]:
         """Opens rows to score, and says what becomes of a column of histories in them."""
         tables = request.open(db, spec, say)
-        history = self.export.history_input
-        if any(table.find(history) for table in tables):
-            if self.export.takes_history:
+        for history in self._given_histories(tables):
+            if history in self.export.taken_histories:
                 say(Note(f"The column {history} is taken as the items that each row's user has just clicked."))
             else:
-                say(Note(f"The column {history} is not read, as this model has no histories."))
+                say(Note(f"The column {history} is not read, as this model has no histories of that kind."))
         return tables
+
+    def _given_histories(self, tables: list[Table]) -> list[str]:
+        return [name for name in self.export.history_inputs if any(table.find(name) for table in tables)]
 
     @checked
     def predict(self, rows: Any, reading: Reading | None = None, label: str | None = None) -> np.ndarray:
         """Returns the score of each row, [rows], in order. It warns of a column whose values it mostly does not know.
 
         Args:
-            rows: Files; a pandas, Polars or Arrow frame; a dict of columns; or one dict for each row. A `history`
-                column is used as the signature `with_history` uses it.
+            rows: Files; a pandas, Polars or Arrow frame; a dict of columns; or one dict for each row. The columns
+                `history` and `source_history` are used as the signature `with_histories` uses them.
             label: One of `labels`; the first by default.
         """
         if label is not None and label not in self.labels:
             raise UserError(f"the model has no label {label!r}; {nearest(label, self.labels)}")
         with frames.scratch() as scratch, sql.Database() as db:
             request = self.request(reading).with_tables(scratch)
-            history = self.export.history_input
             tables = request.open(db, scratch.path(rows, "rows", request.wanted), silent)
-            if not self.export.takes_history and any(table.find(history) for table in tables):
-                raise UserError(f"this model has no histories, so it cannot use the column {history!r}; drop it")
+            for history in self._given_histories(tables):
+                if history not in self.export.taken_histories:
+                    raise UserError(
+                        f"this model has no histories of that kind, so it cannot use the column {history!r}; drop it"
+                    )
             batches = (batch for table in tables for batch in requests.batches(table, request.cells(table)))
             first = next(batches)
             self._warn_of_unknown_values(first, request)

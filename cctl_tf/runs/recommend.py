@@ -123,18 +123,18 @@ def _sides(
         only_items_have_it = item_tables[0].find(feature.name) and not user_tables[0].find(feature.name)
         return bool(only_items_have_it) or feature.token == "item"
 
-    def side(tables: list[Table], features: list[Feature], taken_names: list[str], reads_history: bool) -> _Side:
+    def side(tables: list[Table], features: list[Feature], taken_names: list[str], histories: list[Feature]) -> _Side:
         columns = Columns(features, export.inputs.id_names)
-        side_request = dataclasses.replace(request, columns=columns, history=request.history if reads_history else None)
+        side_request = dataclasses.replace(request, columns=columns, histories=histories)
         copied, as_json = writers.kept_columns(tables, output, taken_names, request.logs.separator)
         return _Side(side_request, tables, copied, as_json)
 
     item_features = [feature for feature in export.inputs if is_of_items(feature)]
     user_features = [feature for feature in export.inputs if feature not in item_features]
-    users_have_history = any(table.find(export.history_input) for table in user_tables)
+    histories = [history for history in request.histories if any(table.find(history.name) for table in user_tables)]
     added_names = ["rank", *export.score_names]
-    user_side = side(user_tables, user_features, added_names, reads_history=users_have_history)
-    item_side = side(item_tables, item_features, [*added_names, *user_side.copied[0]], reads_history=False)
+    user_side = side(user_tables, user_features, added_names, histories)
+    item_side = side(item_tables, item_features, [*added_names, *user_side.copied[0]], histories=[])
     return user_side, item_side
 
 

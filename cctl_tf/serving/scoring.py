@@ -15,7 +15,7 @@ from cctl_tf.errors import UserError
 from cctl_tf.features import Feature
 from cctl_tf.features.columns import Columns
 from cctl_tf.migrations import exports as migrations
-from cctl_tf.serving.signatures import DEFAULT, WITH_HISTORY, argument_name, history_input, score_names
+from cctl_tf.serving.signatures import DEFAULT, WITH_HISTORIES, WITH_HISTORY, argument_name, history_inputs, score_names
 from cctl_tf.spec import Thresholds, parse_names
 
 FORMAT: Final = 3
@@ -90,8 +90,8 @@ class Export:
     """An export's `serving_default`: from raw columns to scores, [rows, labels].
 
     Attributes:
-        history_input: The name of the input that brings a fresher history.
-        takes_history: Whether it has that input. Columns that include it go to `with_history`.
+        history_inputs: The names of the inputs that bring a user's latest clicks, in the target and in the sources.
+        taken_histories: Those of them that it has. Columns that include one go to the signature that takes it.
     """
 
     def __init__(self, folder: str) -> None:
@@ -103,16 +103,17 @@ class Export:
         except (tf.errors.OpError, OSError, ValueError, IndexError, DecodeError) as error:
             reason = str(error).strip().splitlines()[0][:_MOST_ERROR_CHARACTERS]
             raise UserError(f"{folder}: the export is damaged: {reason}") from error
-        self.history_input = history_input(self.inputs)
-        self.takes_history = WITH_HISTORY in self._loaded.signatures
+        self.history_inputs = history_inputs(self.inputs)
+        signatures = [name for name in (WITH_HISTORY, WITH_HISTORIES) if name in self._loaded.signatures]
+        self.taken_histories = self.history_inputs[: len(signatures)]
 
     def __call__(self, raw: Mapping[str, tf.Tensor]) -> np.ndarray:
-        names = [feature.name for feature in self.inputs]
-        signature = DEFAULT
-        if self.takes_history and self.history_input in raw:
-            names.append(self.history_input)
-            signature = WITH_HISTORY
-        outputs = self._loaded.signatures[signature](**{argument_name(name): raw[name] for name in names})
+        columns = {feature.name: raw[feature.name] for feature in self.inputs}
+        # Each signature takes one history more than the one before it. A blank stands for the stored history.
+        needed = max((number for number, name in enumerate(self.taken_histories, 1) if name in raw), default=0)
+        columns |= {name: raw.get(name, tf.constant([""])) for name in self.taken_histories[:needed]}
+        signature = self._loaded.signatures[(DEFAULT, WITH_HISTORY, WITH_HISTORIES)[needed]]
+        outputs = signature(**{argument_name(name): column for name, column in columns.items()})
         return np.stack([outputs[name].numpy() for name in self.score_names], axis=1)
 
     def count_unknown(self, raw: Mapping[str, tf.Tensor]) -> dict[str, int]:

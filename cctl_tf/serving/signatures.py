@@ -16,11 +16,15 @@ from cctl_tf.features import Feature
 from cctl_tf.features.columns import Columns, from_examples
 from cctl_tf.features.encoder import Encoder
 from cctl_tf.features.kinds.history import HISTORY, History
+from cctl_tf.features.kinds.lists import Sequence as ItemList
+from cctl_tf.layers.statistics.tastes import REQUEST_CLICKS
 from cctl_tf.serving.chosen import Chosen
-from cctl_tf.spec import TARGET
+from cctl_tf.spec import SOURCE, TARGET
 
 DEFAULT = "serving_default"
 WITH_HISTORY = "with_history"
+WITH_HISTORIES = "with_histories"
+_SOURCE_CLICKS = " source clicks"  # The name of the feature that reads a request's source history
 
 # A function from raw columns, by name, to each of `score_names`, [batch].
 _Scorer = Callable[[Mapping[str, tf.Tensor]], dict[str, tf.Tensor]]
@@ -42,12 +46,14 @@ def argument_name(name: str) -> str:
     return f"column_{name.encode().hex()}"
 
 
-def history_input(columns: Columns) -> str:
-    """The input that brings a fresher history: "history", unless a column has that name."""
-    name = "history"
-    while columns.get(name):
-        name = f"fresh_{name}"
-    return name
+def history_inputs(columns: Columns) -> list[str]:
+    """The inputs that bring a user's latest clicks in the target and in the sources. No column has their names."""
+    names = []
+    for name in ("history", "source_history"):
+        while columns.get(name):
+            name = f"fresh_{name}"
+        names.append(name)
+    return names
 
 
 def save(chosen: Chosen, histories: bool, folder: str) -> None:
@@ -57,26 +63,29 @@ def save(chosen: Chosen, histories: bool, folder: str) -> None:
     candidates               item columns [batch], and all others [1]
     examples                 serialized tf.Example, [batch]
     with_history, candidates_with_history
-                             the first two with a `history`, where the model has histories or matches
+                             the first two with a `history`, where the model has histories, matches or tastes
+    with_histories, candidates_with_histories
+                             those with a `source_history` too, where its tastes count the sources' clicks
     """
     data = chosen.main.model.data
     manifest = data.manifest
     columns = manifest.columns[TARGET]
     architectures = [part.model.layout.architecture for part in chosen.parts]
     features = [feature for feature in columns if feature.served]
+    if any(taste.with_sources and taste.label == 0 for part in architectures for taste in part.tastes):
+        vocabulary = manifest.columns[SOURCE].ids["item"].vocabulary
+        features.append(ItemList(_SOURCE_CLICKS, "user", vocabulary=vocabulary))
     has_source_ids = any(architecture.source_ids for architecture in architectures)
     encoder = data.encoder(TARGET, features, histories, has_source_ids)
 
-    # Matches compare an item with the user's clicks, so a request's history can bring them up to date.
-    has_user_and_item = len(columns.ids) == 2
-    refreshes_matches = has_user_and_item and any(architecture.matches for architecture in architectures)
-    if refreshes_matches and not columns.get(HISTORY):
+    # Matches and tastes compare an item with the user's clicks, so a request's history can bring them up to date.
+    reads_clicks = len(columns.ids) == 2 and any(part.matches or part.tastes for part in architectures)
+    if reads_clicks and not columns.get(HISTORY):
         features.append(History(HISTORY, "user"))
-    input_names = {
-        feature.name: history_input(columns) if feature.name == HISTORY else feature.name for feature in features
-    }
+    history_names = dict(zip((HISTORY, _SOURCE_CLICKS), history_inputs(columns), strict=True))
+    input_names = {feature.name: history_names.get(feature.name, feature.name) for feature in features}
 
-    score = _trace_scorer(chosen, encoder, features, refreshes_matches)
+    score = _trace_scorer(chosen, encoder, features, reads_clicks)
 
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "examples")], autograph=False)
     def serve_examples(examples: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -86,8 +95,12 @@ def save(chosen: Chosen, histories: bool, folder: str) -> None:
     # The encoder lets any column of one row stand for all rows, so `candidates` is the same function.
     aliases = {"candidates": DEFAULT}
     if HISTORY in input_names:
-        signatures[WITH_HISTORY] = _column_signature(score, features, input_names)
+        of_target = [feature for feature in features if feature.name != _SOURCE_CLICKS]
+        signatures[WITH_HISTORY] = _column_signature(score, of_target, input_names)
         aliases["candidates_with_history"] = WITH_HISTORY
+    if _SOURCE_CLICKS in input_names:
+        signatures[WITH_HISTORIES] = _column_signature(score, features, input_names)
+        aliases["candidates_with_histories"] = WITH_HISTORIES
     signatures |= {alias: signatures[original] for alias, original in aliases.items()}
 
     root = tf.Module()
@@ -103,15 +116,20 @@ def save(chosen: Chosen, histories: bool, folder: str) -> None:
     _write_warm_up({name: definitions[name] for name in signatures}, folder)
 
 
-def _trace_scorer(chosen: Chosen, encoder: Encoder, features: list[Feature], refreshes_matches: bool) -> _Scorer:
+def _trace_scorer(chosen: Chosen, encoder: Encoder, features: list[Feature], reads_clicks: bool) -> _Scorer:
     """Traces the encoder and the model once, so that all signatures call the same graph."""
-    names = score_names(chosen.main.model.data.manifest.task.labels)
+    manifest = chosen.main.model.data.manifest
+    names = score_names(manifest.task.labels)
 
     def score_columns(given: list[tf.Tensor]) -> tf.Tensor:
         raw = {feature.name: column for feature, column in zip(features, given, strict=True)}
         batch = encoder(raw)
-        if refreshes_matches:
-            batch["fresh"] = encoder.fresh_clicks(raw[HISTORY], batch)
+        for side, name in ((TARGET, HISTORY), (SOURCE, _SOURCE_CLICKS)):
+            if reads_clicks and name in raw:
+                vocabulary = manifest.columns[side].ids["item"].vocabulary
+                batch[REQUEST_CLICKS[side]] = encoder.listed_items(raw[name], vocabulary)
+        if reads_clicks:
+            batch["fresh"] = encoder.fresh_clicks(batch[REQUEST_CLICKS[TARGET]], batch)
         return chosen.in_graph(batch)
 
     specs = [feature.spec() for feature in features]

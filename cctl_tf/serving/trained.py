@@ -8,7 +8,7 @@ import tensorflow as tf
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.records import Batch
 from cctl_tf.models.ranker import Ranker
-from cctl_tf.models.scoring import in_chunks
+from cctl_tf.models.scoring import in_chunks_by_user
 from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, TARGET
 from cctl_tf.storage.checkpoints import Checkpoints
@@ -22,7 +22,7 @@ class Trained:
     loaded. For the source it is the selector's weight, [rows].
 
     Args:
-        profiles: Whether to load the users' stored profiles, which matches compare an item with.
+        profiles: Whether to load what statistics store of single users: their profiles and their histories.
     """
 
     def __init__(
@@ -47,7 +47,8 @@ class Trained:
         checkpoints.statistics(self.layout).load_first_rows(statistics.named_weights())
         self.variables = dense | ranker.named_tables() | statistics.named_weights()
 
-        widths = data.manifest.columns[domain].widths
+        self._columns = data.manifest.columns[domain]
+        widths = self._columns.widths
         signature = {
             "ids": tf.TensorSpec([None, widths["ids"]], tf.int32),
             "numbers": tf.TensorSpec([None, widths["numbers"]]),
@@ -56,4 +57,4 @@ class Trained:
         self.function = tf.function(lambda batch: forward(batch), input_signature=[signature], autograph=False)
 
     def __call__(self, batch: Batch) -> np.ndarray:
-        return in_chunks(self.function.get_concrete_function(), batch)
+        return in_chunks_by_user(self.function.get_concrete_function(), batch, self._columns)

@@ -123,8 +123,8 @@ def _search_label(
 
 def _cross_term(cross: Cross, sample: Rows, observations: Observations, valid: Rows) -> np.ndarray:
     """What a cross that is fitted to a sample adds to the logit of each validation row, [rows]."""
-    keys = [pair_keys(*(rows.columns[name].astype(np.int64) for name in cross.columns)) for rows in (sample, valid)]
-    pairs, codes = np.unique(np.concatenate(keys), return_inverse=True)
+    left, right = (np.concatenate([sample.columns[name], valid.columns[name]], dtype=int) for name in cross.columns)
+    pairs, codes = np.unique(pair_keys(left, right), return_inverse=True)
     fitted = Codes(codes[: len(sample)], pairs)
     gradient, hessian = additive.summed_derivatives(fitted, observations, observations.offset)
     effects = gradient / (hessian + 1 / additive.variance(fitted, gradient, hessian)) * fitted.is_known

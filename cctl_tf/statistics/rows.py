@@ -65,7 +65,8 @@ class Rows:
         """The rows of several with the same columns, without their `cells`."""
         columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
         arrays = ((part.label, part.weight, part.position, part.time) for part in parts)
-        return cls(columns, *map(np.concatenate, zip(*arrays, strict=True)))
+        label, weight, position, time = map(np.concatenate, zip(*arrays, strict=True))
+        return cls(columns, label, weight, position, time)
 
     def sample(self, most: int) -> "Rows":
         """At most `most` rows, evenly from all."""

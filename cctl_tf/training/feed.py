@@ -32,7 +32,7 @@ class Feed:
             return rows
         checkpoints = self._job.checkpoints
         self._devices.on_chief(lambda: windows.count_through(window))
-        checkpoints.statistics(rows.layout).load_first_rows(self._trainer.statistics.named_weights())
+        self._trainer.load_statistics(checkpoints.statistics(rows.layout))
         pool = checkpoints.stream_position().pool
         # The sample's rows stand in for a domain that has had none yet.
         parts = {domain: pool[domain] or sample for domain, sample in rows.parts.items()}

@@ -20,7 +20,7 @@ from cctl_tf.spec import SOURCE, TARGET, parse_names
 from cctl_tf.training.plan import Plan
 
 # With no id embeddings to learn, source rows train only the few dense weights, for which a sample is enough.
-_ENOUGH_SOURCE_ROWS = 250_000
+_ENOUGH_SOURCE_ROWS = 120_000
 
 
 def left_out(manifest: Manifest, settings: Settings) -> list[int]:
@@ -42,7 +42,7 @@ def trained_shards(data: Prepared, plan: Plan, architecture: Architecture) -> di
     steps = plan.rounds * plan.steps
     needed = {TARGET: steps * plan.target_batch, SOURCE: steps * plan.source_batch}
     if not architecture.learns_ids:
-        needed[SOURCE] = min(needed[SOURCE], max(_ENOUGH_SOURCE_ROWS, needed[TARGET]))
+        needed[SOURCE] = min(needed[SOURCE], max(_ENOUGH_SOURCE_ROWS, needed[TARGET] // 4))
     return {domain: _first_shards(data.manifest.splits[domain].shards, rows) for domain, rows in needed.items()}
 
 

@@ -24,6 +24,7 @@ _ROW_LIMIT = 2**31  # Table rows are indexed by int32.
 # Random folds hold the sums of the folds before a view, of those after it, and of both.
 _SUM_COPIES_WITH_RANDOM_FOLDS = 2.5
 _COUNTED_ROW_BYTES = 28  # What counting adds for each row of the domain at hand
+_ENTRY_BYTES = 50  # Of a history while it is counted. Each row may be a new pair of a user and an item.
 _WORKING_BYTES = 400e6  # Samples, chunks, batches and graphs
 
 
@@ -62,7 +63,9 @@ class Budget:
         if self._manifest.origin.identity["--warm_start"]:  # The earlier sums stay while their copies grow.
             sums += len(SUMS)
         encoding_bytes = _FLOAT_BYTES * layout.encodings.layout.rows * (len(FEATURES) + sums)
-        return self.for_rows() + encoding_bytes + 2 * _other_bytes(layout)
+        entries = (taste.entries + sum(self._rows.values()) for taste in layout.architecture.tastes)
+        history_bytes = _ENTRY_BYTES * max(entries, default=0)
+        return self.for_rows() + encoding_bytes + history_bytes + 2 * _other_bytes(layout)
 
     def for_training(self, layout: Layout) -> float:
         """The peak in training: the embedding tables with their optimiser sums, and the statistics' tables."""

@@ -10,8 +10,9 @@ from cctl_tf.dataset import records, training_rows
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.training_rows import Loaded
 from cctl_tf.errors import UserError
-from cctl_tf.models import design, input_scaling, scoring
+from cctl_tf.models import design, scoring
 from cctl_tf.models.architecture import Architecture
+from cctl_tf.models.input_scaling import Scaling
 from cctl_tf.models.layout import Layout
 from cctl_tf.models.statistics import ENCODINGS, EXTRA, Statistics, declare, encodings_of
 from cctl_tf.spec import SOURCE, TARGET
@@ -155,9 +156,9 @@ def count(
         outputs.append((fitted[key], by_domain))
     scaling = {}
     if any(statistic.width for statistic in fitted.values()):
-        for side in filter(shards.get, (TARGET, SOURCE)):
+        for side in (side for side in (TARGET, SOURCE) if sum(shards[side])):
             sample = _write_out_of_fold(outputs, loaded, side, shards[side], f"{prefix}-{side}")
-            scaling[side] = input_scaling.measure(sample)
+            scaling[side] = np.array(Scaling.of(sample)).tolist()
     return fitted, scaling
 
 

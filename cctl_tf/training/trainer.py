@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from cctl_tf.dataset.records import Batch
 from cctl_tf.errors import UserError
-from cctl_tf.models.scoring import COLUMNS, in_chunks
+from cctl_tf.models.scoring import COLUMNS, in_chunks, in_chunks_by_user
 from cctl_tf.spec import SOURCE, TARGET
 from cctl_tf.storage.bundles import Stored
 from cctl_tf.training.inputs import TrainingRows
@@ -44,9 +44,8 @@ class Trainer:
         self.valid = {name: self.steering[name] for name in _STEERING_COLUMNS}
         # The statistics stay on this machine's CPU. Training rows bring their values along, and so do validation rows.
         with tf.device("CPU"):
-            self.statistics = rows.layout.statistic_layers(served=True)
-            job.checkpoints.statistics(rows.layout).load_first_rows(self.statistics.named_weights())
-            self.valid["encodings"] = in_chunks(lambda batch: self.statistics(batch, TARGET), self.valid)
+            self.statistics = rows.layout.statistic_layers()
+        self.load_statistics(job.checkpoints.statistics(rows.layout))
         with devices.strategy.scope():
             self.method: Method = METHODS.find(settings.transfer.rows or "")(self)
         self.ranker = self.method.learners[0].ranker
@@ -56,6 +55,13 @@ class Trainer:
         step = Step(self.method, xla, microbatches, sizes)
         self._steps = make_steps(step, devices)
         self._logits = devices.everywhere(self.method.served.ranker)
+
+    def load_statistics(self, stored: Stored) -> None:
+        """Fills the statistics' tables, and works out what the validation rows read of them."""
+        columns = self.rows.data.manifest.columns[TARGET]
+        with tf.device("CPU"):
+            stored.load_first_rows(self.statistics.named_weights())
+            self.valid["encodings"] = in_chunks_by_user(lambda rows: self.statistics(rows, TARGET), self.valid, columns)
 
     def learner(self, source: bool) -> Learner:
         return Learner(self.rows.layout, self.statistics, self.settings, source, self._static)

@@ -40,11 +40,15 @@ class Sync:
         self._context = context
         self._pure = pure
         self._mixed = mixed
-        random = np.random.default_rng(context.settings.seed)
-        self.guard = sample_by_class(context.valid, context.settings.transfer.probe_rows, random)
         self._logits = context.everywhere(self.logits)
         self._blend_dense = context.everywhere(self.blend_dense)
         self._blend_rows = context.everywhere(self.blend_rows)
+
+    @property
+    def guard(self) -> Batch:
+        """The same sample of the validation rows each time, with the statistics as they are now."""
+        settings = self._context.settings
+        return sample_by_class(self._context.valid, settings.transfer.probe_rows, np.random.default_rng(settings.seed))
 
     def logits(self, guard: Batch) -> list[tf.Tensor]:
         """Returns the first label's logits from the pure and from the mixed tower, each [rows]."""
@@ -57,8 +61,9 @@ class Sync:
 
         With `d_i` the weighted excess of the mixed tower's loss on row i, `z = Σ d_i / √(Σ d_i²)`.
         """
-        label, weight = records.observed(self.guard)
-        pure_logits, mixed_logits = self._logits(self.guard)
+        guard = self.guard
+        label, weight = records.observed(guard)
+        pure_logits, mixed_logits = self._logits(guard)
         pure_losses = logistic.centred_losses(label, weight, pure_logits.numpy())
         mixed_losses = logistic.centred_losses(label, weight, mixed_logits.numpy())
         excess = weight * (mixed_losses - pure_losses)

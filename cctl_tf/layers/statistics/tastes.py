@@ -28,13 +28,13 @@ class _Entries(NamedTuple):
     Attributes:
         history, item: Those of each entry, [entries].
         sums: [entries, len(SUMS)].
-        count: The histories.
+        histories: How many there are.
     """
 
     history: tf.Tensor
     item: tf.Tensor
     sums: tf.Tensor
-    count: tf.Tensor
+    histories: tf.Tensor
 
 
 class TastesLayer(StatisticLayer):
@@ -53,7 +53,7 @@ class TastesLayer(StatisticLayer):
         values = item_model.scaled(
             outcomes,
             _columns(read_rows(self.tables["item_totals"], entries.item)),
-            by_user=lambda amounts: tf.math.unsorted_segment_sum(amounts, entries.history, entries.count),
+            by_user=lambda amounts: tf.math.unsorted_segment_sum(amounts, entries.history, entries.histories),
             of_user=lambda amounts: tf.gather(amounts, entries.history),
             library=_TENSORFLOW,
         )
@@ -78,7 +78,7 @@ class TastesLayer(StatisticLayer):
         clicks = {
             side: self.statistic.to_nodes(batch[REQUEST_CLICKS[side]], "item", side == SOURCE, tf)
             for side in sides
-            if REQUEST_CLICKS[side] in batch
+            if REQUEST_CLICKS[side] in batch and self.statistic.taste.label == 0  # They are of the first label.
         }
         keys = tf.cast(users, tf.int64)
         for number, listed in enumerate(clicks.values()):  # A hash of the user and the lists, modulo 2⁶⁴
@@ -112,13 +112,13 @@ class TastesLayer(StatisticLayer):
             parts.append((tf.cast(cells[:, 0], tf.int32), tf.gather_nd(listed, cells), sums))
         history, item, sums = (tf.concat(columns, axis=0) for columns in zip(*parts, strict=True))
         keys, entry = tf.unique(self._keys(history, item))
-        item_count = self.statistic.nodes("item").count
+        item_count = self.statistic.nodes("item").total
         history = tf.cast(keys // item_count, tf.int32)
         item = tf.cast(keys % item_count, tf.int32)
-        return _Entries(history, item, tf.math.unsorted_segment_max(sums, entry, tf.size(keys)), stored.count)
+        return _Entries(history, item, tf.math.unsorted_segment_max(sums, entry, tf.size(keys)), stored.histories)
 
     def _keys(self, history: tf.Tensor, item: tf.Tensor) -> tf.Tensor:
-        return tf.cast(history, tf.int64) * self.statistic.nodes("item").count + tf.cast(item, tf.int64)
+        return tf.cast(history, tf.int64) * self.statistic.nodes("item").total + tf.cast(item, tf.int64)
 
     def _factor_features(
         self, entries: _Entries, values: item_model.Scaled, history: tf.Tensor, items: tf.Tensor
@@ -126,7 +126,7 @@ class TastesLayer(StatisticLayer):
         distinct_items, column = tf.unique(entries.item)
         factors = read_rows(self.tables["factors"], distinct_items)
         coordinates = tf.transpose(tf.stack([entries.history, column]))
-        shape = tf.cast([entries.count, tf.size(distinct_items)], tf.int64)
+        shape = tf.cast([entries.histories, tf.size(distinct_items)], tf.int64)
 
         def times_factors(matrix: tf.Tensor) -> tf.Tensor:
             with tf.device("CPU"):  # A GPU would add in no fixed order.

@@ -30,8 +30,11 @@ _LEAST_VARIANCE = 0.004  # Of the logit, that a part must explain: about 0.001 o
 _RIDGE = 100.0  # On the coefficients of standardised features, which are seldom over 0.2
 # There are fewer factors where users and items are many, which bounds the time, and fewer neighbours likewise.
 _FACTOR_CELLS = 2**22
-_NEIGHBOUR_CELLS = 2**25
+_NEIGHBOUR_CELLS = 2**23
 _LEAST_LENGTH = 32
+# At that length an item takes 500 bytes. A hashed column counts with all its buckets.
+_MOST_ITEMS = 2**23
+_MOST_USERS = 2**27
 
 
 class _Tested(NamedTuple):
@@ -48,6 +51,9 @@ def choose(schema: Schema, logs: Sequence[Rows], valid: Rows, rank: int, neighbo
         rank, neighbours: The most factors and neighbours of an item.
     """
     if len(schema.target.ids) < 2:
+        return []
+    graph = Tastes(schema, Taste(0, 0, False, are_linked(schema, logs)))
+    if graph.nodes("user").total > _MOST_USERS or graph.nodes("item").total > _MOST_ITEMS:
         return []
     counted, held = _split(schema, logs)
 
@@ -77,8 +83,8 @@ def choose(schema: Schema, logs: Sequence[Rows], valid: Rows, rank: int, neighbo
 
 
 def _affordable(tastes: Tastes, rank: int, neighbours: int) -> Taste:
-    items = tastes.nodes("item").count
-    rank = min(rank, max(_FACTOR_CELLS // (tastes.nodes("user").count + items), _LEAST_LENGTH))
+    items = tastes.nodes("item").total
+    rank = min(rank, max(_FACTOR_CELLS // (tastes.nodes("user").total + items), _LEAST_LENGTH))
     neighbours = min(neighbours, max(_NEIGHBOUR_CELLS // items, _LEAST_LENGTH))
     return dataclasses.replace(tastes.taste, rank=rank, neighbours=neighbours)
 

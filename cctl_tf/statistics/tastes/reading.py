@@ -95,11 +95,14 @@ def _read_chunk(
 
     # Entries are numbered from 1, so that 0 stands for a pair that has not met.
     numbered = histories.matrix(np.arange(1, len(histories.items) + 1, dtype=np.int32))
-    count = model.neighbours.shape[1]
-    if count:
-        entries = numbered[np.repeat(users, count), model.neighbours[items].ravel()].reshape(-1, count)
+    if model.neighbours.shape[1]:
+        similarities = model.similarities[items]
+        is_real = (similarities > 0) & (np.diff(histories.starts) > 0)[users, None]  # The others need no search.
+        entries = np.zeros(is_real.shape, np.int32)
+        if is_real.any():
+            entries[is_real] = numbered[np.repeat(users, is_real.sum(axis=1)), model.neighbours[items][is_real]]
         for matrix in values[:2]:
-            features.append(neighbour_feature(np.pad(matrix, (1, 0))[entries], model.similarities[items]))
+            features.append(neighbour_feature(np.take(np.pad(matrix, (1, 0)), entries), similarities))
     if meetings:
         sums = np.pad(histories.sums, ((1, 0), (0, 0)))[numbered[users, items]]
         features.append(np.log1p(sums[:, meetings].astype(np.float32)))

@@ -52,7 +52,7 @@ class Nodes(NamedTuple):
         source_start: What is added to a source's index; None if the sources' ids are no nodes.
     """
 
-    count: int
+    total: int
     target: int
     source_start: int | None
 
@@ -88,7 +88,7 @@ class Tastes(Statistic):
         """From one side's indexes of users or items to their nodes. `library` is NumPy or TensorFlow."""
         nodes = self.nodes(token)
         start = nodes.source_start if is_source else 0
-        return library.where((indexes > 0) & (indexes + start < nodes.count), indexes + start, 0)
+        return library.where((indexes > 0) & (indexes + start < nodes.total), indexes + start, 0)
 
     @property
     def parts(self) -> dict[str, range]:
@@ -111,15 +111,15 @@ class Tastes(Statistic):
         taste = self.taste
         users = self.nodes("user")
         items = self.nodes("item")
-        candidates = items.target if served else items.count
+        candidates = items.target if served else items.total
         entries = (taste.served_entries if served else taste.entries) + 1  # One spare, so that no table is empty
         specs = {
-            "starts": ArraySpec(((users.target if served else users.count) + 1,), np.int32),
+            "starts": ArraySpec(((users.target if served else users.total) + 1,), np.int32),
             "items": ArraySpec((entries,), np.int32),
             "sums": ArraySpec((entries, len(SUMS)), np.float16),
             "rates": ArraySpec((2,)),
-            "item_totals": ArraySpec((items.count, 3)),
-            "factors": ArraySpec((items.count, taste.rank)),
+            "item_totals": ArraySpec((items.total, 3)),
+            "factors": ArraySpec((items.total, taste.rank)),
             "singular_values": ArraySpec((taste.rank,)),
             "audiences": ArraySpec((candidates, taste.rank)),
             "neighbours": ArraySpec((candidates, taste.neighbours), np.int32),
@@ -149,8 +149,8 @@ class Tastes(Statistic):
             histories = _counted(earlier, events, [folds.is_in_view(part.fold, view) for part in events])
             model = self._fit_item_model(histories)
             for domain, (users, items) in enumerate(ids):
-                rows = readers[domain]
-                self._read(histories, model, users[rows], items[rows], domain, outputs[domain].view(view))
+                own = readers[domain]
+                self._read(histories, model, users[own], items[own], domain, outputs[domain].view(view))
 
         histories = _counted(earlier, events, [slice(None)] * len(events))
         recency = np.full(len(histories.items), -np.inf, np.float32)  # Entries of earlier runs are the oldest.
@@ -201,7 +201,7 @@ class Tastes(Statistic):
 
     @property
     def _shape(self) -> tuple[int, int]:
-        return self.nodes("user").count, self.nodes("item").count
+        return self.nodes("user").total, self.nodes("item").total
 
     def _of_entries(self, users: np.ndarray, items: np.ndarray, sums: np.ndarray) -> Histories:
         histories, entries = Histories.of_pairs(users, items, self._shape)
