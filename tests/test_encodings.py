@@ -87,7 +87,7 @@ def with_interaction(rows, seed, kind):
     [
         ("none", [], []),
         ("cross", [["item", "hour"]], ["item", "hour"]),
-        ("latent", [["user", "item"]], ["user", "item"]),
+        ("latent", [["user", "item"]], []),
     ],
 )
 def test_crosses_and_embeddings_are_for_columns_that_interact(kind, crosses, embedded, tmp_path):

@@ -18,6 +18,7 @@ from cctl_tf.dataset.simulator import Simulation
 from cctl_tf.report import words
 
 pytestmark = pytest.mark.slow
+WITHOUT_TASTES = ["Network.factors=0", "Network.neighbours=0"]
 
 
 @pytest.mark.parametrize("statistics", [True, False])
@@ -124,14 +125,15 @@ def test_ordinary_data_does_not_lose_to_a_logistic_regression(rows, columns, val
     assert cctl_tf.evaluate(tmp_path, test)["auc"] > theirs - 0.005
 
 
-def test_embeddings_add_to_the_encodings_where_tastes_matter(tmp_path):
+@pytest.mark.parametrize("bindings", [[], WITHOUT_TASTES], ids=["tastes", "embeddings"])
+def test_tastes_or_else_embeddings_add_to_the_encodings(bindings, tmp_path):
     logs = Simulation(100, 140_000, users=500, items=200, harm="none").write(tmp_path, "parquet")
     rows = pd.read_parquet(logs.target).sample(frac=1, random_state=0)
     parts = {"target": rows[:64_000], "valid": rows[64_000:72_000], "test": rows[72_000:]}
     logs = ids_only(logs, source="", context="", **parts)
-    switched_off = ["Optimizer.vector_prior=1e6", "Network.crosses=0"]
+    switched_off = ["Optimizer.vector_prior=1e6", "Network.crosses=0", *WITHOUT_TASTES]
     methods = {
         name: cctl_tf.load_settings("target_only", gin_params=own)
-        for name, own in (("with", []), ("target_only", switched_off))
+        for name, own in (("with", bindings), ("target_only", switched_off))
     }
     assert cctl_tf.compare(logs, tmp_path / "out", methods, seeds=[0])[0]["gain_low"] > 0.003
