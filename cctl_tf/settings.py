@@ -349,7 +349,9 @@ class Schedule(_Checked):
     sync_every: int = _option(0, "k, the steps from one sync and selector update to the next.")
     passes: int = _option(0, "The most epochs over the target.")
     evaluations: int = _option(4, "Evaluations in each epoch.", least=1)
-    patience: int = _option(10, "Stop after this many evaluations with no new best. 0 never stops early.")
+    patience: int = _option(
+        10, "Stop after this many evaluations with no new best, or twice as many with embedded ids. 0 never does."
+    )
     checkpoint_seconds: float = _option(120.0, "The time between checkpoints, besides those of a new best.")
     window_rows: int = _option(0, "With --stream, the rows that are read and counted before training goes on.")
     xla: bool = _option(False, "Compile the step with XLA. A TPU always does.")

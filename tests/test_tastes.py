@@ -28,7 +28,7 @@ def schema(shared=("user",)):
 
 
 def rows_of(users, items, label, seed=0):
-    position = np.random.default_rng(seed).random(len(users), np.float32)
+    position = np.random.default_rng([seed, 1]).random(len(users), np.float32)
     columns = {"user": np.array(users), "item": np.array(items), "channel": 1 + np.arange(len(users)) % 8}
     return Rows(columns, np.float32(label)[:, None], np.ones(len(users), "f"), position, np.zeros(len(users), "f"))
 
@@ -152,7 +152,7 @@ def test_tastes_are_chosen_where_there_are_some_that_hold_in_the_validation_rows
     assert [taste.with_sources for taste in chosen if taste.rank] == expected
 
 
-@pytest.mark.parametrize(("inverted", "expected"), [([], []), ([2, 5], [2, 5])])
+@pytest.mark.parametrize(("inverted", "expected"), [([], []), ([2, 5, 6], [2, 5, 6])])
 def test_screening_finds_inverted_channels_by_tastes_alone(inverted, expected):
     source = log(24_000, 1)
     is_inverted = np.isin(source.columns["channel"], inverted)[:, None]

@@ -54,7 +54,7 @@ class Statistic(abc.ABC):
     @property
     @abc.abstractmethod
     def width(self) -> int:
-        """The numbers that it gives each row. They should lie roughly within ±2."""
+        """The numbers that it gives each row. They are stored as float16, and scaled for the network."""
 
     @property
     def offsets(self) -> int:

@@ -86,7 +86,9 @@ def _train_in_rounds(
             evaluate.measure(progress)
             save(progress)
 
-        after_round: list[Action] = [evaluate, actions.StopEarly(job.settings.schedule.patience)]
+        # Embeddings start near 0, and their gain may come well after that of the dense weights has levelled off.
+        patience = job.settings.schedule.patience * (2 if trainer.rows.layout.architecture.learns_ids else 1)
+        after_round: list[Action] = [evaluate, actions.StopEarly(patience)]
         if devices.is_chief:
             logger = actions.logging_to(job.tensorboard, job.settings.method, plan.rounds * plan.steps, show_progress)
             after_round.append(stack.enter_context(logger))
