@@ -61,7 +61,8 @@ def test_labels_of_pure_noise_give_an_auc_of_one_half(tmp_path):
     for model in found["models"].values():
         assert (model["valid"]["auc"], model["test"]["auc"]) == pytest.approx((0.5, 0.5), abs=0.04)
         assert model["valid"]["log_loss"] < 0.7
-    assert words.verdict(results(**found))[0] == "Not clearly."
+    gain = found["verdict"]["gain"]
+    assert -4 * gain["error"] < gain["value"] < 1.96 * gain["error"]  # A leak would give a gain, and chance either.
     # A leak inside training would let the towers beat a coin on the rows that they train on.
     assert min(figures["loss_tgt"] for figures in found["history"]) > 0.65
 
