@@ -32,6 +32,11 @@ ABLATIONS = {
     "no statistics at all": ["Network.statistics=False"],
     "no crosses": ["Network.crosses=0"],
     "no matches": ["Network.match_size=0"],
+    "no tastes": ["Network.factors=0", "Network.neighbours=0"],
+    "no factors": ["Network.factors=0"],
+    "no neighbours": ["Network.neighbours=0"],
+    "no pieces": ["Network.pieces=False"],
+    "no indicators": ["Network.indicators=False"],
     "not adaptive": ["Transfer.adaptive=False"],
     "no source rows": ["Transfer.rows='none'"],
 }

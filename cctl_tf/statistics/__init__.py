@@ -8,7 +8,11 @@ out of what it reads.
     additive         the model `logit = offset + Σ effect(column)`, with priors by empirical Bayes
     encodings        target encodings of columns and of pairs of columns
     matches          how like a candidate is to what its user has clicked
+    tastes           collaborative filtering: how a candidate goes with the other items that its user has met
+    pieces           target encodings of single words, tags and fine bins
+    indicators       one-hot codes of columns with few values
     interactions     tests of which columns interact
+    confirming       checking such a finding on validation rows
     screening        tests of which parts of a source disagree with the target
 
 Each statistic is served by a Keras layer in `cctl_tf.layers.statistics`.
