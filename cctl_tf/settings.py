@@ -276,7 +276,9 @@ class Network(_Checked):
     )
     crosses: int = _option(6, "The most pairs of columns that get target encodings of their own.", most=100)
     factors: int = _option(128, "The most low-rank factors of each item, for collaborative filtering.", most=512)
-    neighbours: int = _option(100, "The most neighbours of each item, likewise. 0 for both has none of it.", most=1000)
+    neighbours: int = _option(
+        100, "The most neighbours of each item, likewise. Set both to 0 to turn it off.", most=1000
+    )
     pieces: bool = _option(True, "Whether single words and tags, and fine bins of numbers, get target encodings.")
     indicators: bool = _option(True, "Whether the tower reads columns of few values as one-hot codes.")
     extra_statistics: str = _option("", "Statistics of your own, by their layers: 'package.module:Class,...'.")

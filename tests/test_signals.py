@@ -60,3 +60,9 @@ def test_a_source_teaches_who_likes_what_and_a_request_brings_clicks_of_either_s
         request = {"user": ["new"], "item": items, "history": [""], "source_history": [""], name: [clicked]}
         served = signatures["candidates_with_histories"](**{key: tf.constant(cells) for key, cells in request.items()})
         np.testing.assert_allclose(served["score"], scores, atol=1e-5)
+
+    # Clicks that come without their non-clicks do not make a user seem keener than they are.
+    fresh = log(2000, "t")
+    for name, rows in (("history", logs.target), ("source_history", logs.source)):
+        fresh[name] = fresh.user.map(rows[rows.click == 1].groupby("user").item.agg("|".join)).fillna("")
+    assert model.predict(fresh.assign(user="new")).mean() == pytest.approx(fresh.click.mean(), abs=0.05)

@@ -105,7 +105,7 @@ def test_the_layer_computes_what_the_statistic_does(shared, taste):
 
 
 @pytest.mark.parametrize("side", ["target", "source"])
-def test_a_requests_clicks_count_once_and_as_if_they_had_been_stored(side):
+def test_a_requests_clicks_count_once_and_as_clicks_alone(side):
     logs = [log(3000, 0), log(6000, 1)]
     logs = [rows.take(rows.columns["user"] != 7) for rows in logs]
     fitted = Tastes(schema(), WHOLE).partial_fit(logs, Folds(1))
@@ -115,10 +115,12 @@ def test_a_requests_clicks_count_once_and_as_if_they_had_been_stored(side):
     counted = counted.with_arrays({**fitted.arrays, **histories})  # With the item model as it was
 
     asked, name = rows_of([7, 7, 7], [3, 8, 9], [0, 0, 0]), f"{side}_clicks"
-    expected = counted.transform(asked)
+    as_stored, expected = counted.transform(asked), counted.transform(asked)
     assert np.abs(expected - fitted.transform(asked)).max() > 0.5
+    expected[:, 1] = np.log1p(3 / fitted.array("rates")[int(side == "source")]) / 4  # The items met for three clicks
+    expected[:, [2, 6, 7, fitted.parts["neighbours"][1]]] = 0  # The user's bias, and what reads their residuals
     np.testing.assert_allclose(served(fitted, asked, **{name: [[-1, 0, 1, 3, 3, 5]]}), expected, atol=2e-3)
-    np.testing.assert_allclose(served(counted, asked, **{name: [[1, 3]]}), expected, atol=2e-3)
+    np.testing.assert_allclose(served(counted, asked, **{name: [[1, 3]]}), as_stored, atol=2e-3)
     np.testing.assert_allclose(served(fitted, asked, with_histories=False, **{name: [[1, 3, 5]]}), expected, atol=2e-3)
     by_row = served(fitted, asked, **{name: [[1, 3, 5], [-1, -1, -1], [1, 3, 5]]})
     np.testing.assert_allclose(by_row, [expected[0], fitted.transform(asked)[1], expected[2]], atol=2e-3)

@@ -47,9 +47,14 @@ class Model:
         tables = request.open(db, spec, say)
         for history in self._given_histories(tables):
             if history in self.export.taken_histories:
-                say(Note(f"The column {history} is taken as the items that each row's user has just clicked."))
+                where = " in the source" if history == self.export.history_inputs[1] else ""
+                say(Note(f"The column {history} is taken as the items that each row's user has just clicked{where}."))
             else:
-                say(Note(f"The column {history} is not read, as this model has no histories of that kind."))
+                say(
+                    Note(
+                        f"The column {history} is not read, as this model has no histories that such clicks could join."
+                    )
+                )
         return tables
 
     def _given_histories(self, tables: list[Table]) -> list[str]:
@@ -72,7 +77,7 @@ class Model:
             for history in self._given_histories(tables):
                 if history not in self.export.taken_histories:
                     raise UserError(
-                        f"this model has no histories of that kind, so it cannot use the column {history!r}; drop it"
+                        f"this model has no histories that the clicks in the column {history!r} could join; drop it"
                     )
             batches = (batch for table in tables for batch in requests.batches(table, request.cells(table)))
             first = next(batches)

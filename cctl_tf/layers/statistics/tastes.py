@@ -16,7 +16,7 @@ from cctl_tf.statistics.tastes.statistic import HISTORY_TABLES
 
 # The keys in a batch of the items that a request says its user has clicked on each side, [batch or 1, n]
 REQUEST_CLICKS = {TARGET: "target_clicks", SOURCE: "source_clicks"}
-_ONE_CLICK = {TARGET: [1.0, 1.0, 0.0, 0.0], SOURCE: [0.0, 0.0, 1.0, 1.0]}  # As the SUMS of an entry
+_LISTED = {TARGET: [1.0, 0.0], SOURCE: [0.0, 1.0]}
 _TENSORFLOW = types.SimpleNamespace(  # Under NumPy's names, for the formulas that both compute
     arcsinh=tf.asinh, log1p=tf.math.log1p, maximum=tf.maximum, minimum=tf.minimum, sqrt=tf.sqrt, stack=tf.stack
 )
@@ -27,18 +27,25 @@ class _Entries(NamedTuple):
 
     Attributes:
         history, item: Those of each entry, [entries].
-        sums: [entries, len(SUMS)].
+        sums: What is stored of it, [entries, len(SUMS)].
+        listed: Whether the request lists it as a click in the target, and in the sources, [entries, 2].
         histories: How many there are.
     """
 
     history: tf.Tensor
     item: tf.Tensor
     sums: tf.Tensor
+    listed: tf.Tensor
     histories: tf.Tensor
 
 
 class TastesLayer(StatisticLayer):
-    """Rows with one user and the same REQUEST_CLICKS share the work on their history."""
+    """Rows with one user and the same REQUEST_CLICKS share the work on their history.
+
+    A request lists clicks without the non-clicks that came with them. In R or in the user's bias they would pass for a
+    user who clicks everything, and raise every score. So they join only C and the meetings, and each counts towards
+    the user's degree as the 1 / rate items that it takes to get a click.
+    """
 
     statistic_class = Tastes
     personal_tables = HISTORY_TABLES
@@ -49,7 +56,9 @@ class TastesLayer(StatisticLayer):
         items = self._nodes(batch, side, "item")
         history, entries = self._histories(batch, self._nodes(batch, side, "user"))
 
-        outcomes = Outcomes.of(_columns(entries.sums), _columns(self.tables["rates"]), _TENSORFLOW)
+        rates = tf.convert_to_tensor(self.tables["rates"])
+        stored = Outcomes.of(_columns(entries.sums), _columns(rates), _TENSORFLOW)
+        outcomes = stored._replace(clicked=tf.maximum(stored.clicked, tf.reduce_max(entries.listed, axis=1)))
         values = item_model.scaled(
             outcomes,
             _columns(read_rows(self.tables["item_totals"], entries.item)),
@@ -57,7 +66,10 @@ class TastesLayer(StatisticLayer):
             of_user=lambda amounts: tf.gather(amounts, entries.history),
             library=_TENSORFLOW,
         )
-        features = reading.degree_features(tf.gather(values.user_totals, history), _TENSORFLOW)
+        unlisted = (outcomes.clicked - stored.clicked) * tf.reduce_max(entries.listed / rates, axis=1)
+        further_met = tf.math.unsorted_segment_sum(unlisted, entries.history, entries.histories)
+        user_totals = values.user_totals + tf.pad(tf.expand_dims(further_met, 1), [[0, 0], [1, 1]])
+        features = reading.degree_features(tf.gather(user_totals, history), _TENSORFLOW)
         features += reading.degree_features(read_rows(self.tables["item_totals"], items), _TENSORFLOW)
         if taste.rank:
             features += self._factor_features(entries, values, history, items)
@@ -95,27 +107,33 @@ class TastesLayer(StatisticLayer):
 
     def _stored_entries(self, users: tf.Tensor) -> _Entries:
         if "starts" not in self.tables:
-            return _Entries(tf.zeros([0], tf.int32), tf.zeros([0], tf.int32), tf.zeros([0, len(SUMS)]), tf.size(users))
+            nothing = tf.zeros([0], tf.int32)
+            return _Entries(nothing, nothing, tf.zeros([0, len(SUMS)]), tf.zeros([0, 2]), tf.size(users))
         starts, stops = (read_rows(self.tables["starts"], users + step) for step in (0, 1))
         splits, indexes = tf.raw_ops.RaggedRange(starts=starts, limits=stops, deltas=1, Tsplits=tf.int32)
         coordinates = tf.raw_ops.RaggedTensorToSparse(rt_nested_splits=[splits], rt_dense_values=indexes)[0]
         sums = tf.cast(read_rows(self.tables["sums"], indexes), tf.float32)
         history = tf.cast(coordinates[:, 0], tf.int32)
-        return _Entries(history, read_rows(self.tables["items"], indexes), sums, tf.size(users))
+        listed = tf.zeros([tf.size(indexes), 2])
+        return _Entries(history, read_rows(self.tables["items"], indexes), sums, listed, tf.size(users))
 
     def _with_clicks(self, stored: _Entries, lists: dict[str, tf.Tensor]) -> _Entries:
         """Adds each side's clicks, [histories, n]. A click that is stored already, or is listed twice, counts once."""
-        parts = [stored[:3]]
+        keys = [self._keys(stored.history, stored.item)]
+        flags = [stored.listed]
         for side, listed in lists.items():
             cells = tf.where(listed > 0)
-            sums = tf.tile([_ONE_CLICK[side]], [tf.shape(cells)[0], 1])
-            parts.append((tf.cast(cells[:, 0], tf.int32), tf.gather_nd(listed, cells), sums))
-        history, item, sums = (tf.concat(columns, axis=0) for columns in zip(*parts, strict=True))
-        keys, entry = tf.unique(self._keys(history, item))
+            keys.append(self._keys(cells[:, 0], tf.gather_nd(listed, cells)))
+            flags.append(tf.tile([_LISTED[side]], [tf.shape(cells)[0], 1]))
+        distinct, entry = tf.unique(tf.concat(keys, axis=0))  # The stored entries stay first.
         item_count = self.statistic.nodes("item").total
-        history = tf.cast(keys // item_count, tf.int32)
-        item = tf.cast(keys % item_count, tf.int32)
-        return _Entries(history, item, tf.math.unsorted_segment_max(sums, entry, tf.size(keys)), stored.histories)
+        return _Entries(
+            history=tf.cast(distinct // item_count, tf.int32),
+            item=tf.cast(distinct % item_count, tf.int32),
+            sums=tf.pad(stored.sums, [[0, tf.size(distinct) - tf.size(stored.item)], [0, 0]]),
+            listed=tf.math.unsorted_segment_max(tf.concat(flags, axis=0), entry, tf.size(distinct)),
+            histories=stored.histories,
+        )
 
     def _keys(self, history: tf.Tensor, item: tf.Tensor) -> tf.Tensor:
         return tf.cast(history, tf.int64) * self.statistic.nodes("item").total + tf.cast(item, tf.int64)
@@ -165,7 +183,8 @@ class TastesLayer(StatisticLayer):
                 at_neighbours = tf.gather(tf.pad(matrix, [[0, 1]]), found[:, 1:])
                 features.append(reading.neighbour_feature(at_neighbours, similarities, _TENSORFLOW))
         if taste.meetings:
-            sums = tf.gather(tf.pad(entries.sums, [[0, 1], [0, 0]]), found[:, 0])
+            sums, listed = (tf.gather(tf.pad(part, [[0, 1], [0, 0]]), found[:, 0]) for part in entries[2:4])
+            sums = tf.maximum(sums, tf.gather(listed, [0, 0, 1, 1], axis=1))  # A listed click is a row and a click.
             features.append(tf.math.log1p(tf.gather(sums, reading.meeting_order(side == SOURCE), axis=1)))
         return features
 

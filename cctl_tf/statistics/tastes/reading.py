@@ -12,7 +12,8 @@ from cctl_tf.statistics.tastes.histories import SUMS, Histories
 from cctl_tf.statistics.tastes.item_model import ItemModel
 
 DEGREES = 6  # The numbers of that part: three of the user, and three of the item
-NEIGHBOURS = 2
+USER_DEGREES = 3  # The last of them is the bias.
+NEIGHBOURS = 2  # Of C, and then of R
 MEETINGS = len(SUMS)
 _PRODUCT_BANDS = (0, 4, 16, 64)  # The first factor of each. Later ones weigh more alike.
 _COSINE_BANDS = (0, 8, 24)
@@ -31,8 +32,13 @@ def _bands(firsts: tuple[int, ...], rank: int) -> np.ndarray:
     return (band[:, None] == np.unique(band)).astype(np.float32)
 
 
+def product_width(rank: int) -> int:
+    """The bands of each product. The first product is the one that reads the user's residuals."""
+    return _bands(_PRODUCT_BANDS, rank).shape[1]
+
+
 def factor_width(rank: int) -> int:
-    return 2 * _bands(_PRODUCT_BANDS, rank).shape[1] + _bands(_COSINE_BANDS, rank).shape[1]
+    return 2 * product_width(rank) + _bands(_COSINE_BANDS, rank).shape[1]
 
 
 def degree_features(totals: Any, library: Any = np) -> list[Any]:

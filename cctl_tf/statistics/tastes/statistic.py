@@ -20,6 +20,7 @@ from cctl_tf.statistics.tastes.item_model import ItemModel
 
 HISTORY_TABLES = ("starts", "items", "sums")
 MOST_USER_ENTRIES = 2048  # A request reads the whole of its user's history, so this bounds its time.
+_HIDDEN_SHARE = 0.025  # Of the training rows, for each of the two ways in which `augment` hides a history
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,6 +163,21 @@ class Tastes(Statistic):
         values = np.zeros((self.width, len(rows)), np.float32)
         self._read(self._histories(), self._item_model(), *self._ids(rows, domain), domain, values)
         return values.T
+
+    def augment(self, values: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """Lets some rows read no history, as a new user does, and some only clicks, as from a request's list.
+
+        Where every training user has a whole history, the model would otherwise give such rows any level at all.
+        """
+        values = values.copy()
+        parts = self.parts
+        of_item = parts["degrees"][reading.USER_DEGREES :]
+        of_residuals = [parts["degrees"][reading.USER_DEGREES - 1], *parts.get("neighbours", [])[1:]]
+        of_residuals += parts.get("factors", [])[: reading.product_width(self.taste.rank)]
+        draws = random.integers(round(1 / _HIDDEN_SHARE), size=len(values))
+        values[np.ix_(draws == 0, np.setdiff1d(range(self.width), of_item))] = 0
+        values[np.ix_(draws == 1, of_residuals)] = 0
+        return values
 
     def merge(self, other: Self) -> Self:
         parts = [self._histories(), other._histories()]
