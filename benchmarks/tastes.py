@@ -14,7 +14,7 @@ _HEAVY_USERS = 100  # The first so many
 _CASES = {  # Rows, users, items, and the further rows of each heavy user
     "small": (1_000_000, 50_000, 10_000, 0),
     "large": (4_000_000, 200_000, 40_000, 0),
-    "catalogue": (5_000_000, 200_000, 1_000_000, 0),
+    "catalogue": (8_000_000, 200_000, 1_200_000, 0),
     "heavy": (1_000_000, 50_000, 50_000, 10_000),
 }
 
@@ -23,7 +23,8 @@ def write_logs(folder: Path, rows: int, users: int, items: int, heavy_rows: int)
     """Each user likes one genre of items, and half of what they are shown is of it. A fifth is the target's."""
     random = np.random.default_rng(0)
     user = np.concatenate([random.integers(users, size=rows), np.repeat(np.arange(_HEAVY_USERS), heavy_rows)])
-    item = (items * random.random(len(user)) ** 2).astype(int)
+    skew = 4 if items > users else 2  # A large catalogue has a long tail.
+    item = (items * random.random(len(user)) ** skew).astype(int)
     is_liked = random.random(len(user)) < 0.5
     item = np.where(is_liked, item - item % _GENRES + user % _GENRES, item)
     click = random.logistic(np.where(item % _GENRES == user % _GENRES, 0.5, -1.5)) > 0
@@ -42,7 +43,8 @@ def measure(folder: Path, rows: int, users: int, items: int, heavy_rows: int) ->
         raise SystemExit("The run chose no tastes, so its time says nothing of them.")
     request = {"user_id": np.array(["1"]), "item_id": np.arange(100).astype(str)}
     milliseconds = latency(run / "export" / "1", request)
-    name = f"{rows:,} rows of {users:,} users and {items:,} items"
+    seen = pd.concat(pd.read_parquet(path).item_id for path in folder.glob("*.parquet")).nunique()
+    name = f"{rows:,} rows of {users:,} users and {seen:,} items"
     if heavy_rows:
         name += f", and {_HEAVY_USERS} users with {heavy_rows:,} more each"
     row(

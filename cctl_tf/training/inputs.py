@@ -42,7 +42,7 @@ def trained_shards(data: Prepared, plan: Plan, architecture: Architecture) -> di
     steps = plan.rounds * plan.steps
     needed = {TARGET: steps * plan.target_batch, SOURCE: steps * plan.source_batch}
     if not architecture.learns_ids:
-        needed[SOURCE] = min(needed[SOURCE], max(_ENOUGH_SOURCE_ROWS, needed[TARGET] // 4))
+        needed[SOURCE] = min(needed[SOURCE], max(_ENOUGH_SOURCE_ROWS, needed[TARGET]))
     return {domain: _first_shards(data.manifest.splits[domain].shards, rows) for domain, rows in needed.items()}
 
 
