@@ -24,18 +24,13 @@ _PACKED_SCALARS = 4  # The columns before the vector: a row's two halves, its bi
 
 
 class Adam:
-    """Adam over weights that are given by name.
-
-    Attributes:
-        rate_share: A variable that multiplies the learning rate, for a schedule to set.
-    """
+    """Adam over weights that are given by name."""
 
     def __init__(self, weights: Mapping[str, Any], beta_1: float = 0.9) -> None:
         self._names = list(weights)
         self.weights = list(weights.values())
         self._beta_1 = beta_1
         self._steps = tf.Variable(0.0, trainable=False)
-        self.rate_share = tf.Variable(1.0, trainable=False)
         self._moments = []
         for weight in self.weights:
             with tf.distribute.get_strategy().extended.colocate_vars_with(getattr(weight, "_variable", weight)):
@@ -54,7 +49,6 @@ class Adam:
         tf.raw_ops.AssignAddVariableOp(resource=self._steps.handle, value=tf.constant(1.0))
         steps = tf.convert_to_tensor(self._steps)
         beta_1, beta_2, epsilon, rate = map(tf.convert_to_tensor, (self._beta_1, _ADAM_BETA_2, _ADAM_EPSILON, rate))
-        rate *= tf.convert_to_tensor(self.rate_share)
         beta_1_power = beta_1**steps
         beta_2_power = beta_2**steps
         for weight, (mean, square), gradient in zip(self.weights, self._moments, gradients, strict=True):

@@ -36,7 +36,6 @@ class Trainer:
         self.distrusted = job.checkpoints.distrusted()
         self.reference = job.checkpoints.target_model()
         self._devices = devices
-        self._rounds = plan.rounds
         self.everywhere = devices.everywhere
         self.agree = devices.agree
         xla = settings.schedule.xla and not devices.asynchronous
@@ -89,9 +88,6 @@ class Trainer:
         self, number: int, batches: Mapping[str, Batch], epoch: int, memory: dict[str, float]
     ) -> dict[str, float]:
         """Trains on batches of [k, batch, ...], and returns the round's figures."""
-        # The dense rate falls linearly. At a steady one the weights jitter, which hides a small gain over the start.
-        for learner in self.method.learners:
-            learner.adam.rate_share.assign(1 - number / self._rounds)
         results = self._devices.run_steps(self._steps, batches, tf.constant(float(epoch)))
         figures, touched = tf.nest.map_structure(lambda *parts: np.concatenate(parts), *results)
         means = {name: float(np.mean(values)) for name, values in zip(Figures._fields, figures, strict=True)}
