@@ -274,7 +274,7 @@ class Network(_Checked):
     match_size: int = _option(
         512, "The most numbers that a text or vector is reduced to for its match. 0 has no matches.", most=1024
     )
-    crosses: int = _option(6, "The most pairs of columns that get target encodings of their own.", most=100)
+    crosses: int = _option(6, "The most pairs of columns that get target encodings, for each label.", most=100)
     factors: int = _option(128, "The most low-rank factors of each item, for collaborative filtering.", most=512)
     neighbours: int = _option(
         100, "The most neighbours of each item, likewise. Set both to 0 to turn it off.", most=1000

@@ -66,8 +66,8 @@ class TastesLayer(StatisticLayer):
             of_user=lambda amounts: tf.gather(amounts, entries.history),
             library=_TENSORFLOW,
         )
-        unlisted = (outcomes.clicked - stored.clicked) * tf.reduce_max(entries.listed / rates, axis=1)
-        further_met = tf.math.unsorted_segment_sum(unlisted, entries.history, entries.histories)
+        met_per_entry = (outcomes.clicked - stored.clicked) * tf.reduce_max(entries.listed / rates, axis=1)
+        further_met = tf.math.unsorted_segment_sum(met_per_entry, entries.history, entries.histories)
         user_totals = values.user_totals + tf.pad(tf.expand_dims(further_met, 1), [[0, 0], [1, 1]])
         features = reading.degree_features(tf.gather(user_totals, history), _TENSORFLOW)
         features += reading.degree_features(read_rows(self.tables["item_totals"], items), _TENSORFLOW)

@@ -114,9 +114,7 @@ def sharpen(
     )
 
 
-def pair_terms(
-    model: TargetModel, statistics: Sequence[Statistic], logs: Sequence[Rows], first: Sequence[int]
-) -> np.ndarray:
+def pair_terms(statistics: Sequence[Statistic], logs: Sequence[Rows], first: Sequence[int]) -> np.ndarray:
     """What some statistics add to the reference logits of the `first` rows of each source, [rows].
 
     All rows read them out of fold, and a regression on the target's rows says what they are worth.

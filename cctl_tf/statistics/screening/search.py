@@ -115,7 +115,7 @@ def screen_further(
     threshold = significance / max(_SEARCHES * len(partitions), 1)
 
     def with_terms(distrusted: Sequence[Segment]) -> SourceSample:
-        terms = pair_terms(model, statistics, weigh_down(logs, distrusted), list(map(len, sampled)))
+        terms = pair_terms(statistics, weigh_down(logs, distrusted), list(map(len, sampled)))
         return dataclasses.replace(sample, logits=sample.logits + terms)
 
     parts = [segment for segment in known if segment.columns]

@@ -20,7 +20,7 @@ _FLOAT_BITS = 31  # Those of a float32 besides its sign
 
 
 class ItemModel(NamedTuple):
-    """Its arrays are float32, apart from `neighbours`. In a layer they are variables.
+    """Its arrays are float32, apart from `neighbours`.
 
     Attributes:
         rates: The click rate of the target and of the sources, [2].
