@@ -162,3 +162,36 @@ def test_screening_finds_inverted_channels_by_tastes_alone(inverted, expected):
     model = screening.TargetModel.fit(schema(), logs[0])
     segments = screening.screen_further(schema(), logs, model, 0.02, [], [Tastes(schema(), WHOLE)])
     assert sorted(segment.categories[0] for segment in segments) == expected
+
+
+def purchases(count, seed):
+    """Odd users buy odd items. Three in four rows are non-events, with items drawn at random."""
+    random = np.random.default_rng(seed)
+    users, items = random.integers(1, USERS, count), random.integers(2, ITEMS - 1, count)
+    is_event = random.random(count) < 0.25
+    return rows_of(users, items + is_event * ((users + items) % 2), is_event, seed)
+
+
+@pytest.mark.parametrize("was_distrusted", [False, True])
+@pytest.mark.parametrize("is_inverted", [False, True])
+def test_a_whole_source_is_judged_by_its_likeness_to_clicks(is_inverted, was_distrusted):
+    source = purchases(24_000, 1)
+    logs = [purchases(16_000, 0), dataclasses.replace(source, label=abs(is_inverted - source.label))]
+    model = screening.TargetModel.fit(schema(), logs[0])
+    whole = screening.Segment([], [], 0.01, certain=True)
+    counted = [Tastes(schema(), WHOLE).fit_transform(logs, Folds(4))]
+    segments = screening.screen_whole(schema(), logs, model, [whole] * was_distrusted, counted)
+    assert segments == [whole] * is_inverted
+
+
+def test_inverted_ratings_stay_distrusted_although_their_tastes_agree():
+    def rated(count, seed):
+        rows = log(count, seed)
+        return dataclasses.replace(rows, label=np.where(rows.columns["item"][:, None] < 30, np.float32(1), rows.label))
+
+    both = schema(("user", "item"))
+    source = rated(24_000, 1)
+    logs = [rated(8000, 0), dataclasses.replace(source, label=1 - source.label)]
+    whole = screening.Segment([], [], 0.01, certain=True)
+    counted = [Tastes(both, WHOLE).fit_transform(logs, Folds(4))]
+    assert screening.screen_whole(both, logs, screening.TargetModel.fit(both, logs[0]), [whole], counted) == [whole]

@@ -39,7 +39,9 @@ def design(data: Prepared, settings: Settings, logs: Sequence[Rows]) -> Architec
     manifest = data.manifest
     architecture = Architecture.full(manifest, settings)
     architecture = dataclasses.replace(
-        architecture, extra_statistics=parse_names(settings.network.extra_statistics), positions=True
+        architecture,
+        extra_statistics=parse_names(settings.network.extra_statistics),
+        positions=bool(settings.transfer.adaptive),  # The published attention has none.
     )
     if not settings.network.statistics:
         return architecture

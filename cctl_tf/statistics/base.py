@@ -66,6 +66,11 @@ class Statistic(abc.ABC):
         """The columns that it needs in `Rows.cells`, because one category for each row is not enough."""
         return []
 
+    @property
+    def likeness_columns(self) -> list[int]:
+        """Those that say how like the candidate is to its user's clicks in all domains. Screening reads them."""
+        return []
+
     @abc.abstractmethod
     def table_specs(self, served: bool = False) -> dict[str, ArraySpec]:
         """The arrays that its layer reads. With `served`, an array may end after the rows that the target needs."""

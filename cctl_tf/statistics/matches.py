@@ -110,6 +110,11 @@ class ProfileMatch(Statistic):
         return self.domains * len(LIKENESS_SCALES) + self.match.described
 
     @property
+    def likeness_columns(self) -> list[int]:
+        """The cosine with each domain's clicks."""
+        return [domain * len(LIKENESS_SCALES) for domain in range(self.domains)] if self.match.follows_users else []
+
+    @property
     def whole_columns(self) -> list[str]:
         return [self.match.column]
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -67,10 +68,14 @@ def fit_statistics(job: Job, trains_here: bool) -> None:
     budget.check_tables(Layout(manifest, architecture), trains_here)
 
     shards = trained_shards(job.data, job.plan(architecture), architecture)
-    statistics, scaling = count(job, statistics, loaded, shards, job.checkpoints.encoded_prefix)
+    counted = count(job, statistics, loaded, shards, job.checkpoints.encoded_prefix)
+    statistics = counted.statistics
     architecture = architecture.with_fitted(statistics)
     if is_new:  # Otherwise there are weights already, which expect their inputs as they were.
-        architecture = dataclasses.replace(architecture, scaling=scaling)
+        architecture = dataclasses.replace(architecture, scaling=counted.scaling)
+    if target_model.effects:
+        schema = training_rows.schema(manifest)
+        distrusted = screening.screen_whole(schema, loaded.logs, target_model, distrusted, counted.out_of_fold)
     _check_extra_layers(architecture, statistics, loaded)
     job.checkpoints.save_start(architecture, statistics, distrusted, target_model)
 
@@ -135,16 +140,24 @@ def _span(times: np.ndarray) -> float:
     return float(np.ptp(np.quantile(times, _INNER_QUANTILES)))
 
 
-def count(
-    job: Job, statistics: Statistics, loaded: Loaded, shards: Mapping[str, list[int]], prefix: str
-) -> tuple[Statistics, dict[str, list[list[float]]]]:
+class Counted(NamedTuple):
+    """What `count` gives.
+
+    Attributes:
+        scaling: The `Architecture.scaling` that suits the records that training reads.
+        out_of_fold: Each statistic, with what each domain's rows among those records read of it.
+    """
+
+    statistics: Statistics
+    scaling: dict[str, list[list[float]]]
+    out_of_fold: list[tuple[Statistic, list[OutOfFold]]]
+
+
+def count(job: Job, statistics: Statistics, loaded: Loaded, shards: Mapping[str, list[int]], prefix: str) -> Counted:
     """Counts rows into the statistics, and writes at `prefix` what the records that training reads got out of fold.
 
     Args:
         shards: For the target and the source, the rows in each of those record files.
-
-    Returns:
-        The statistics, and the `Architecture.scaling` that suits those records.
     """
     folds = choose_folds(job, loaded.logs)
     trained = [sum(shards[TARGET]), *[sum(shards[SOURCE])] * (len(loaded.logs) - 1)]
@@ -159,7 +172,7 @@ def count(
         for side in (side for side in (TARGET, SOURCE) if sum(shards[side])):
             sample = _write_out_of_fold(outputs, loaded, side, shards[side], f"{prefix}-{side}")
             scaling[side] = np.array(Scaling.of(sample)).tolist()
-    return fitted, scaling
+    return Counted(fitted, scaling, outputs)
 
 
 def _check_extra_layers(architecture: Architecture, statistics: Statistics, loaded: Loaded) -> None:

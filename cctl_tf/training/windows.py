@@ -72,7 +72,7 @@ class Windows:
         trained = trained_shards(data, self._plan, self._layout.architecture)
         loaded = load_rows(self._job, data)
         loaded = dataclasses.replace(loaded, logs=screening.weigh_down(loaded.logs, checkpoints.distrusted()))
-        statistics, _ = count(self._job, self._counted_before(number), loaded, trained, f"{prefix}-encoded")
+        statistics = count(self._job, self._counted_before(number), loaded, trained, f"{prefix}-encoded").statistics
         pool = {
             domain: self._pool(domain, position.pool.get(domain, []), new)
             for domain, new in encoded_parts(data, self._layout, f"{prefix}-encoded", trained).items()

@@ -8,7 +8,16 @@
 """
 
 from cctl_tf.statistics.screening.reference import TargetModel, credit
-from cctl_tf.statistics.screening.search import screen, screen_further
+from cctl_tf.statistics.screening.search import screen, screen_further, screen_whole
 from cctl_tf.statistics.screening.segments import SOURCE_NUMBER, Segment, weigh_down
 
-__all__ = ["SOURCE_NUMBER", "Segment", "TargetModel", "credit", "screen", "screen_further", "weigh_down"]
+__all__ = [
+    "SOURCE_NUMBER",
+    "Segment",
+    "TargetModel",
+    "credit",
+    "screen",
+    "screen_further",
+    "screen_whole",
+    "weigh_down",
+]

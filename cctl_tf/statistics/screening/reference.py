@@ -21,7 +21,7 @@ _RESIDUAL_DAMPING = 5  # Added to a category's Hessian, so that one rare click i
 # For `pair_terms`:
 _PAIR_ROWS = 2_000_000  # The first of each domain, which bounds its time
 _PAIR_FOLDS = 3
-_REGRESSED_ROWS = 50_000
+REGRESSED_ROWS = 50_000
 _PAIR_PRECISION = 300.0  # On the coefficients of standardised inputs, which are seldom over 0.1
 _LEAST_DEVIATION = 1e-3
 _MOST_Z = 3.0  # A source's inputs may lie far outside the target's, where the regression says nothing.
@@ -120,15 +120,20 @@ def pair_terms(statistics: Sequence[Statistic], logs: Sequence[Rows], first: Seq
     All rows read them out of fold, and a regression on the target's rows says what they are worth.
     """
     logs = [rows.take(slice(_PAIR_ROWS)) for rows in logs]
-    target = logs[0].take(slice(_REGRESSED_ROWS))
+    target = logs[0].take(slice(REGRESSED_ROWS))
     outputs = [statistic.fit_transform(logs, Folds(_PAIR_FOLDS), [len(target), *first])[1] for statistic in statistics]
     target_inputs, *source_inputs = (
         np.concatenate([by_domain[domain][:] for by_domain in outputs], axis=1) for domain in range(len(logs))
     )
+    return regressed_terms(target_inputs, target, np.concatenate(source_inputs))
+
+
+def regressed_terms(target_inputs: np.ndarray, target: Rows, source_inputs: np.ndarray) -> np.ndarray:
+    """Regresses the target's labels on its inputs, [rows, n], and applies the result to source rows' inputs."""
     means = target_inputs.mean(axis=0, dtype=np.float32)
     deviations = target_inputs.std(axis=0, dtype=np.float32) + _LEAST_DEVIATION
     coefficients = logistic.regress((target_inputs - means) / deviations, target.observations(), 0, _PAIR_PRECISION)
-    terms = np.clip((np.concatenate(source_inputs) - means) / deviations, -_MOST_Z, _MOST_Z) @ coefficients
+    terms = np.clip((source_inputs - means) / deviations, -_MOST_Z, _MOST_Z) @ coefficients
     return terms.astype(np.float32)
 
 

@@ -12,10 +12,18 @@ import scipy.special
 from cctl_tf.statistics import logistic
 from cctl_tf.statistics.arrays import distinct
 from cctl_tf.statistics.base import Statistic
+from cctl_tf.statistics.folds import OutOfFold
 from cctl_tf.statistics.logistic import Observations
 from cctl_tf.statistics.rows import Rows
 from cctl_tf.statistics.schema import Schema
-from cctl_tf.statistics.screening.reference import Sharpened, TargetModel, pair_terms, sharpen
+from cctl_tf.statistics.screening.reference import (
+    REGRESSED_ROWS,
+    Sharpened,
+    TargetModel,
+    pair_terms,
+    regressed_terms,
+    sharpen,
+)
 from cctl_tf.statistics.screening.segments import SOURCE_NUMBER, Segment, weigh_down
 from cctl_tf.statistics.screening.slopes import SAMPLE_ROWS, SURE_Z, SourceSample
 
@@ -35,6 +43,7 @@ _LEAST_TARGET_CLICKS = 100  # With fewer, the reference is noise, which no sourc
 _LOW = 1 / 2  # A cell under this is nearer to noise than to them.
 _POOR = 1 / 4  # The low cells together must be under this.
 _NEXT_TO_NOISE = 1 / 8  # What a kind of user or item must surely be under
+_WHOLE_SOURCE = Segment([], [], _LEAST_WEIGHT, certain=True)
 
 
 class Partition(NamedTuple):
@@ -88,7 +97,7 @@ def screen(
         distrusted = by_source
 
     if _is_rest_useless(by_target, sample.weight_outside(distrusted), target):
-        return [*(segment for segment in distrusted if segment.columns), Segment([], [], _LEAST_WEIGHT, certain=True)]
+        return [*(segment for segment in distrusted if segment.columns), _WHOLE_SOURCE]
     return distrusted
 
 
@@ -109,8 +118,7 @@ def screen_further(
         return list(known)
     sample = SourceSample.of(schema, sampled, model)
     partitions = find_partitions(schema, sample)
-    is_useless = any(not segment.columns for segment in known)
-    if not is_useless and not any(len(distinct(sample.cells(columns))) > 1 for columns, _ in partitions):
+    if not any(len(distinct(sample.cells(columns))) > 1 for columns, _ in partitions):
         return list(known)
     threshold = significance / max(_SEARCHES * len(partitions), 1)
 
@@ -124,10 +132,53 @@ def screen_further(
     if distrusted != parts:  # The statistics are sharper without those rows, and may show more.
         sharpened = with_terms(distrusted)
         distrusted = max(distrusted, search(sharpened, partitions, threshold, parts), key=len)
-    whole = sharpened.slopes((), sample.weight_outside(distrusted))
-    if len(whole.cells) and whole.slope[0] - SURE_Z * math.sqrt(whole.variance[0]) > _LEAST_SLOPE:
-        return distrusted
     return distrusted + [segment for segment in known if not segment.columns]
+
+
+def screen_whole(
+    schema: Schema,
+    logs: Sequence[Rows],
+    model: TargetModel,
+    known: Sequence[Segment],
+    counted: Sequence[tuple[Statistic, Sequence[OutOfFold]]],
+) -> list[Segment]:
+    """The `known` segments, with that of the whole source added or removed if `Statistic.likeness_columns` say so.
+
+    Other statistics cannot tell: a user's inverted residuals predict their inverted labels as well as sound ones do.
+
+    Args:
+        counted: Each of the model's statistics, and what each domain's first rows read of it out of fold.
+    """
+    counted = [(statistic, by_domain) for statistic, by_domain in counted if statistic.likeness_columns]
+    if not counted or not _has_enough_clicks(logs[0]):
+        return list(known)
+    limits = [REGRESSED_ROWS, *[SAMPLE_ROWS // (len(logs) - 1)] * (len(logs) - 1)]
+    firsts = [slice(min(limit, len(output))) for limit, output in zip(limits, counted[0][1], strict=True)]
+    target, *sources = (rows.take(first) for rows, first in zip(logs, firsts, strict=True))
+    if not sum(map(len, sources)):
+        return list(known)
+    target_inputs, *source_inputs = (
+        np.concatenate([by_domain[domain][first][:, statistic.likeness_columns] for statistic, by_domain in counted], 1)
+        for domain, first in enumerate(firsts)
+    )
+    by_effects = SourceSample.of(schema, sources, model)
+    by_likeness = dataclasses.replace(
+        by_effects, logits=regressed_terms(target_inputs, target, np.concatenate(source_inputs))
+    )
+    weight = by_effects.weight_outside(known)
+    parts = [segment for segment in known if segment.columns]
+    if _z_score(by_likeness, weight, _LOW) < -SURE_Z:
+        return [*parts, _WHOLE_SOURCE]
+    # Inverted ratings pass this test, since a user's dislikes are alike too. The items' own effects give them away.
+    if _z_score(by_likeness, weight, _LOW) > SURE_Z and _z_score(by_effects, weight, 0) > -SURE_Z:
+        return parts
+    return list(known)
+
+
+def _z_score(sample: SourceSample, weight: np.ndarray, slope: float) -> float:
+    """The standard errors by which the slope of all rows with weight is above the given one; 0 if there is none."""
+    whole = sample.slopes((), weight)
+    return float((whole.slope[0] - slope) / math.sqrt(whole.variance[0])) if len(whole.cells) else 0.0
 
 
 def _first_side(sample: SourceSample, partitions: list[Partition]) -> np.ndarray | None:
@@ -136,15 +187,16 @@ def _first_side(sample: SourceSample, partitions: list[Partition]) -> np.ndarray
     return next((side for side in sides if side is not None), None)
 
 
+def _has_enough_clicks(target: Rows) -> bool:
+    clicks = np.count_nonzero(target.observations().label)
+    return bool(min(clicks, len(target) - clicks) >= _LEAST_TARGET_CLICKS)
+
+
 def _is_rest_useless(sample: SourceSample, weight: np.ndarray, target: Rows) -> bool:
     """Whether the rows that still have weight surely teach the target nothing."""
-    clicks = np.count_nonzero(target.observations().label)
-    if min(clicks, len(target) - clicks) < _LEAST_TARGET_CLICKS:
+    if not _has_enough_clicks(target) or _z_score(sample, weight, _LEAST_SLOPE) >= -SURE_Z:
         return False
-    whole = sample.slopes((), weight)
-    if not len(whole.cells) or whole.slope[0] + SURE_Z * math.sqrt(whole.variance[0]) >= _LEAST_SLOPE:
-        return False
-    return not sample.teaches((), whole.cells, weight)
+    return not sample.teaches((), np.zeros(1, np.intp), weight)
 
 
 def find_partitions(schema: Schema, sample: SourceSample) -> list[Partition]:

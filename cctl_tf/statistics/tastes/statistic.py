@@ -108,6 +108,14 @@ class Tastes(Statistic):
     def width(self) -> int:
         return sum(map(len, self.parts.values()))
 
+    @property
+    def likeness_columns(self) -> list[int]:
+        """The cosines and the sum over clicked neighbours, which read no residuals."""
+        if not self.taste.with_sources or self.taste.label:
+            return []
+        cosines = self.parts.get("factors", range(0))[2 * reading.product_width(self.taste.rank) :]
+        return [*cosines, *self.parts.get("neighbours", [])[:1]]
+
     def table_specs(self, served: bool = False) -> dict[str, ArraySpec]:
         taste = self.taste
         users = self.nodes("user")
