@@ -14,6 +14,7 @@ _HEAVY_USERS = 100  # The first so many
 _CASES = {  # Rows, users, items, and the further rows of each heavy user
     "small": (1_000_000, 50_000, 10_000, 0),
     "large": (4_000_000, 200_000, 40_000, 0),
+    "huge": (50_000_000, 10_000_000, 40_000, 0),
     "catalogue": (8_000_000, 200_000, 1_200_000, 0),
     "heavy": (1_000_000, 50_000, 50_000, 10_000),
 }

@@ -20,10 +20,9 @@ from cctl_tf.statistics.arrays import move_rows
 from cctl_tf.statistics.base import ArraySpec, Remapping, Statistic
 from cctl_tf.statistics.folds import Folds
 from cctl_tf.statistics.rows import Rows, observed
-from cctl_tf.statistics.schema import TARGET_DOMAIN, Schema
+from cctl_tf.statistics.schema import HALF_RANGE, TARGET_DOMAIN, Schema
 
 _BINS = 96  # Eight to each of a number's categories
-_HALF_RANGE = 2  # A number's first cell is its rank, from minus this to this. Its second is 1 where it is missing.
 _PRIOR_HESSIAN = 2.0
 _HALF_TRUSTED_Z = 3.0  # Chance gives a z-score of 2 to one word in twenty.
 _SIGNIFICANT_Z = 3.5  # On validation rows, for one of up to hundreds of columns
@@ -31,7 +30,7 @@ _SIGNIFICANT_Z = 3.5  # On validation rows, for one of up to hundreds of columns
 
 def bin_of(cells: Any, library: Any = np) -> Any:
     """From a number's cells, [rows, 2], to its bin from 1, or 0 where it is missing: [rows, 1], as floats."""
-    bins = library.minimum(library.floor((cells[:, :1] + _HALF_RANGE) * (_BINS / (2 * _HALF_RANGE))), _BINS - 1.0)
+    bins = library.minimum(library.floor((cells[:, :1] + HALF_RANGE) * (_BINS / (2 * HALF_RANGE))), _BINS - 1.0)
     return (bins + 1) * (1 - cells[:, 1:])
 
 

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from typing import Final
 
 TARGET_DOMAIN: Final = 0
+# A number's first cell is its rank, from minus this to this, which has a variance near 1. Its second is 1 if missing.
+HALF_RANGE: Final = 2
 
 
 @dataclasses.dataclass(frozen=True)

@@ -51,13 +51,15 @@ def fit_statistics(job: Job, trains_here: bool) -> None:
     is_new = not (job.earlier or job.checkpoints.progress())
 
     loaded = load_rows(job, job.data)
-    distrusted, target_model = _screen(job, loaded.logs)
-    architecture = _choose_architecture(job, screening.weigh_down(loaded.logs, distrusted))
-    by_effects = distrusted
+    by_effects, target_model = _screen(job, loaded.logs)
+    logs = screening.weigh_down(loaded.logs, by_effects)
+    architecture = _choose_architecture(job, logs)
     distrusted = _screen_further(job, loaded, architecture, target_model, by_effects)
-    loaded = dataclasses.replace(loaded, logs=screening.weigh_down(loaded.logs, distrusted))
+    if distrusted != by_effects:
+        logs = screening.weigh_down(loaded.logs, distrusted)
     if any(segment not in by_effects for segment in distrusted):
-        architecture = _choose_architecture(job, loaded.logs)
+        architecture = _choose_architecture(job, logs)
+    loaded = dataclasses.replace(loaded, logs=logs)
 
     if job.earlier:
         statistics = warm_start.carried_statistics(job.earlier, job.data)

@@ -10,11 +10,11 @@ from cctl_tf.features.base import Feature, Fitting, Lookup, Slot
 from cctl_tf.io import cells, sql
 from cctl_tf.io.tables import Table
 from cctl_tf.settings import Logs
+from cctl_tf.statistics.schema import HALF_RANGE
 
 _KNOTS = 33  # The rank is linear between this many quantiles, which follow any distribution to within 1/32.
 _SAMPLE_ROWS = 200_000  # Thousands of rows between each two knots.
 _FLOAT32_LIMIT = "3e38"  # SQL. Requests hold float32, in which larger numbers are infinite.
-_HALF_RANGE = 2  # Ranks run from minus this to this, which gives them a variance near 1.
 _BINS = 12  # The categories for target encodings: few enough that each has many rows.
 
 
@@ -64,13 +64,13 @@ class Numeric(Feature):
         segments = tf.gather(np.stack([knots, ranks, slopes], axis=1), tf.searchsorted(knots, clipped))
         knot, knot_rank, slope = tf.unstack(segments, axis=1)
         rank = knot_rank - slope * (knot - clipped)
-        scaled = tf.cast(2 * _HALF_RANGE * rank - _HALF_RANGE, tf.float32)
+        scaled = tf.cast(2 * HALF_RANGE * rank - HALF_RANGE, tf.float32)
         return tf.stack([tf.where(missing, 0.0, scaled), tf.cast(missing, tf.float32)], axis=1)
 
     def category(self, cells: tf.Tensor) -> tf.Tensor:
         """Categories 1 to _BINS are equal spans of the rank, and the next is for missing numbers."""
-        bins_per_unit = _BINS / (2 * _HALF_RANGE)
-        span = tf.minimum(tf.cast((cells[:, 0] + _HALF_RANGE) * bins_per_unit, tf.int32), _BINS - 1)
+        bins_per_unit = _BINS / (2 * HALF_RANGE)
+        span = tf.minimum(tf.cast((cells[:, 0] + HALF_RANGE) * bins_per_unit, tf.int32), _BINS - 1)
         return tf.where(cells[:, 1] > 0, _BINS + 1, span + 1)
 
     def categories(self, vocabulary_size: int) -> int:

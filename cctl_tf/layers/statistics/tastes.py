@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from cctl_tf.dataset.records import Batch
+from cctl_tf.features.tensors import row_of_each
 from cctl_tf.layers.statistics.base import StatisticLayer
 from cctl_tf.layers.tables import read_rows
 from cctl_tf.spec import SOURCE, TARGET
@@ -111,9 +112,8 @@ class TastesLayer(StatisticLayer):
             return _Entries(nothing, nothing, tf.zeros([0, len(SUMS)]), tf.zeros([0, 2]), tf.size(users))
         starts, stops = (read_rows(self.tables["starts"], users + step) for step in (0, 1))
         splits, indexes = tf.raw_ops.RaggedRange(starts=starts, limits=stops, deltas=1, Tsplits=tf.int32)
-        coordinates = tf.raw_ops.RaggedTensorToSparse(rt_nested_splits=[splits], rt_dense_values=indexes)[0]
         sums = tf.cast(read_rows(self.tables["sums"], indexes), tf.float32)
-        history = tf.cast(coordinates[:, 0], tf.int32)
+        history = tf.cast(row_of_each(tf.RaggedTensor.from_row_splits(indexes, splits, validate=False)), tf.int32)
         listed = tf.zeros([tf.size(indexes), 2])
         return _Entries(history, read_rows(self.tables["items"], indexes), sums, listed, tf.size(users))
 
