@@ -10,8 +10,8 @@ from helpers import coin_flips, quick, start_trainer, write_logs
 from cctl_tf import prepare
 from cctl_tf.dataset import training_rows
 from cctl_tf.dataset.simulator import Simulation
-from cctl_tf.statistics import screening
-from cctl_tf.statistics.screening import Segment, TargetModel
+from cctl_tf.statistics import Rows, screening
+from cctl_tf.statistics.screening import Segment, TargetModel, reference
 from cctl_tf.transfer.weighing import segment_weights
 
 pytestmark = pytest.mark.slow
@@ -48,6 +48,22 @@ def test_spoiled_channels_are_found_and_stay_distrusted_until_they_are_cleared(h
     assert {int(names[n]) for one in found for n in one.categories or range(1, 9)} == spoiled
     assert max(one.weight for one in found) < 0.15
     assert screen(data("few", 40, spoiled), found) == found and not screen(data("mended", 20_000, set()), found)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("in_target", "way_up"), [(1.0, 1), (-1.0, -1), (0.0, 1)])
+def test_a_sources_own_effects_are_turned_over_only_on_the_targets_evidence(in_target, way_up, seed):
+    random = np.random.default_rng(seed)
+    effects = random.normal(size=50)
+
+    def rows(multiple):
+        items, ones = random.integers(1, 50, 4000), np.ones(4000, np.float32)
+        return Rows({"item": items}, np.float32(random.logistic(multiple * effects[items]) > 0)[:, None], *[ones] * 3)
+
+    source, model = rows(1.0), TargetModel({"item": np.zeros(50, np.float32)})
+    sharpened = reference.sharpen(model, rows(in_target), source.columns, source.observations(), np.arange(4000) < 2000)
+    assert sharpened.has_direction == bool(in_target)
+    assert way_up * np.corrcoef(sharpened.by_source, effects[source.columns["item"]])[0, 1] > 0.8
 
 
 def test_on_clean_sources_at_most_one_run_in_ten_names_anything(tmp_path):

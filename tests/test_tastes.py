@@ -184,11 +184,21 @@ def test_a_whole_source_is_judged_by_its_likeness_to_clicks(is_inverted, was_dis
     assert segments == [whole] * is_inverted
 
 
-def test_inverted_ratings_stay_distrusted_although_their_tastes_agree():
-    def rated(count, seed):
-        rows = log(count, seed)
-        return dataclasses.replace(rows, label=np.where(rows.columns["item"][:, None] < 30, np.float32(1), rows.label))
+def rated(count, seed):
+    """Everyone likes the first items."""
+    rows = log(count, seed)
+    return dataclasses.replace(rows, label=np.where(rows.columns["item"][:, None] < 30, np.float32(1), rows.label))
 
+
+def test_a_source_whose_effects_agree_is_trusted_although_likeness_tells_nothing_of_it():
+    both = schema(("user", "item"))
+    logs = [rated(8000, 0), rated(24_000, 1)]
+    tastes, (of_target, of_source) = Tastes(both, WHOLE).fit_transform(logs, Folds(4))
+    counted = [(tastes, [of_target, np.random.default_rng(0).permutation(of_source[:])])]
+    assert screening.screen_whole(both, logs, screening.TargetModel.fit(both, logs[0]), [], counted) == []
+
+
+def test_inverted_ratings_stay_distrusted_although_their_tastes_agree():
     both = schema(("user", "item"))
     source = rated(24_000, 1)
     logs = [rated(8000, 0), dataclasses.replace(source, label=1 - source.label)]

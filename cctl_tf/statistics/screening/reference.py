@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cctl_tf.statistics import additive, logistic
+from cctl_tf.statistics import additive, confirming, logistic
 from cctl_tf.statistics.additive import Codes
 from cctl_tf.statistics.base import Statistic
 from cctl_tf.statistics.folds import Folds
@@ -17,6 +17,7 @@ from cctl_tf.statistics.schema import Schema
 _SAMPLE_ROWS = 500_000  # More would cost time, and hardly sharpen a test of whole segments.
 _SHARPENED_COLUMNS = 4  # Those with the most values, of which a small target knows least
 _MULTIPLE_PRECISION = 2.0  # A weak prior around 0, so that the target's rows say whether a source is inverted
+_DIRECTION_Z = 2.0  # Standard errors at which the target shows which way up the source's own effects hold in it
 _RESIDUAL_DAMPING = 5  # Added to a category's Hessian, so that one rare click is not many standard errors
 # For `pair_terms`:
 _PAIR_ROWS = 2_000_000  # The first of each domain, which bounds its time
@@ -72,12 +73,14 @@ class Sharpened(NamedTuple):
 
     Attributes:
         by_target: With each column's effects taken as far as they hold in the target.
-        by_source: With all taken in full, the way up that the target says. This also shows parts of a source that
-            disagree with the rest of it.
+        by_source: With all taken in full, and upside down if the target shows that. This also shows parts of a source
+            that disagree with the rest of it.
+        has_direction: Whether the target shows either way up beyond chance.
     """
 
     by_target: np.ndarray
     by_source: np.ndarray
+    has_direction: bool
 
 
 def sharpen(
@@ -106,11 +109,12 @@ def sharpen(
 
     observations = target.observations()
     multiples = logistic.regress(target_inputs, observations, 0, _MULTIPLE_PRECISION)
-    overall = logistic.regress(target_inputs.sum(axis=1)[:, None], observations, 0, _MULTIPLE_PRECISION)[0]
+    z, _ = confirming.score_test(target_inputs.sum(axis=1), observations)
     logits = model.logits(columns, len(is_second))
     return Sharpened(
         by_target=logits + source_inputs @ multiples.astype(np.float32),
-        by_source=logits + source_inputs.sum(axis=1) * np.float32(np.sign(overall)),
+        by_source=logits + source_inputs.sum(axis=1) * (-1 if z < -_DIRECTION_Z else 1),
+        has_direction=abs(z) > _DIRECTION_Z,
     )
 
 

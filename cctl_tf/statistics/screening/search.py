@@ -91,7 +91,9 @@ def screen(
     if distrusted != kept:
         references = sharpened(sample.weight_outside(distrusted))
     elif (side := _first_side(sample, traffic)) is not None:  # Two opposite sides of equal size would cancel out.
-        references = sharpened(sample.weight_outside(kept) * side)
+        by_side = sharpened(sample.weight_outside(kept) * side)
+        if by_side.has_direction:  # Otherwise chance would say which side is the sound one.
+            references = by_side
     by_source = search(dataclasses.replace(sample, logits=references.by_source), partitions, threshold, kept)
     if by_source != kept:
         distrusted = by_source
@@ -167,10 +169,12 @@ def screen_whole(
     )
     weight = by_effects.weight_outside(known)
     parts = [segment for segment in known if segment.columns]
-    if _z_score(by_likeness, weight, _LOW) < -SURE_Z:
+    likeness_z = _z_score(by_likeness, weight, _LOW)
+    # Where likeness matters little, its regression is mostly noise, and the columns' own effects tell more.
+    if likeness_z < -SURE_Z and _z_score(by_effects, weight, _LOW) < SURE_Z:
         return [*parts, _WHOLE_SOURCE]
     # Inverted ratings pass this test, since a user's dislikes are alike too. The items' own effects give them away.
-    if _z_score(by_likeness, weight, _LOW) > SURE_Z and _z_score(by_effects, weight, 0) > -SURE_Z:
+    if likeness_z > SURE_Z and _z_score(by_effects, weight, 0) > -SURE_Z:
         return parts
     return list(known)
 
