@@ -184,6 +184,23 @@ def test_a_whole_source_is_judged_by_its_likeness_to_clicks(is_inverted, was_dis
     assert segments == [whole] * is_inverted
 
 
+def judged_whole(logs):
+    both = dataclasses.replace(schema(), sources=len(logs) - 1)
+    counted = [Tastes(both, WHOLE).fit_transform(logs, Folds(4))]
+    return screening.screen_whole(both, logs, screening.TargetModel.fit(both, logs[0]), [], counted)
+
+
+def test_a_source_with_weaker_tastes_is_still_trusted():
+    assert judged_whole([log(16_000, 0), log(48_000, 1, strength=0.6)]) == []
+
+
+def test_of_two_sources_only_the_inverted_one_is_distrusted():
+    inverted = purchases(16_000, 2)
+    inverted = dataclasses.replace(inverted, label=1 - inverted.label)
+    (segment,) = judged_whole([purchases(16_000, 0), purchases(16_000, 1), inverted])
+    assert (segment.columns, segment.categories) == ([screening.SOURCE_NUMBER], [1])
+
+
 def rated(count, seed):
     """Everyone likes the first items."""
     rows = log(count, seed)

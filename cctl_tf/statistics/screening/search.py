@@ -144,7 +144,7 @@ def screen_whole(
     known: Sequence[Segment],
     counted: Sequence[tuple[Statistic, Sequence[OutOfFold]]],
 ) -> list[Segment]:
-    """The `known` segments, with that of the whole source added or removed if `Statistic.likeness_columns` say so.
+    """The `known` segments, with those of whole sources added or removed if `Statistic.likeness_columns` say so.
 
     Other statistics cannot tell: a user's inverted residuals predict their inverted labels as well as sound ones do.
 
@@ -169,14 +169,24 @@ def screen_whole(
     )
     weight = by_effects.weight_outside(known)
     parts = [segment for segment in known if segment.columns]
-    likeness_z = _z_score(by_likeness, weight, _LOW)
-    # Where likeness matters little, its regression is mostly noise, and the columns' own effects tell more.
-    if likeness_z < -SURE_Z and _z_score(by_effects, weight, _LOW) < SURE_Z:
+    by_source = {number: weight * (by_effects.columns[SOURCE_NUMBER] == number) for number in range(len(sources))}
+    by_source = {number: of_source for number, of_source in by_source.items() if of_source.any()}
+    unlike = [number for number, of_source in by_source.items() if _is_unlike(by_likeness, by_effects, of_source)]
+    if unlike and len(unlike) == len(by_source):
         return [*parts, _WHOLE_SOURCE]
+    parts += [Segment([SOURCE_NUMBER], [number], _LEAST_WEIGHT, certain=True) for number in unlike]
+    weight = by_effects.weight_outside(parts)
     # Inverted ratings pass this test, since a user's dislikes are alike too. The items' own effects give them away.
-    if likeness_z > SURE_Z and _z_score(by_effects, weight, 0) > -SURE_Z:
+    if _z_score(by_likeness, weight, _POOR) > SURE_Z and _z_score(by_effects, weight, 0) > -SURE_Z:
         return parts
-    return list(known)
+    return parts + [segment for segment in known if not segment.columns]
+
+
+def _is_unlike(by_likeness: SourceSample, by_effects: SourceSample, weight: np.ndarray) -> bool:
+    """Whether the rows with weight have a slope on likeness that is under _POOR, and surely under _LOW."""
+    is_low = _z_score(by_likeness, weight, _POOR) < 0 and _z_score(by_likeness, weight, _LOW) < -SURE_Z
+    # Where likeness matters little, its regression is mostly noise, and the columns' own effects tell more.
+    return is_low and _z_score(by_effects, weight, _LOW) < SURE_Z
 
 
 def _z_score(sample: SourceSample, weight: np.ndarray, slope: float) -> float:
