@@ -8,12 +8,12 @@ import dataclasses
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cctl_tf.errors import UserError, nearest
 from cctl_tf.references import Reference
-from cctl_tf.spec import MAX_SOURCES, Task, declare, fold_name, parse_names
+from cctl_tf.spec import MAX_SOURCES, Column, Task, declare, fold_name, parse_names
 
 # What each method makes of the `Transfer` settings that are left open.
 _CCTL = {"rows": "selected", "statistics": True, "control": True, "credit": True, "guard": True, "adaptive": True}
@@ -25,6 +25,15 @@ METHODS: dict[str, dict[str, Any]] = {
     "finetune": _CCTL | {"rows": "pretrained", "control": False},
 }
 STRATEGIES = ("auto", "single", "mirrored", "multi_worker", "parameter_server", "tpu")
+_CLICK_FILES = ("target_clicks", "source_clicks")
+# Flags of `Logs`, each with those that cannot go with it
+_EXCLUSIVE = {
+    "events": ("label", "label_threshold", "negative_rate", "baseline", *_CLICK_FILES),
+    "source_events": ("source_clicks",),
+    "positive": ("label_threshold", "impressions"),
+    "impressions": ("label_threshold", *_CLICK_FILES),
+    "stream": ("events", "source_events", "positive", "impressions", *_CLICK_FILES),
+}
 
 
 def _option(default: Any, text: str, **limits: Any) -> Any:
@@ -153,7 +162,7 @@ class Logs(_Checked):
     source: Any = _rows(
         "A big surface's logs: files, globs or folders (comma-separated), or tfds:NAME. Repeat it for several sources."
     )
-    target: Any = _rows("The logs of the surface to predict for.")
+    target: Any = _rows("The logs of the surface to predict for. Leave it out if that has none yet.")
     valid: Any = _rows("Target rows to validate on. Without it, the target is split 80/10/10.")
     test: Any = _rows("Target rows to test on. They steer nothing.")
     label: str = _option("", "The column to predict, 0/1 or true/false; or several, of which the first steers.")
@@ -183,6 +192,17 @@ class Logs(_Checked):
     group: str = _option("", "The column that says which rows were shown together, such as a request id.")
     baseline: str = _option("", "A column with the score of the model in production, to compare with.")
     slices: str = _option("", "Columns to break the figures down by. They need not be features.")
+    events: bool = _option(False, "Every row of every log is something that a user did, and there is no --label.")
+    source_events: bool = _option(False, "The same for sources that have no non-clicks, beside a target with labels.")
+    positive: str = _option("", "The values of the label column that are clicks: a,b. All others are impressions.")
+    target_clicks: Any = _rows("Clicks that are logged apart from the target's impressions, which then need no label.")
+    source_clicks: Any = _rows("The same for the sources.")
+    impressions: str = _option("", "The column of impressions, where the label is a number of clicks out of those.")
+
+    def gives(self, name: str) -> bool:
+        """Whether a field is set. A frame has no truth value of its own."""
+        value = getattr(self, name)
+        return is_frame(value) or bool(value)
 
     @property
     def separator(self) -> str:
@@ -190,36 +210,71 @@ class Logs(_Checked):
 
     def task(self) -> Task:
         """What the fields declare, once they are seen to fit together."""
-        for name in ("target", "label"):
-            value = getattr(self, name)
-            if isinstance(value, str) and not value:
-                raise UserError(f"--{name} is required")
+        if not self.gives("target") and (self.domain_column or not self.source_specs):
+            raise UserError("--target is required, unless --source is given alone for a surface with no logs yet")
+        if not self.gives("target") and (self.gives("valid") or self.gives("test") or self.stream):
+            raise UserError("--valid, --test and --stream need --target")
+        self._check_labelling()
         if bool(self.domain_column) != bool(self.target_values) or (self.source_values and not self.domain_column):
             raise UserError("--domain_column and --target_values go together")
         if len(self.source_specs) > MAX_SOURCES:
             raise UserError(f"{len(self.source_specs)} sources are given; the limit is {MAX_SOURCES}")
         if self.source_column and len(self.source_specs) > 1:
             raise UserError("--source_column splits one --source; separate its files with commas")
-        if self.stream and not is_frame(self.valid) and not self.valid:
+        if self.stream and not self.gives("valid"):
             raise UserError("--stream needs --valid")
         joins = any(is_frame(table) or table for table in (self.reading.user_table, self.reading.item_table))
         if self.stream and (self.domain_column or self.source_column or joins):
             raise UserError("--stream cannot split a log by --domain_column or --source_column, or join tables")
         columns = declare((self.user, self.item, self.context), self.shared, self.training_only)
-        labels = tuple(parse_names(self.label))
+        labels = tuple(parse_names(self.label)) or (self._unnamed_label(columns),)
         slices = tuple(parse_names(self.slices))
         task = Task(columns, labels, self.time, self.weight, self.group, self.baseline, slices)
-        known = [*task.names, self.domain_column]
+        known = [*task.names, self.domain_column, self.impressions]
         unused = self.renames().keys() - map(fold_name, known)
         if unused:
             name = next(iter(unused))
             raise UserError(f"--source_names renames {name!r}, which is not used; {nearest(name, filter(None, known))}")
         return task
 
+    def _check_labelling(self) -> None:
+        """The flags that say which rows are clicks."""
+        has_clicks = self.gives("target_clicks" if self.gives("target") else "source_clicks")
+        if not (self.label or self.events or has_clicks):
+            raise UserError(
+                "--label is required, unless every row is an event (--events) or clicks are logged apart "
+                "(--target_clicks)"
+            )
+        for name in ("positive", "impressions"):
+            if self.gives(name) and not self.label:
+                raise UserError(f"--{name} needs --label")
+        if self.impressions and len(parse_names(self.label)) > 1:
+            raise UserError("--impressions takes one --label")
+        for name, others in _EXCLUSIVE.items():
+            for other in others:
+                if self.gives(name) and self._is_changed(other):
+                    raise UserError(f"--{name} cannot go with --{other}")
+        if self.gives("target_clicks") and not self.gives("target"):
+            raise UserError("--target_clicks needs --target")
+        if self.gives("source_clicks") and not self.source_specs:
+            raise UserError("--source_clicks needs --source")
+
+    def _is_changed(self, name: str) -> bool:
+        value = getattr(self, name)
+        return is_frame(value) or value != getattr(Logs, name)
+
+    def _unnamed_label(self, columns: Sequence[Column]) -> str:
+        """What the label is called where no column holds it."""
+        name = "event" if self.events else "click"
+        while any(fold_name(column.name) == name for column in columns):
+            name = f"is_{name}"
+        return name
+
     def wanted_names(self) -> list[str]:
         """Every column that may be read, under each name that it may have."""
         renamed = (name for names in self.renames().values() for name in names)
-        return [name for name in (*self.task().names, self.domain_column, self.source_column, *renamed) if name]
+        others = (self.domain_column, self.source_column, self.impressions)
+        return [name for name in (*self.task().names, *others, *renamed) if name]
 
     @property
     def source_specs(self) -> list[str]:

@@ -37,7 +37,12 @@ def fold_name(name: str) -> str:
 
 def domain_of(split: str) -> str:
     """Returns the domain that a split's rows come from. The held-out splits are target rows."""
-    return SOURCE if split == SOURCE else TARGET
+    return SOURCE if split in (SOURCE, events_of(SOURCE)) else TARGET
+
+
+def events_of(domain: str) -> str:
+    """Names the split with all of a domain's training events, which only logs of events alone have."""
+    return f"{domain}-events"
 
 
 @dataclasses.dataclass(frozen=True)

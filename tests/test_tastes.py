@@ -69,7 +69,7 @@ def test_neighbours_on_paper():
 
 def test_long_histories_are_paired_in_groups_without_bias():
     clicks = scipy.sparse.csr_array(np.ones((300, 200), np.float32))
-    groups = item_model._in_groups(clicks, 50)
+    groups = item_model.in_groups(clicks, 50)
     assert groups.shape[0] == 4 * 300
     assert (groups.T @ groups).toarray()[np.triu_indices(200, 1)].mean() == pytest.approx(300, rel=0.01)
 

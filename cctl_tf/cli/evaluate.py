@@ -20,6 +20,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--group", metavar="X", help="The column that says which rows were shown together; by default the run's."
     )
     parser.add_argument("--slices", default="", metavar="X", help="Columns to break the figures down by.")
+    parser.add_argument("--target_clicks", default="", metavar="FILES", help="Their clicks, if those are logged apart.")
     parser.add_argument("--json", action="store_true", help="Print JSON in place of a table.")
 
 
@@ -28,6 +29,6 @@ def run(flags: argparse.Namespace) -> None:
     start_tensorflow()
     from cctl_tf.report import words
 
-    options = {name: getattr(flags, name) for name in ("negative_rate", "baseline", "group", "slices")}
+    options = {name: getattr(flags, name) for name in ("negative_rate", "baseline", "group", "slices", "target_clicks")}
     metrics = cctl_tf.evaluate(flags.model, flags.input, reading, say=say, **options)
     say(json.dumps(metrics) if flags.json else words.evaluation(metrics))

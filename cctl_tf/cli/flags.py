@@ -9,7 +9,8 @@ from cctl_tf.errors import Note, UserError
 from cctl_tf.settings import Logs, Reading, Settings, bindings
 
 # The flags whose one value is a comma-separated list. A user may expect to repeat them instead.
-_LISTS = ("target", "valid", "test", "input", "label", "user", "item", "context", "shared", "slices", "source_names")
+_FILE_LISTS = ("target", "valid", "test", "input", "target_clicks", "source_clicks")
+_LISTS = (*_FILE_LISTS, "label", "user", "item", "context", "shared", "slices", "source_names", "positive")
 
 
 class _StoreLast(argparse.Action):

@@ -1,5 +1,6 @@
 """Making the times of all files comparable."""
 
+import math
 from typing import NamedTuple
 
 from cctl_tf.errors import UserError
@@ -45,7 +46,7 @@ def align(db: sql.Database, files: list[StagedFile], logs: Logs) -> tuple[dict[s
             f"{path_by_is_date[False]}, column {logs.time!r}: its numbers are no dates, and cannot be compared with "
             f"the times in {path_by_is_date[True]}; spell both alike, or give --time_format"
         )
-    finest_in_target = min(precision for file, precision in precisions.items() if file.role != SOURCE)
+    finest_in_target = min((precisions[file] for file in files if file.role != SOURCE), default=math.inf)
     coarsest = dict.fromkeys(DOMAINS, 0)
     moved: dict[int, float] = {}
     for file, precision in precisions.items():

@@ -14,7 +14,7 @@ from cctl_tf.settings import Logs
 from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, Task, domain_of
 
 # A change in any of these would change the meaning of what the earlier model has learnt.
-_FIXED_SETTINGS = ("Logs.label", "Logs.label_threshold", "Logs.negative_rate", "Logs.list_separator")
+_FIXED_SETTINGS = ("Logs.label", "Logs.label_threshold", "Logs.negative_rate", "Logs.list_separator", "Logs.events")
 _LATE_SHARE = 0.1  # The share of a log that may have arrived late, and so be older than rows that were learnt.
 _NEWEST_QUANTILE = 0.98  # Stands for the newest learnt time, as the very newest rows may have had a wrong clock.
 _SAMPLE_ROWS = 100_000  # Enough to estimate that quantile.
@@ -27,7 +27,7 @@ def check_same_task(staged: Staged, today: origin.Origin, earlier: Manifest) -> 
         if differing:
             name = differing[0][0]
             raise UserError(f"a warm start needs the earlier run's columns, in order; the {domain}'s {name!r} differs")
-    if bool(today.logs["time"]) != earlier.timed:
+    if bool(today.logs["time"]) != bool(earlier.task.time):
         raise UserError("a warm start needs --time if the earlier run had it, and only then")
     changed = origin.difference(earlier.origin.identity, {key: today.identity[key] for key in _FIXED_SETTINGS})
     if changed:
@@ -50,13 +50,15 @@ def check_new_rows(db: sql.Database, staged: Staged, logs: Logs, earlier: Prepar
     before = earlier.manifest
     for role, query in staged.rows.items():
         domain = domain_of(role)
+        if domain == TARGET and not (before.has_target and logs.target):
+            continue  # The earlier run's rows only stood in for the target's.
         reason = ""
         has_times = logs.time and before.timed and before.splits[domain].rows
         if has_times and (role in DOMAINS or before.origin.refitted):
             share = _share_older(db, query, earlier, domain)
             if share > _LATE_SHARE:
                 reason = f"rows that are newer than {share:.0%} of these"
-        if not reason and domain == TARGET:
+        if not reason and domain == TARGET and (logs.time or not before.users_repeat):
             share = _share_learnt(db, query, before)
             if share > _LATE_SHARE:
                 reason = f"about {share:.0%} of these rows"
@@ -77,7 +79,8 @@ def _share_older(db: sql.Database, query: str, earlier: Prepared, domain: str) -
 def _share_learnt(db: sql.Database, query: str, earlier: Manifest) -> float:
     """The share of some staged target rows that the earlier run trained on, as estimated by its sketch."""
     features = earlier.columns[TARGET].inputs
-    fingerprints = [sketch.fingerprints(rows, features, earlier.timed) for rows in db.batches(query, _SAMPLE_ROWS)]
+    timed = bool(earlier.task.time)
+    fingerprints = [sketch.fingerprints(rows, features, timed) for rows in db.batches(query, _SAMPLE_ROWS)]
     return earlier.trained_on.share_seen(np.concatenate(fingerprints))
 
 
@@ -87,7 +90,7 @@ def held_out(db: sql.Database, data: Prepared, task: Task) -> dict[str, str]:
     They have the staged columns of `task`. Those that the stored rows lack are null, except `source`, which is 0.
     """
     rows = {}
-    for split in data.manifest.splits.keys() - {TARGET}:
+    for split in data.manifest.splits.keys() & {SOURCE, *HELD_OUT}:
         path = data.held_out_path(split)
         if not files.gfile.exists(path):
             raise UserError(f"{path}: no such file")

@@ -52,6 +52,8 @@ class Manifest:
         links: How the logs repeat each other. A stream's later rows are held to what its sample showed.
         clock_offsets: The seconds that were added to each source's times, because it keeps another clock.
         thresholds: The thresholds that make labels binary, under "target" and under each source's number.
+        click_rows: The logs, named likewise, in which each click is a row of its own after its impression.
+        users_repeat: In logs of events alone, whether users come back to items.
     """
 
     origin: Origin
@@ -69,6 +71,8 @@ class Manifest:
     links: Links = dataclasses.field(default_factory=Links)
     clock_offsets: list[float] = dataclasses.field(default_factory=list)
     thresholds: dict[str, Thresholds] = dataclasses.field(default_factory=dict)
+    click_rows: list[str] = dataclasses.field(default_factory=list)
+    users_repeat: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         values: dict[str, Any] = dataclasses.asdict(self) | {"format": FORMAT}
@@ -107,6 +111,16 @@ class Manifest:
     def streamed(self) -> bool:
         """Whether the run was started with --stream. It is also true of its refit, although that has no `streams`."""
         return bool(self.origin.logs["stream"])
+
+    @property
+    def has_events(self) -> bool:
+        """Whether the logs are of events alone. Their "source" and "target" splits are then queries and non-events."""
+        return bool(self.origin.flags.events)
+
+    @property
+    def has_target(self) -> bool:
+        """False where the sources' rows stand in for the target's."""
+        return bool(self.origin.logs["target"])
 
     @property
     def timed(self) -> bool:

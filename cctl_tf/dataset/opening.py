@@ -11,7 +11,7 @@ from cctl_tf.features.columns import Columns
 from cctl_tf.io import readers, sql, tables
 from cctl_tf.io.tables import Table
 from cctl_tf.settings import Logs
-from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, Task
+from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, Task, fold_name
 
 STREAM_SAMPLE_ROWS = 2**17  # The rows of a stream that are staged: enough to fit features to, and read in seconds.
 _STREAM_SAMPLE_FILES = 8  # They come from this many files, so that one odd file does not decide.
@@ -24,14 +24,21 @@ class Opened:
     Attributes:
         target: The tables of "target", and of "valid" and "test" if they are given.
         sources: Those of each --source.
+        clicks: Those of each domain's clicks, where they are logged apart.
     """
 
     target: dict[str, list[Table]]
     sources: list[list[Table]]
     notes: list[str]
+    clicks: dict[str, list[Table]] = dataclasses.field(default_factory=dict)
 
     def tables(self, domain: str) -> list[Table]:
         return self.target[TARGET] if domain == TARGET else [table for parts in self.sources for table in parts]
+
+    @property
+    def first(self) -> Table:
+        """The file to name where none has a column."""
+        return (self.tables(TARGET) or self.tables(SOURCE))[0]
 
 
 def new_files(spec: str, learnt: Collection[str], may_be_absent: bool) -> list[str]:
@@ -63,7 +70,12 @@ def open_logs(db: sql.Database, logs: Logs, learnt: Collection[str], warm: bool)
 
     roles = [role for role in (TARGET, *HELD_OUT) if getattr(logs, role)]
     target = {role: [Table(db, file, joins) for file in read(getattr(logs, role), role)] for role in roles}
+    target.setdefault(TARGET, [])
     opened = Opened(target, [], [])
+    for domain, renames in ((TARGET, {}), (SOURCE, logs.renames())):
+        if spec := getattr(logs, f"{domain}_clicks"):
+            click_files = tables.open_all(db, readers.expand(spec), logs.reading, wanted, may_be_empty=warm)
+            opened.clicks[domain] = [Table(db, file, (), renames) for file in click_files]
     for spec in logs.source_specs:
         source_files = read(spec, SOURCE)
         unjoined = [Table(db, file, (), logs.renames()) for file in source_files]
@@ -92,7 +104,7 @@ def stream_sample(paths: list[str], logs: Logs) -> list[str]:
 
 def _collides(key: str, target: list[Table], source: list[Table], task: Task) -> bool:
     """Whether two logs have ids in common that mean different things, so that one table cannot describe both."""
-    if not source or any(column.shared and column.name == key for column in task.columns):
+    if not (target and source) or any(column.shared and column.name == key for column in task.columns):
         return False
     target_ids = " UNION ALL ".join(table.keys(key) for table in target)
     source_ids = " UNION ALL ".join(table.keys(key) for table in source)
@@ -111,7 +123,10 @@ def find_columns(opened: Opened, logs: Logs, earlier: dict[str, Columns] | None)
         features = []
         for name, feature in columns.declare(task, domain).items():
             before = earlier[domain].get(name) if earlier else None
-            table = next((table for table in opened.tables(domain) if table.find(name)), None)
+            files_of_domain = opened.tables(domain)
+            if not logs.target and (domain == SOURCE or fold_name(name) != fold_name(logs.source_column)):
+                files_of_domain = opened.tables(SOURCE)
+            table = next((table for table in files_of_domain if table.find(name)), None)
             if table:
                 features.append(feature.survey(table, logs))
             elif before and domain == SOURCE and not all(opened.sources):
@@ -131,7 +146,7 @@ def _check_columns(opened: Opened, task: Task, by_domain: dict[str, Columns]) ->
     for column in task.columns:
         lacking = [domain for domain in DOMAINS if not by_domain[domain].get(column.name)]
         if len(lacking) == len(DOMAINS):
-            opened.tables(TARGET)[0].need(column.name)
+            opened.first.need(column.name)
         if lacking and column.shared and opened.tables(lacking[0]):
             hint = " (a shared column must be in both domains; see --source_names)"
             opened.tables(lacking[0])[0].need(column.name, hint)

@@ -12,7 +12,8 @@ from cctl_tf.settings import Logs, Preparation, bindings, from_dict, to_dict
 # The settings that name files.
 _TRAINING_PATHS = ("Logs.source", "Logs.target")
 _HELD_OUT_PATHS = ("Logs.valid", "Logs.test")
-_PATHS = (*_TRAINING_PATHS, *_HELD_OUT_PATHS, "Reading.user_table", "Reading.item_table")
+_JOINED_PATHS = ("Reading.user_table", "Reading.item_table", "Logs.target_clicks", "Logs.source_clicks")
+_PATHS = (*_TRAINING_PATHS, *_HELD_OUT_PATHS, *_JOINED_PATHS)
 # Digests are stored, so the first two of these must not change.
 _DIGEST_CHARACTERS = 16  # 64 bits, which no two files share by accident.
 _HEAD_BYTES = 2**12  # All that is read of a stream's file, as reading it whole would be a pass over the data.

@@ -1,5 +1,6 @@
 """The columns of a row that are no features: its labels, its weight, and what figures are broken down by."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -10,10 +11,10 @@ from cctl_tf.features import tensors
 from cctl_tf.features.base import staged_name
 from cctl_tf.features.columns import Columns
 from cctl_tf.io import cells, lists, sql
-from cctl_tf.io.cells import Parsed
+from cctl_tf.io.cells import Cell, Parsed
 from cctl_tf.io.tables import Table
 from cctl_tf.settings import Logs
-from cctl_tf.spec import Task
+from cctl_tf.spec import Task, parse_names
 
 _RATE_DECIMALS = 9  # A sum's last digits depend on the order in which DuckDB's threads add it up.
 
@@ -53,20 +54,36 @@ def parse(
     weighted: bool,
     needed: Iterable[str],
     thresholds: Sequence[float | str | None],
+    unlabelled: bool | None = None,
 ) -> dict[str, Parsed | str]:
-    """Returns SQL for each of `staged_types`. Columns that are not `needed` are null where the file lacks them."""
-    for name in filter(None, needed):
+    """Returns SQL for each of `staged_types`. Columns that are not `needed` are null where the file lacks them.
+
+    Args:
+        unlabelled: The first label of the rows of a file that lacks it. With None, the file must have some label.
+    """
+    first = task.labels[0]
+    needed = [name for name in needed if name and (name != first or unlabelled is None)]
+    if unlabelled is None and (first in needed or not any(table.find(label) for label in task.labels)):
+        _need_first_label(table, first)
+    for name in needed:
         table.need(name)
-    if not any(table.find(label) for label in task.labels):
-        table.need(task.labels[0])
     columns: dict[str, Parsed | str] = {name: f"NULL::{dtype}" for name, dtype in staged_types(task).items()}
     count = len(task.labels)
+    if unlabelled is not None:
+        columns["label"] = str(unlabelled)
+    columns["weight"] = cells.weight(table.need(task.weight), logs.reading.decimal_mark) if weighted else "1::DOUBLE"
     for index, (name, threshold) in enumerate(zip(task.labels, thresholds, strict=True)):
-        if cell := table.find(name):
+        cell = None if logs.events else table.find(name)
+        if not cell:
+            continue
+        if index == 0 and logs.positive:
+            columns["label"] = cells.is_among(cell, parse_names(logs.positive))
+        elif logs.impressions and (impressions := table.find(logs.impressions)):
+            columns |= _counts(cell, impressions, columns["weight"], logs.reading.decimal_mark)
+        else:
             columns[label_names(count)[index]] = cells.label(cell, threshold, optional=index > 0)
             if threshold is not None:
                 columns[rating_names(count)[index]] = cells.number(cell).value
-    columns["weight"] = cells.weight(table.need(task.weight), logs.reading.decimal_mark) if weighted else "1::DOUBLE"
     if task.group and (cell := table.find(task.group)):
         columns["group"] = cells.identifier(cell)
     if task.baseline and (cell := table.find(task.baseline)):
@@ -75,6 +92,27 @@ def parse(
         if cell := table.find(name):
             columns[slice_name(name)] = f"coalesce({cells.tidy(lists.as_delimited(cell, logs.separator))}, '')"
     return columns
+
+
+def _need_first_label(table: Table, name: str) -> None:
+    if table.find(name):
+        return
+    hint = " (if every row is an event, give --events or --source_events; if clicks are logged apart, --target_clicks)"
+    table.need(name, hint)
+
+
+def _counts(clicks: Cell, impressions: Cell, weight: Parsed | str, decimal_mark: str) -> dict[str, Parsed | str]:
+    """A row of counts has all its impressions as its weight, and the share that was clicked as its rating."""
+    share = cells.click_share(clicks, impressions, decimal_mark)
+    total = cells.weight(impressions, decimal_mark)
+    is_clicked = f"{share.value} > 0"
+    if isinstance(weight, str):
+        return {"rating": share, "label": is_clicked, "weight": total}
+    return {
+        "rating": share,
+        "label": dataclasses.replace(weight, value=is_clicked),  # It carries the checks of the row's own weight.
+        "weight": dataclasses.replace(total, value=f"{total.value} * {weight.value}"),
+    }
 
 
 def labels(rows: pa.RecordBatch | pa.Table, count: int) -> np.ndarray:

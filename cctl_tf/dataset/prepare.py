@@ -5,7 +5,7 @@ import os
 
 from cctl_tf import files
 from cctl_tf.arguments import checked
-from cctl_tf.dataset import continuing, origin, splits, staging, streaming
+from cctl_tf.dataset import catalogue, continuing, event_splits, launch, origin, splits, staging, streaming
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.origin import Origin
 from cctl_tf.dataset.prepared import MANIFEST, OWN_FILE, Prepared
@@ -16,7 +16,7 @@ from cctl_tf.features.columns import Columns
 from cctl_tf.features.kinds import history
 from cctl_tf.io import frames, sql
 from cctl_tf.settings import Logs, Preparation
-from cctl_tf.spec import DOMAINS, SOURCE, Source
+from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, Source, events_of
 
 
 @checked
@@ -34,7 +34,7 @@ def prepare(
     folder = os.fspath(output_dir)
     preparation = preparation or Preparation()
     with frames.scratch() as scratch:
-        logs = scratch.logs(logs)
+        logs = launch.with_defaults(scratch.logs(logs), earlier.manifest.origin.flags if earlier else None)
         wanted = Origin.of(logs, preparation, earlier.manifest.origin if earlier else None)
         if files.gfile.exists(os.path.join(folder, MANIFEST)):
             if changed := origin.difference(Prepared(folder).manifest.origin.identity, wanted.identity):
@@ -68,7 +68,7 @@ def _prepare(
         continuing.check_same_task(staged, wanted, earlier.manifest)
         continuing.check_new_rows(db, staged, logs, earlier)
         carried = continuing.carried_rows(db, staged, logs, earlier)
-    split = splits.split(db, staged, logs, carried)
+    split = _split(db, staged, logs, carried, earlier)
     columns = earlier.manifest.columns if earlier else _fit(db, staged, split, logs, preparation)
 
     has_untidy_ids = any(db.run(f"SELECT 1 FROM ({query}) WHERE untidy LIMIT 1") for query in staged.rows.values())
@@ -83,12 +83,29 @@ def _prepare(
         links=split.links,
         clock_offsets=staged.clock_offsets,
         thresholds=staged.thresholds,
+        click_rows=staged.click_rows,
+        users_repeat=split.users_repeat,
     )
     if logs.stream:
         manifest.streams = streaming.describe(logs, manifest, learnt, staged.rounded_up)
-    held_out = {name: query for name, query in split.rows.items() if name not in DOMAINS} | {SOURCE: split.withheld}
+    held_out = {name: query for name, query in split.rows.items() if name in HELD_OUT} | {SOURCE: split.withheld}
     writer = Writer(db, Prepared(folder, manifest), preparation, earlier)
     writer.write(split.rows, held_out, staged.notes, split.unkeyed)
+
+
+def _split(
+    db: sql.Database, staged: staging.Staged, logs: Logs, carried: dict[str, str] | None, earlier: Prepared | None
+) -> splits.Splits:
+    if logs.source_events and not logs.events:
+        event_splits.draw_for_sources(db, staged, logs)
+    if not logs.target:
+        launch.move_to_target(db, staged, logs)
+    if logs.events:  # Such a run is always refitted, so no row is carried.
+        known_items = catalogue.as_events(db, earlier) if earlier and logs.target else ""
+        split = event_splits.split(db, staged, logs, earlier.manifest.users_repeat if earlier else None, known_items)
+    else:
+        split = splits.split(db, staged, logs, carried)
+    return split if logs.target else launch.stand_in(db, split, staged, logs)
 
 
 def _fit(
@@ -96,6 +113,7 @@ def _fit(
 ) -> dict[str, Columns]:
     """Fits each feature to the training rows, and derives the histories."""
     rows = split.rows | split.unkeyed
+    rows = {domain: rows.get(events_of(domain), rows[domain]) for domain in DOMAINS}
     fitted = {}
     for domain, columns in staged.columns.items():
         features = []
@@ -103,7 +121,7 @@ def _fit(
             all_rows = {other: rows[other] for other in DOMAINS if staged.columns[other].get(feature.name)}
             features.append(feature.fit(Fitting(db, rows[domain], all_rows, logs.separator, preparation)))
         fitted[domain] = Columns(features, columns.id_names)
-    if logs.time and preparation.history_length and not logs.stream:
+    if logs.time and preparation.history_length and not (logs.stream or logs.events):
         derived = history.derive({domain: fitted[domain].ids for domain in DOMAINS}, preparation.history_length)
         for domain in DOMAINS:
             fitted[domain].features.extend(derived[domain])
@@ -118,6 +136,11 @@ def prepare_refit(data: Prepared, folder: str, preparation: Preparation) -> Prep
             refitted = dataclasses.replace(data.manifest.origin, refitted=True)
             manifest = dataclasses.replace(data.manifest, origin=refitted, vocabularies={}, splits={}, streams={})
             rows = continuing.held_out(db, data, manifest.task)
+            if manifest.has_events:
+                events = {domain: f"SELECT * EXCLUDE (key) FROM ({rows[domain]}) WHERE label" for domain in DOMAINS}
+                known_items = catalogue.as_events(db, data)
+                sampler = event_splits.Sampler(db, manifest.columns, manifest.users_repeat, known_items)
+                rows |= sampler.rows(events, folds=1)
             writer = Writer(db, Prepared(partial, manifest), dataclasses.replace(preparation, expire_after=0), data)
             writer.write(rows, {"valid": rows["valid"]}, [], {})
     return Prepared(folder)

@@ -18,7 +18,9 @@ from cctl_tf.features.kinds.history import History
 
 MANIFEST = "manifest.json"
 # The names of all other files in the folder.
-OWN_FILE = re.compile(r"(ids|held-out)-.*\.parquet|history-.*\.npy|(source|target|valid|test)-\d{5}\.tfrecord")
+OWN_FILE = re.compile(
+    r"(ids-.*|held-out-.*|catalogue)\.parquet|history-.*\.npy|(source|target|valid|test)(-events)?-\d{5}\.tfrecord"
+)
 _STEERING_ROWS = 200_000  # They are scored after every round, and more would add time but little precision.
 
 
@@ -39,6 +41,11 @@ class Prepared:
 
     def vocabulary_path(self, key: str) -> str:
         return self.path(f"ids-{key}.parquet")
+
+    @property
+    def catalogue_path(self) -> str:
+        """See `dataset.catalogue`. Not all data has this file."""
+        return self.path("catalogue.parquet")
 
     def history_path(self, domain: str) -> str:
         return self.path(f"history-{domain}.npy")

@@ -36,6 +36,7 @@ class Splits:
         withheld: The source rows that are too late to train on, and wait for a refit or a warm start.
         source_cut: The time at which validation starts.
         unkeyed: For some of the `rows`, a quicker query of the same ones without the key, which may take a join.
+        users_repeat: As in `Manifest`.
     """
 
     rows: dict[str, str]
@@ -43,6 +44,7 @@ class Splits:
     source_cut: float | None
     unkeyed: dict[str, str]
     links: Links
+    users_repeat: bool = False
 
 
 def sample_times(db: sql.Database, query: str) -> np.ndarray:
@@ -56,7 +58,7 @@ def split(db: sql.Database, staged: Staged, logs: Logs, carried: dict[str, str] 
     Args:
         carried: For each domain, a query of staged rows that an earlier run held out. They now train.
     """
-    _check_disjoint_files(logs)
+    check_disjoint_files(logs)
     if not carried and not logs.stream:  # A night's rows, or a stream's sample, may happen to be of one class.
         _check_both_classes(db, staged, logs)
     repeats = Repeats(db, staged, logs)
@@ -117,6 +119,8 @@ def _folding(db: sql.Database, repeats: Repeats, logs: Logs, domain: str, query:
     """
     if logs.time and not (logs.stream and domain == TARGET):
         return Folding()
+    if logs.impressions:  # The two rows of one count share their `place`.
+        return Folding(bool(logs.group) and _groups_are_small(db, query))
     identity = repeats.within(domain, query)
     if domain == TARGET and not logs.valid and not (identity and identity.has_copies):
         # Keeping look-alikes together in a split of our own loses no row, so it needs no proof that they are copies.
@@ -153,20 +157,28 @@ def _by_group(key: str) -> str:
     return f"CASE WHEN {_GROUP} IS NULL THEN hash({key}) ELSE hash({_GROUP}) END"
 
 
-def _check_disjoint_files(logs: Logs) -> None:
+def check_disjoint_files(logs: Logs) -> None:
     for role in HELD_OUT:
         if in_both := sorted(_paths(getattr(logs, role)) & _paths(logs.target)):
             raise UserError(f"{in_both[0]} is in both --target and --{role}, so held-out rows would be trained on")
 
 
 def _check_both_classes(db: sql.Database, staged: Staged, logs: Logs) -> None:
+    """A source of non-clicks alone may go beside others. One of clicks alone is a log of events."""
     for role in (TARGET, SOURCE):
-        low, high = db.row(f"SELECT min(label), max(label) FROM ({staged.rows[role]})")
-        if low is not None and low == high:
+        by_source = db.run(f"SELECT source, min(label), max(label) FROM ({staged.rows[role]}) GROUP BY 1 ORDER BY 1")
+        all_clicks = [number for number, low, _ in by_source if low]
+        where = f"{spec_of(logs, role)}, column {logs.task().labels[0]!r}"
+        if all_clicks:
+            is_source = role == SOURCE
+            which = f" of {staged.sources.names[all_clicks[0]]}" if is_source and len(by_source) > 1 else ""
+            flag = "--source_events" if is_source else "--events in place of --label"
             raise UserError(
-                f"{spec_of(logs, role)}, column {logs.task().labels[0]!r}: "
-                f"every {role} label is {int(low)}; both classes are needed"
+                f"{where}: every {role} label{which} is 1; both classes are needed. For events alone, give {flag}"
             )
+        if by_source and {high for *_, high in by_source} - {None} == {False}:
+            hint = f". No row has a value of --positive={logs.positive}" if logs.positive else ""
+            raise UserError(f"{where}: every {role} label is 0; both classes are needed{hint}")
 
 
 def _paths(spec: str) -> set[str]:
@@ -212,7 +224,9 @@ def _cut(db: sql.Database, target: str, key: str, logs: Logs, notes: list[str]) 
     }
     parts = {role: query for role, query in parts.items() if db.run(f"SELECT 1 FROM ({query}) LIMIT 1")}
     if total < MIN_ROWS or not {TARGET, "valid"} <= parts.keys():
-        raise UserError(f"{logs.target}: {total:,} target rows are too few to split; add rows or give --valid")
+        raise UserError(
+            f"{spec_of(logs, TARGET)}: {total:,} target rows are too few to split; add rows or give --valid"
+        )
     return parts
 
 
@@ -227,7 +241,7 @@ def _times_at(db: sql.Database, target: str, shares: tuple[float, ...], logs: Lo
             cuts.append(float(candidates[min(index, len(candidates) - 1)]))
             candidates = candidates[candidates > cuts[-1]]
     if not cuts:
-        raise UserError(f"{logs.target}, column {logs.time!r}: every row has the same time; leave out --time")
+        raise UserError(f"{spec_of(logs, TARGET)}, column {logs.time!r}: every row has the same time; leave out --time")
     return cuts
 
 

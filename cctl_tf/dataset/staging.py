@@ -13,7 +13,7 @@ import dataclasses
 import os
 from collections.abc import Collection, Sequence
 
-from cctl_tf.dataset import clocks, opening, outcomes, sources, thresholds
+from cctl_tf.dataset import clocks, opening, outcomes, sources, thresholds, trackers
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.sources import Sources
 from cctl_tf.errors import UserError
@@ -29,8 +29,8 @@ _MOST_VALUES_SHOWN = 8  # In a message, which should fit a few lines.
 _MOST_CHARACTERS_SHOWN = 40  # Of each of those values.
 # A row's `start` plus DuckDB's `rowid` has its file's number in the high bits, and its number in that file in the low.
 _ROW_BITS = 40
-_PLACE = "hash(start + rowid)"
 _CARRIED_START = -(1 << _ROW_BITS)  # Rows that an earlier run held out count as file −1.
+_MADE_START = 2 * _CARRIED_START
 
 
 @dataclasses.dataclass
@@ -46,7 +46,7 @@ class Staged:
         absent: For a source's number, the columns that other sources have and it lacks.
         rounded_up: For a --source's number, the seconds that were added to times coarser than the target's.
         clock_offsets: The seconds that were added to each source's times, because it keeps another clock.
-        thresholds: As in `Manifest`.
+        thresholds, click_rows: As in `Manifest`.
     """
 
     columns: dict[str, Columns]
@@ -56,6 +56,7 @@ class Staged:
     clock_offsets: list[float]
     thresholds: dict[str, Thresholds]
     absent: dict[int, set[str]] = dataclasses.field(default_factory=dict)
+    click_rows: list[str] = dataclasses.field(default_factory=list)
     rounded_up: dict[int, float] = dataclasses.field(default_factory=dict)
     rows: dict[str, str] = dataclasses.field(default_factory=dict)
     precision: dict[str, int] = dataclasses.field(default_factory=lambda: dict.fromkeys(DOMAINS, 0))
@@ -63,7 +64,8 @@ class Staged:
 
 def spec_of(logs: Logs, role: str) -> str:
     """Names the files of "source", "target", "valid" or "test", for a message."""
-    return " and ".join(logs.source_specs) if role == SOURCE else getattr(logs, role)
+    is_of_sources = role == SOURCE or (role == TARGET and not logs.target)
+    return " and ".join(logs.source_specs) if is_of_sources else getattr(logs, role)
 
 
 def staged_types(task: Task, columns: Columns) -> dict[str, str]:
@@ -75,6 +77,8 @@ def staged_types(task: Task, columns: Columns) -> dict[str, str]:
 def stage(db: sql.Database, logs: Logs, learnt: Collection[str] = (), earlier: Manifest | None = None) -> Staged:
     """Stages the logs, except for the `learnt` files. A warm start keeps the sources of the `earlier` data."""
     opened = opening.open_logs(db, logs, learnt, warm=bool(earlier))
+    if earlier and not earlier.has_target and not opened.sources:  # The first target rows may come alone.
+        opened.sources = [[] for _ in range(1 if earlier.source_column else len(earlier.sources))]
     staged = _survey(opened, logs, earlier)
     stager = _Stager(db, logs, staged)
     for role in DOMAINS:
@@ -89,17 +93,58 @@ def stage(db: sql.Database, logs: Logs, learnt: Collection[str] = (), earlier: M
         if opened.target.get(role):
             stager.create(role)
             stager.add(role, opened.target[role])
+    if not logs.events:
+        _label_impressions(db, opened, staged, logs, earlier.click_rows if earlier else [])
     if logs.time:
         staged.precision, staged.rounded_up = clocks.align(db, stager.files, logs)
         for number, offset in enumerate(staged.clock_offsets):
             if offset:
                 clocks.delay(db, f"source = {number}", offset)
     if logs.weight and not earlier and not outcomes.is_weighted(opened.tables(SOURCE) + opened.tables(TARGET), logs):
-        opened.tables(TARGET)[0].need(logs.weight)  # No file has it, so this raises.
+        opened.first.need(logs.weight)  # No file has it, so this raises.
     for domain in DOMAINS:
-        if opened.tables(domain):
-            _take_example_types(staged.columns[domain], opened.tables(domain)[0])
+        if domain == TARGET or opened.tables(domain):
+            _take_example_types(staged.columns[domain], (opened.tables(domain) or [opened.first])[0])
     return staged
+
+
+def _label_impressions(
+    db: sql.Database, opened: opening.Opened, staged: Staged, logs: Logs, known_click_rows: Collection[str]
+) -> None:
+    """Leaves one row for each impression, or two for counts of them, however the clicks were logged."""
+    task = logs.task()
+    tables = {domain: [f"staged_{role}" for role in staged.rows if domain_of(role) == domain] for domain in DOMAINS}
+    if logs.impressions:
+        for table in opened.tables(TARGET) or [opened.first]:
+            table.need(logs.impressions)
+        for name in tables[TARGET] + tables[SOURCE]:
+            trackers.split_counts(db, name)
+        return
+    if logs.weight and logs.label_threshold is not None:
+        trackers.refuse_counts_as_ratings(db, f"staged_{TARGET}", logs)
+
+    def joiner(domain: str, rows: str) -> trackers.Joiner:
+        return trackers.Joiner(db, logs, task.labels, staged.columns[domain].ids, tables[domain], rows)
+
+    by_log = {TARGET: (joiner(TARGET, "true"), logs.target)}
+    for number, name in enumerate(staged.sources.names):
+        by_log[str(number)] = joiner(SOURCE, f"source = {number}"), f"the source {name}"
+    for key, (log, name) in by_log.items():
+        if log.has_click_rows(had_them=key in known_click_rows):
+            if logs.stream:
+                raise UserError(
+                    f"{name}: clicks are rows of their own after their impressions, which --stream cannot join"
+                )
+            staged.click_rows.append(key)
+            staged.notes.append(log.join_click_rows().note(name))
+
+    for domain, click_tables in opened.clicks.items():
+        log = joiner(domain, "true")
+        if domain == TARGET and logs.source_specs == [logs.target] and SOURCE not in opened.clicks:
+            log = dataclasses.replace(log, tables=tables[TARGET] + tables[SOURCE])  # One log holds both domains.
+        prefixes = [staged.sources.prefix(number, logs) for number in range(len(staged.sources.names))]
+        joined = log.join_click_files(click_tables, prefixes)
+        staged.notes.append(joined.note(getattr(logs, f"{domain}_clicks")))
 
 
 def _survey(opened: opening.Opened, logs: Logs, earlier: Manifest | None) -> Staged:
@@ -109,12 +154,15 @@ def _survey(opened: opening.Opened, logs: Logs, earlier: Manifest | None) -> Sta
     if not known.column and len(known.names) != len(opened.sources):
         raise UserError(f"a warm start needs the earlier run's sources, in order: {', '.join(known.names) or 'none'}")
     offsets = list(earlier.clock_offsets) if earlier and earlier.clock_offsets else [0.0] * len(known.names)
-    label_thresholds = thresholds.find(opened, known, logs, earlier.thresholds if earlier else {})
+    known_thresholds = dict(earlier.thresholds) if earlier else {}
+    if earlier and not earlier.has_target:
+        del known_thresholds[TARGET]
+    label_thresholds = thresholds.find(opened, known, logs, known_thresholds)
     return Staged(columns, known, opened.notes, _details(opened, logs), offsets, label_thresholds)
 
 
 def _rows_of(table: str) -> str:
-    return f"SELECT * EXCLUDE (start), {_PLACE} AS place FROM {table}"
+    return f"SELECT * EXCLUDE (start), {trackers.PLACE} AS place FROM {table}"
 
 
 def add_carried(db: sql.Database, domain: str, query: str) -> str:
@@ -125,10 +173,16 @@ def add_carried(db: sql.Database, domain: str, query: str) -> str:
     return _rows_of(f"carried_{domain}")
 
 
+def add_made(db: sql.Database, domain: str, query: str) -> int:
+    """Stages rows that are in no file. Returns their number."""
+    rows = f"SELECT * EXCLUDE (place), {_MADE_START} AS start FROM ({query})"
+    return int(db.row(f"INSERT INTO staged_{domain} BY NAME {rows}")[0])
+
+
 def delete(db: sql.Database, domain: str, places: str) -> None:
     """Takes the rows whose `place` a query gives out of the staged ones. The others keep their order and places."""
     for table in (f"staged_{domain}", f"carried_{domain}"):
-        db.run(f"DELETE FROM {table} WHERE {_PLACE} IN ({places})")
+        db.run(f"DELETE FROM {table} WHERE {trackers.PLACE} IN ({places})")
 
 
 def _take_example_types(columns: Columns, table: Table) -> None:
@@ -144,7 +198,7 @@ def _details(opened: opening.Opened, logs: Logs) -> list[str]:
 
     There are none with --time, as times tell rows apart already, or with --stream, which reads only declared columns.
     """
-    if logs.time or logs.stream:
+    if logs.time or logs.stream or not logs.target:
         return []
     tables = [table for of_role in opened.target.values() for table in of_role]
     scalars = [cell.name for cell in tables[0].own if not cell.element and cell.type not in ("blob", "struct", "map")]
@@ -188,7 +242,8 @@ class _Stager:
         for table in tables:
             file_number = self._file_numbers.setdefault(os.path.realpath(table.file.path), len(self._file_numbers))
             start = (file_number << _ROW_BITS) - rows
-            columns = outcomes.parse(table, task, self.logs, weighted, needed, self._thresholds(table, role, source))
+            label_thresholds = self._thresholds(table, role, source)
+            columns = outcomes.parse(table, task, self.logs, weighted, needed, label_thresholds, self._unlabelled(role))
             columns["start"] = f"{start}::BIGINT"
             added = self._insert(table, role, source, columns)
             if added:
@@ -197,6 +252,15 @@ class _Stager:
         if tables and rows == rows_before and not may_be_empty:
             spec = self.logs.source_specs[source] if role == SOURCE else spec_of(self.logs, role)
             raise UserError(f"{spec}: there are no rows{self._domain_hint(tables[0], role)}")
+
+    def _unlabelled(self, role: str) -> bool | None:
+        """The label of the rows of a file that has none: events are clicks, and impressions wait for theirs."""
+        logs = self.logs
+        if logs.events or (role == SOURCE and logs.source_events):
+            return True
+        is_in_targets_log = role != SOURCE or logs.source_specs == [logs.target]
+        has_clicks = (is_in_targets_log and logs.target_clicks) or (role == SOURCE and logs.source_clicks)
+        return False if has_clicks else None
 
     def _thresholds(self, table: Table, role: str, source: int) -> Sequence[float | str | None]:
         """Each label's threshold in one file."""

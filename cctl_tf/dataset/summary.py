@@ -13,7 +13,7 @@ from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.records import Batch
 from cctl_tf.features import Feature, Slot
 from cctl_tf.io import sql, times
-from cctl_tf.spec import DOMAINS, SOURCE, TARGET
+from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, events_of
 from cctl_tf.statistics.auc import auc
 
 # These limits decide only which notes are shown. They are rules of thumb, and none affects the model.
@@ -66,11 +66,14 @@ def summarise(db: sql.Database, data: Prepared, rows: Mapping[str, str], notes: 
 def _describe_splits(db: sql.Database, data: Prepared, rows: Mapping[str, str]) -> dict[str, dict[str, Any]]:
     """Returns each split's number of rows, click rate and span of time."""
     splits = {}
-    for name, split in data.manifest.splits.items():
+    for name in filter(data.manifest.splits.get, (*DOMAINS, *HELD_OUT)):
+        split = data.manifest.splits[name]
         first_and_last = db.row(f"SELECT min(time), max(time) FROM ({rows[name]})")
         count = data.training_rows(name) if name in DOMAINS else split.rows
         span = " to ".join(_format_time(time) for time in first_and_last if time is not None)
         splits[name] = {"rows": count, "rate": split.rate, "span": span}
+        if data.manifest.has_events:  # Its rate is only that of our own draws.
+            splits[name] |= {"rows": data.manifest.splits.get(events_of(name), split).clicks, "rate": None}
     return splits
 
 
@@ -85,7 +88,7 @@ def _notes_on_splits(manifest: Manifest, splits: Mapping[str, Mapping[str, Any]]
     for label, rate in zip(manifest.task.labels[1:], manifest.splits[TARGET].rates[1:], strict=True):
         if not 0 < rate < 1:
             notes.append(f"{label} is never {0 if rate else 1} in the target's training rows.")
-    rates = [splits[name]["rate"] for name in (TARGET, "valid")]
+    rates = [manifest.splits[name].rate for name in (TARGET, "valid")]
     if min(rates) > 0 and max(rates) > _MOST_RATE_RATIO * min(rates):
         notes.append("The click rates of the training and validation rows are far apart. Was either down-sampled?")
     source_is_small = 0 < 2 * splits[SOURCE]["rows"] < splits[TARGET]["rows"]
@@ -127,6 +130,8 @@ def _is_always_empty(db: sql.Database, query: str, feature: Feature) -> bool:
 
 def _leaks_label(data: Prepared, training: Batch, feature: Feature) -> bool:
     """Whether a column alone predicts the label too well to have been known before it."""
+    if data.manifest.has_events:
+        return False
     is_user_or_item = feature.name in data.manifest.columns[TARGET].id_names.values()
     return _auc_alone(data, training, feature) > (_LEAKY_ID_AUC if is_user_or_item else _LEAKY_AUC)
 
@@ -151,10 +156,11 @@ def _count_ids(db: sql.Database, data: Prepared, features: Mapping[str, Feature]
     in_both_domains = len(features) == len(DOMAINS)
     if feature.is_content and in_both_domains and not feature.shared:
         notes.append(f"{feature.name} is not --shared, so the source's words teach the target nothing.")
+    is_user_or_item = feature.name in data.manifest.columns[first_domain].id_names.values()
     if feature.is_id:
         ids = vocabularies[first_domain]["id"][:_IDS_TO_INSPECT].to_pylist()
         kind = _likelier_kind(ids, data.manifest.list_separator)
-        if kind:
+        if kind and not (is_user_or_item and kind == "numeric"):  # Some trackers' user ids are like 1003.1700.
             notes.append(f"{feature.name} is read as an id, but its values look like those of {feature.name}:{kind}.")
     if in_both_domains and feature.slot is not Slot.ATTENTION:
         common = _count_common_ids(db, data.manifest, feature, vocabularies)

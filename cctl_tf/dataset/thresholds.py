@@ -53,11 +53,13 @@ def find(opened: Opened, known: Sources, logs: Logs, earlier: dict[str, Threshol
             continue
         thresholds[key] = [_threshold(files, label, logs) for label in labels]
         for label, threshold in zip(labels, thresholds[key], strict=True):
-            if threshold != logs.label_threshold and files[0].table.find(label):
+            if threshold != logs.label_threshold and files and files[0].table.find(label):
                 opened.notes.append(
                     f"{label} is all 0 or 1 in {log_names[key]}, so --label_threshold is not applied to it."
                 )
 
+    if not logs.target:
+        thresholds[TARGET] = thresholds["0"]
     for role in HELD_OUT:
         held_out = opened.target.get(role)
         if not held_out or thresholds[TARGET][0] is None:

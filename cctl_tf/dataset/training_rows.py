@@ -10,9 +10,10 @@ from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.features import Feature
 from cctl_tf.features.vocabulary import LOW_CARDINALITY
-from cctl_tf.spec import DOMAINS, SOURCE, TARGET
-from cctl_tf.statistics import Field, Remapping, Rows, Schema, Side
+from cctl_tf.spec import DOMAINS, SOURCE, TARGET, domain_of, events_of
+from cctl_tf.statistics import Field, Remapping, Rows, Schema, Side, Statistic
 from cctl_tf.statistics.rows import Cells
+from cctl_tf.statistics.screening import Segment, weigh_down
 
 _GOLDEN_RATIO = 0.6180339887  # The fractions of its multiples spread evenly from 0 to 1.
 
@@ -41,6 +42,7 @@ def schema(manifest: Manifest, with_source_ids: bool = True) -> Schema:
             is_dense=feature.is_dense,
             is_content=feature.is_content,
             low_cardinality=vocabulary.low_cardinality if vocabulary else categories <= LOW_CARDINALITY,
+            in_target=vocabulary.target_size if vocabulary else categories,
         )
 
     def side(name: str) -> Side:
@@ -79,42 +81,70 @@ class Loaded:
     Attributes:
         logs: Weights have a mean of 1, and times count from the start of validation.
         record_numbers: For each domain's rows, their rising numbers among the target's records or all sources'.
+        splits: The splits that the target's rows and the sources' are from.
+        events: For logs of events alone, all of those. Each has a weight of 1, or of 0.
     """
 
     data: Prepared
     logs: list[Rows]
     record_numbers: list[np.ndarray]
+    splits: tuple[str, ...] = DOMAINS
+    events: "Loaded | None" = None
+
+    def weighed_down(self, segments: Sequence[Segment]) -> "Loaded":
+        events = self.events.weighed_down(segments) if self.events else None
+        return dataclasses.replace(self, logs=weigh_down(self.logs, segments), events=events)
+
+    def for_statistic(self, statistic: Statistic) -> list[Rows]:
+        """The logs as it counts them. If it `counts_events`, they lose their weight, and all the events follow them."""
+        logs = self.with_cells(statistic.whole_columns)
+        if not (self.events and statistic.counts_events):
+            return logs
+        readers = (dataclasses.replace(rows, weight=np.zeros_like(rows.weight)) for rows in logs)
+        return list(map(Rows.concatenate, zip(readers, self.events.with_cells(statistic.whole_columns), strict=True)))
 
     def without_sources(self, numbers: Sequence[int]) -> "Loaded":
         """With no rows in some sources, which are counted from 0."""
         kept = [slice(0) if domain - 1 in numbers else slice(None) for domain in range(len(self.logs))]
         logs = [rows.take(part) for rows, part in zip(self.logs, kept, strict=True)]
-        return Loaded(self.data, logs, [records[part] for records, part in zip(self.record_numbers, kept, strict=True)])
+        record_numbers = [records[part] for records, part in zip(self.record_numbers, kept, strict=True)]
+        events = self.events.without_sources(numbers) if self.events else None
+        return Loaded(self.data, logs, record_numbers, self.splits, events)
 
     def with_cells(self, names: Sequence[str]) -> list[Rows]:
         """The logs, with these columns whole in `Rows.cells` wherever a domain has them."""
         cells: list[dict[str, Cells]] = [{} for _ in self.logs]
         for name in names:
-            for side, domains in ((TARGET, range(1)), (SOURCE, range(1, len(self.logs)))):
-                if domains and self.data.manifest.columns[side].get(name):
-                    column = _load_cells(self.data, side, name)
+            for split, domains in zip(self.splits, (range(1), range(1, len(self.logs))), strict=True):
+                if domains and self.data.manifest.columns[domain_of(split)].get(name):
+                    column = _load_cells(self.data, split, name)
                     for domain in domains:
                         cells[domain][name] = Cells(column.distinct, column.index[self.record_numbers[domain]])
         return [dataclasses.replace(rows, cells=own) for rows, own in zip(self.logs, cells, strict=True)]
 
 
 def load(data: Prepared, with_sources: bool) -> Loaded:
-    target, _ = _load_side(data, TARGET)
+    loaded = _load(data, DOMAINS, with_sources)
+    if not data.manifest.has_events:
+        return loaded
+    events = _load(data, tuple(map(events_of, DOMAINS)), with_sources)
+    for rows in events.logs:
+        np.sign(rows.weight, out=rows.weight)
+    return dataclasses.replace(loaded, events=events)
+
+
+def _load(data: Prepared, splits: tuple[str, ...], with_sources: bool) -> Loaded:
+    target, _ = _load_side(data, splits[0])
     logs = [target]
     record_numbers = [_numbers(len(target))]
     if with_sources:
-        rows, source = _load_side(data, SOURCE)
+        rows, source = _load_side(data, splits[1])
         count = len(data.manifest.sources)
         for number in range(count):
             part = source == number if count > 1 else slice(None)
             logs.append(rows.take(part))
             record_numbers.append(_numbers(len(rows))[part])
-    return Loaded(data, logs, record_numbers)
+    return Loaded(data, logs, record_numbers, splits)
 
 
 def target_sample(data: Prepared, split: str, rows: int) -> Rows:
@@ -135,22 +165,24 @@ def _numbers(count: int) -> np.ndarray:
     return np.arange(count, dtype=np.min_scalar_type(count))
 
 
-def _load_side(data: Prepared, side: str) -> tuple[Rows, np.ndarray]:
+def _load_side(data: Prepared, split_name: str) -> tuple[Rows, np.ndarray]:
     """Its rows in the smallest types that hold them, and the number of each one's source."""
     manifest = data.manifest
+    side = domain_of(split_name)
+    has_event_times = manifest.has_events and bool(manifest.task.time)
     columns = manifest.columns[side]
-    split = manifest.splits[side]
+    split = manifest.splits[split_name]
     categories = (schema(manifest).target if side == TARGET else schema(manifest).source).categories
     rows = Rows(
         columns={name: np.empty(split.rows, np.min_scalar_type(size)) for name, size in categories.items()},
         label=np.empty((split.rows, len(split.rates)), np.float16),
         weight=np.empty(split.rows, np.float32),
         position=np.empty(split.rows, np.float16 if manifest.timed else np.float32),
-        time=np.zeros(split.rows, np.float32),
+        time=np.zeros(split.rows, np.float64 if has_event_times else np.float32),
     )
     source = np.empty(split.rows, np.uint8)
     start = 0
-    for batch in data.records(side):
+    for batch in data.records(split_name):
         part = slice(start, start + len(batch["weight"]))
         start = part.stop
         for name, column in rows.columns.items():
@@ -163,6 +195,8 @@ def _load_side(data: Prepared, side: str) -> tuple[Rows, np.ndarray]:
             rows.position[part] = batch["row"] * _GOLDEN_RATIO % 1
         else:
             rows.position[part] = batch["position"]
+        if has_event_times:  # They order each user's events, those of earlier runs included.
+            rows.time[part] = batch["time"]
     return rows, source
 
 
@@ -173,9 +207,10 @@ def _distinct_rows(cells: np.ndarray) -> Cells:
     return Cells(cells[first], index.astype(np.int32))
 
 
-def _load_cells(data: Prepared, side: str, name: str) -> Cells:
-    """One column of all of a side's records."""
-    shards = [_distinct_rows(data.manifest.columns[side].read(batch, name)) for batch in data.records(side)]
+def _load_cells(data: Prepared, split: str, name: str) -> Cells:
+    """One column of all of a split's records."""
+    columns = data.manifest.columns[domain_of(split)]
+    shards = [_distinct_rows(columns.read(batch, name)) for batch in data.records(split)]
     merged = _distinct_rows(np.concatenate([shard.distinct for shard in shards]))
     starts = np.cumsum([0, *(len(shard.distinct) for shard in shards)])
     indexes = [merged.index[start + shard.index] for start, shard in zip(starts, shards, strict=False)]

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cctl_tf import files
-from cctl_tf.dataset import outcomes, records, sketch, summary
+from cctl_tf.dataset import catalogue, outcomes, records, sketch, summary
 from cctl_tf.dataset.prepared import MANIFEST, Prepared
 from cctl_tf.features import Feature, tensors
 from cctl_tf.features.clicks import Clicks
@@ -20,7 +20,7 @@ from cctl_tf.features.vocabulary import MOST_LISTED_IDS, Vocabulary, count_ids
 from cctl_tf.io import sql
 from cctl_tf.io.parallel import map_ahead
 from cctl_tf.settings import Preparation
-from cctl_tf.spec import DOMAINS, SOURCE, TARGET, Source, domain_of
+from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, Source, domain_of, events_of
 
 _CHUNK_CELLS = 2**21  # Rows are encoded in chunks of about this many cells, which bounds memory however wide they are.
 _LEAST_CHUNK_ROWS = 1024  # With fewer, the cost of each call would dominate.
@@ -62,7 +62,10 @@ class Writer:
                 rows[split] = saved
         if self.earlier:
             manifest.trained_on = self.earlier.manifest.trained_on
-        self._write_vocabularies(rows)
+        logged = rows | {domain: rows[events_of(domain)] for domain in DOMAINS if manifest.has_events}
+        self._write_vocabularies(logged)
+        new_held_out = [rows[split] for split in HELD_OUT if split in rows and not manifest.origin.refitted]
+        catalogue.write(self.db, self.data, logged[TARGET], new_held_out, self.earlier)
 
         encoders = {domain: self.data.encoder(domain, histories=False) for domain in DOMAINS}
         clicks = {
@@ -77,11 +80,14 @@ class Writer:
                 manifest.splits[split] = records.write(self.data.path(split), batches, count, label_count)
 
         totals = outcomes.rates(self.db, rows[SOURCE], label_count)
+        if manifest.has_events:
+            counts = outcomes.rates(self.db, logged[SOURCE], label_count)
+            totals = {number: (count, totals.get(number, (0, [None]))[1]) for number, (count, _) in counts.items()}
         manifest.sources = [
             Source(source.name, *totals.get(number, (0, [None] * label_count)))
             for number, source in enumerate(manifest.sources)
         ]
-        manifest.summary = manifest.summary or summary.summarise(self.db, self.data, rows, notes)
+        manifest.summary = manifest.summary or summary.summarise(self.db, self.data, logged, notes)
         files.write_json(self.data.path(MANIFEST), manifest.to_dict())
 
     def _save_held_out(self, split: str, query: str) -> str:
@@ -162,7 +168,8 @@ class Writer:
         """Yields a split's staged rows as records. The target's training rows also go into the manifest's sketch."""
         manifest = self.data.manifest
         domain = domain_of(split)
-        is_training = split in DOMAINS
+        is_training = split not in HELD_OUT
+        is_sketched = split == (events_of(TARGET) if manifest.has_events else TARGET)
         columns = manifest.columns[domain]
         label_count = len(manifest.task.labels)
         features = columns.logged if is_training else columns.inputs
@@ -177,8 +184,8 @@ class Writer:
                 if isinstance(feature, History) and user:
                     users = columns.read(batch, user.name)[:, 0]
                     columns.read(batch, feature.name)[:] = clicks[feature.clicked_in(domain)].before(users, as_of)
-            if split == TARGET:
-                batch["fingerprint"] = sketch.fingerprints(rows, columns.inputs, manifest.timed)
+            if is_sketched:
+                batch["fingerprint"] = sketch.fingerprints(rows, columns.inputs, bool(manifest.task.time))
             return batch | {
                 "label": outcomes.labels(rows, label_count),
                 "weight": rows["weight"].to_numpy(),
@@ -194,6 +201,6 @@ class Writer:
         chunk_rows = min(max(_CHUNK_CELLS // row_cells, _LEAST_CHUNK_ROWS), _MOST_CHUNK_ROWS)
         chunks = self.db.batches(f"SELECT {', '.join(names)} FROM ({query})", chunk_rows)
         for batch in map_ahead(encode, chunks):
-            if split == TARGET:
+            if is_sketched:
                 manifest.trained_on = manifest.trained_on.add(batch["fingerprint"])
             yield batch

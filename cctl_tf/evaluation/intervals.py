@@ -45,6 +45,12 @@ def _interval(value: float, influence: np.ndarray, user: np.ndarray) -> Differen
     return Difference.of(value, float(np.sqrt(variance)))
 
 
+def mean(values: np.ndarray, user: np.ndarray) -> Difference:
+    """The mean of some values, [n], with its interval."""
+    value = float(np.mean(values))
+    return _interval(value, (values - value) / len(values), user)
+
+
 def difference(outcomes: Outcomes, scores: Sequence[np.ndarray], baselines: Sequence[np.ndarray]) -> Difference | None:
     """Returns the mean AUC of `scores` less that of `baselines`, by DeLong's method, or None if a class is absent.
 

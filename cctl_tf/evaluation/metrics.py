@@ -13,7 +13,7 @@ _LEAST_CLICKS = 5  # With fewer rows of either class, an AUC is mostly noise.
 LEAST_CLICKS_TO_COMPARE = 10  # A standard error rests on a normal approximation, which needs more.
 
 
-def _separate_blanks(codes: np.ndarray) -> np.ndarray:
+def separate_blanks(codes: np.ndarray) -> np.ndarray:
     """Rows with a blank id each get a code of their own."""
     return np.where(codes == records.NO_USER, -1 - np.arange(len(codes)), codes)
 
@@ -38,7 +38,7 @@ class Outcomes:
         values, weight = records.observed(rows, label)
         weight = np.where(rows["label"][:, 0] == 0, weight / negative_rate, weight)
         return cls(
-            values, weight, _separate_blanks(rows["user"]), _separate_blanks(rows["group"]) if "group" in rows else None
+            values, weight, separate_blanks(rows["user"]), separate_blanks(rows["group"]) if "group" in rows else None
         )
 
     def __getitem__(self, rows: np.ndarray) -> "Outcomes":

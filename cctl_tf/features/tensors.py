@@ -84,6 +84,15 @@ def row_of_each(feature: tf.RaggedTensor) -> tf.Tensor:
     return sparse.sparse_indices[:, 0]
 
 
+def find(distinct: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
+    """Where each wanted key is among some `distinct` ones, [n], or n if it is not. The result has the wanted shape.
+
+    It is a hash join: `unique` numbers the distinct keys first, so any higher number is a key that they lack.
+    """
+    numbers = tf.unique(tf.concat([distinct, tf.reshape(wanted, [-1])], axis=0))[1][tf.size(distinct) :]
+    return tf.reshape(tf.minimum(numbers, tf.size(distinct)), tf.shape(wanted))
+
+
 def join_rows(texts: tf.RaggedTensor, separator: str) -> tf.Tensor:
     """Joins the strings of each row, from [batch, None] to [batch]."""
     return tf.strings.unsorted_segment_join(texts.values, row_of_each(texts), tf.size(texts.row_splits) - 1, separator)

@@ -1,6 +1,7 @@
 """SQL that reads a cell as an id, a number, a label or a weight, the same in every format."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from cctl_tf.io import sql
@@ -137,7 +138,7 @@ def identifier(cell: Cell) -> Parsed:
     faults = [too_long(text), (is_rounded, _INEXACT)]
     if cell.element or cell.type == "json":
         is_list = f"json_type({cell.value}) = 'ARRAY'" if cell.type == "json" else "true"
-        faults.append((is_list, "is a list; declare the column as tags or sequence"))
+        faults.append((is_list, "is a list; declare the column as tags or sequence, or unnest it to a row for each id"))
     return Parsed(cell, f"coalesce({tidy(text)}, '')", tuple(faults), _is_untidy(text))
 
 
@@ -196,8 +197,32 @@ def label(cell: Cell, threshold: float | str | None, optional: bool = False) -> 
     zero_or_one = f"coalesce({numeric}, {from_word})"
     value = f"CASE {zero_or_one} WHEN 1 THEN true WHEN 0 THEN false END"
     is_unreadable = f"coalesce({zero_or_one}, -1) NOT IN (0, 1) AND {must_be_read}"
-    reason = "is not 0, 1, true or false; for a rating, give --label_threshold"
-    return Parsed(cell, value, ((is_unreadable, reason),))
+    reason = "is not 0, 1, true or false"
+    for_numbers = f"{reason}; for a rating, give --label_threshold, and for a number of clicks, --impressions"
+    for_words = f"{reason}; if it names a kind of event, list the kinds that are clicks in --positive"
+    is_word = f"coalesce({text}, '') NOT IN {MISSING} AND {numeric} IS NULL"
+    faults = [(f"{is_unreadable} AND {numeric} NOT NULL", for_numbers), (f"{is_unreadable} AND {is_word}", for_words)]
+    return Parsed(cell, value, (*faults, (is_unreadable, reason)))
+
+
+def is_among(cell: Cell, values: Sequence[str]) -> Parsed:
+    """Reads whether a cell is one of some values, in any case.
+
+    If those are all words, 1 and true count too, so that a log of named events can go beside one of 0 and 1.
+    """
+    if not any(value.replace(".", "").isdecimal() for value in values):
+        values = [*values, "1", "true"]
+    listed = ", ".join(f"lower({tidy(sql.text(value))})" for value in values)
+    return Parsed(cell, f"coalesce(lower({tidy(as_text(cell))}) IN ({listed}), false)")
+
+
+def click_share(clicks: Cell, impressions: Cell, decimal_mark: str) -> Parsed:
+    """Reads a number of clicks as a share of the impressions, which is 0 where there are none."""
+    count = number(clicks, decimal_mark).value
+    total = number(impressions, decimal_mark).value
+    is_unreadable = f"NOT coalesce({count} BETWEEN 0 AND coalesce({total}, {count}), false)"
+    reason = f"is not a number of clicks from 0 to the row's {impressions.name}"
+    return Parsed(clicks, f"coalesce({count} / nullif({total}, 0), 0)", ((is_unreadable, reason),))
 
 
 def weight(cell: Cell, decimal_mark: str) -> Parsed:

@@ -172,7 +172,8 @@ class Scratch:
     def logs(self, logs: Logs) -> Logs:
         """Returns `logs` with a path for each of its frames."""
         wanted = logs.wanted_names()
-        paths: dict[str, Any] = {name: self.path(getattr(logs, name), name, wanted) for name in ("target", *HELD_OUT)}
+        names = ("target", *HELD_OUT, "target_clicks", "source_clicks")
+        paths: dict[str, Any] = {name: self.path(getattr(logs, name), name, wanted) for name in names}
         paths["source"] = self._source_paths(logs, wanted)
         return dataclasses.replace(logs, reading=self.reading(logs.reading, wanted), **paths)
 

@@ -42,6 +42,11 @@ def _first_failed(checks: list[_Check]) -> str:
     return f"CASE {' '.join(branches)} END"
 
 
+def _pointer(key: str) -> str:
+    """SQL for the JSON Pointer to a key, as in RFC 6901."""
+    return sql.text("/" + key.replace("~", "~0").replace("/", "~1"))
+
+
 class Table:
     """The rows of a file, with the columns of the user and item tables joined on.
 
@@ -109,19 +114,26 @@ class Table:
             cell = Cell.of(name, sql.name(name), column_type)
             if fold_name(name) == fold_name(wanted):
                 return cell
-            if fold_name(wanted).startswith(fold_name(name) + ".") and cell.type in ("json", "struct", "map"):
+            is_nested = cell.type in ("json", "struct", "map") or cell.element == "struct"
+            if fold_name(wanted).startswith(fold_name(name) + ".") and is_nested:
                 keys = wanted[len(name.strip() + ".") :].split(".")
                 return self._nested_cell(wanted, f"to_json({cell.value})", keys)
         return None
 
     def _nested_cell(self, name: str, value: str, keys: list[str]) -> Cell | None:
-        """Follows `keys` down into the JSON `value`. Returns None if no row has one of them."""
+        """Follows `keys` down into the JSON `value`. Returns None if no row has one of them.
+
+        In a list of records a key gives the list of its values, or the one value where there is only one record.
+        """
         for key in keys:
-            spelling = self._spelling_of_key(value, key)
-            if spelling is None:
+            if spelling := self._spelling_of_key(value, key):
+                value = f"json_extract({value}, {_pointer(spelling)})"
+            elif spelling := self._spelling_of_key(f"json_extract({value}, '/0')", key):
+                records = f"json_extract({value}, '$[*]')"
+                values = f"list_transform({records}, lambda record: json_extract(record, {_pointer(spelling)}))"
+                value = f"CASE WHEN len({records}) > 1 THEN to_json({values}) ELSE {values}[1] END"
+            else:
                 return None
-            pointer = "/" + spelling.replace("~", "~0").replace("/", "~1")  # A JSON Pointer, as in RFC 6901
-            value = f"json_extract({value}, {sql.text(pointer)})"
         return Cell(name, value, "json")
 
     def _spelling_of_key(self, value: str, key: str) -> str | None:

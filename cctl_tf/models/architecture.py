@@ -9,6 +9,7 @@ from cctl_tf.features import Feature
 from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, TARGET
 from cctl_tf.statistics import Statistic
+from cctl_tf.statistics.affinities import Affinities, Affinity
 from cctl_tf.statistics.encodings import Encoding, Priors, TargetEncodings
 from cctl_tf.statistics.matches import Match
 from cctl_tf.statistics.tastes import Taste, Tastes
@@ -40,6 +41,7 @@ class Architecture:
         distinct_ids: Whether REN, the representation enhancement loss, pushes an id's per-domain parts apart.
         learns_ids: Whether a column of many ids has embeddings that are worth a long training.
         extra_statistics: The names of the layers of further statistics.
+        affinities: What takes the place of `tastes` in logs of events alone.
         pieces: The columns with `PieceEncodings`, and whether the sources' rows count in each.
         indicators: The columns with one-hot codes, and the values of each that have one.
         positions: Whether attention knows how recent each item of a history is.
@@ -69,12 +71,25 @@ class Architecture:
     positions: bool = False
     scaling: dict[str, list[list[float]]] = dataclasses.field(default_factory=dict)
 
+    affinities: list[Affinity] = dataclasses.field(default_factory=list)
+
+    @property
+    def reads_source_clicks(self) -> bool:
+        """Whether a user's clicks in the sources move their scores."""
+        by_tastes = any(taste.with_sources and taste.label == 0 for taste in self.tastes)
+        return by_tastes or any(affinity.with_sources for affinity in self.affinities)
+
     def with_fitted(self, statistics: Mapping[str, Statistic]) -> "Architecture":
         """Returns a copy with what fitting settles: the priors, and the sizes of crosses and of histories."""
         encodings = next(fitted for fitted in statistics.values() if isinstance(fitted, TargetEncodings))
         tastes = [fitted.taste for fitted in statistics.values() if isinstance(fitted, Tastes)]
+        affinities = [fitted.affinity for fitted in statistics.values() if isinstance(fitted, Affinities)]
         return dataclasses.replace(
-            self, encodings=list(encodings.encodings), estimates=dict(encodings.priors), tastes=tastes
+            self,
+            encodings=list(encodings.encodings),
+            estimates=dict(encodings.priors),
+            tastes=tastes,
+            affinities=affinities,
         )
 
     @classmethod
@@ -84,6 +99,7 @@ class Architecture:
             "estimates": {name: Priors(**priors) for name, priors in values["estimates"].items()},
             "matches": [Match(**match) for match in values["matches"]],
             "tastes": [Taste(**taste) for taste in values.get("tastes", [])],
+            "affinities": [Affinity(**affinity) for affinity in values.get("affinities", [])],
         }
         return cls(**values | nested)
 

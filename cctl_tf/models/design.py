@@ -14,6 +14,7 @@ from cctl_tf.models.architecture import Architecture
 from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, TARGET, parse_names
 from cctl_tf.statistics import Rows, Schema, Statistic, confirming, interactions, pieces
+from cctl_tf.statistics.affinities import Affinities, Affinity
 from cctl_tf.statistics.arrays import distinct, evenly
 from cctl_tf.statistics.encodings import FEATURES, Encoding
 from cctl_tf.statistics.interactions import Cross
@@ -29,6 +30,8 @@ _LEAST_MATCH_SIZE = 16
 _CATEGORY_SIZE = 32  # Random codes of this length are nearly orthogonal.
 _DESCRIBED = 16  # The leading topics of a text, which the model reads as they are
 _SCREENING_SIZE = 32  # Of factors and contents. A test of whole segments needs only the leading ones.
+_MOST_EVENT_MATCHES = 4  # The first so many of the item's categories and tags. Each takes time and memory.
+_SLOTS_PER_NEIGHBOUR = 10  # Links compete for slots, so there must be more of those.
 _VALID_ROWS = 50_000  # Enough to confirm any choice that matters
 _MOST_INDICATED_VALUES = 16  # Of one column. With more, each is too rare to matter only in company.
 _MOST_INDICATORS = 48  # Of all columns. Each is an input that a small target can overfit.
@@ -42,6 +45,7 @@ def design(data: Prepared, settings: Settings, logs: Sequence[Rows]) -> Architec
         architecture,
         extra_statistics=parse_names(settings.network.extra_statistics),
         positions=bool(settings.transfer.adaptive),  # The published attention has none.
+        affinities=_affinities(manifest, settings, logs) if manifest.has_events else [],
     )
     if not settings.network.statistics:
         return architecture
@@ -51,10 +55,16 @@ def design(data: Prepared, settings: Settings, logs: Sequence[Rows]) -> Architec
     valid = training_rows.target_sample(data, "valid", _VALID_ROWS)
     # Collaborative filtering learns a low-rank product of users and items better than their embeddings do.
     has_tastes = not manifest.streamed and bool(settings.network.factors or settings.network.neighbours)
-    shown = interactions.search(schema, logs, valid, served, settings.network.crosses, latent=not has_tastes)
+    encoded = served
+    if manifest.has_events:  # Affinities count all events of the ids. Encodings would count only a sample.
+        encoded = [name for name in served if name not in target.id_names.values()]
+        served = [name for name in served if name != target.id_names["user"]]
+        has_tastes = False
+    latent = not (has_tastes or manifest.has_events)
+    shown = interactions.search(schema, logs, valid, served, settings.network.crosses, latent)
     architecture = dataclasses.replace(
         architecture,
-        encodings=_encodings(schema, logs, served, shown.crosses),
+        encodings=_encodings(manifest, schema, logs, encoded, shown.crosses),
         matches=[] if manifest.streamed else _matches(manifest, settings, shown.explained),
         tastes=_tastes(manifest, settings, logs, valid) if has_tastes else [],
         pieces=_pieces(data, settings, valid),
@@ -93,7 +103,9 @@ def _has_many_values(manifest: Manifest, schema: Schema, rows: Rows, feature: Fe
     return schema.target.fields[feature.name].categories > LOW_CARDINALITY
 
 
-def _encodings(schema: Schema, logs: Sequence[Rows], served: list[str], crosses: list[Cross]) -> list[Encoding]:
+def _encodings(
+    manifest: Manifest, schema: Schema, logs: Sequence[Rows], served: list[str], crosses: list[Cross]
+) -> list[Encoding]:
     """One for each served column and each cross, and one with no features for each other column of any domain."""
 
     def is_shared(names: Collection[str]) -> bool:
@@ -112,6 +124,8 @@ def _encodings(schema: Schema, logs: Sequence[Rows], served: list[str], crosses:
             encodings.append(Encoding([name], features(values), shared))
     encodings += [Encoding(list(cross.columns), features(cross.pairs), is_shared(cross.columns)) for cross in crosses]
     unserved = dict.fromkeys(name for rows in logs for name in rows.columns if name not in served)
+    if manifest.has_events:  # A non-event copies its event's other columns, so they explain nothing.
+        return encodings
     return encodings + [Encoding([name], []) for name in unserved]
 
 
@@ -127,6 +141,13 @@ def _matches(manifest: Manifest, settings: Settings, interacting: Collection[tup
     affordable_size = _PROFILE_CELLS // (fields[user.name].size if user else 1)
     largest_size = min(settings.network.match_size, max(affordable_size, _LEAST_MATCH_SIZE))
 
+    of_items = [feature.name for feature in target.inputs if feature.token == "item" and feature.vocabulary]
+
+    def is_tasted(feature: Feature) -> bool:
+        if manifest.has_events:  # A user has too few queries for a test of that.
+            return feature.name in of_items[: 1 + _MOST_EVENT_MATCHES]
+        return bool(user) and (target.id_names["user"], feature.name) in interacting
+
     matches = []
     for feature in target.inputs:
         field = fields[feature.name]
@@ -136,7 +157,7 @@ def _matches(manifest: Manifest, settings: Settings, interacting: Collection[tup
         if feature.is_content and (feature.token == "item" or not feature.is_dense):
             described = 0 if feature.is_dense else min(size, _DESCRIBED)  # A vector is an input already.
             matches.append(Match(feature.name, size, shared, shared and users_are_shared, described))
-        elif user and describes_item and feature.vocabulary and (user.name, feature.name) in interacting:
+        elif user and describes_item and feature.vocabulary and is_tasted(feature):
             matches.append(Match(feature.name, min(size, _CATEGORY_SIZE), shared, shared and users_are_shared))
     return matches
 
@@ -149,6 +170,19 @@ def _tastes(manifest: Manifest, settings: Settings, logs: Sequence[Rows], valid:
     schema = training_rows.schema(manifest, with_source_ids=settings.uses_source)
     counted = logs if settings.source_statistics else logs[:1]
     return choosing.choose(schema, counted, valid, network.factors, network.neighbours)
+
+
+def _affinities(manifest: Manifest, settings: Settings, logs: Sequence[Rows]) -> list[Affinity]:
+    """One of the target's events, and one of all domains' if they are linked. A large source would drown the first."""
+    network = settings.network
+    if not network.statistics:
+        return [Affinity(0, 0, is_read=False)]
+    schema = training_rows.schema(manifest, with_source_ids=settings.uses_source)
+    alone = Affinity(network.factors, _SLOTS_PER_NEIGHBOUR * network.neighbours, bool(manifest.task.time))
+    affinities = [alone]
+    if settings.source_statistics and choosing.are_linked(schema, logs):
+        affinities.append(dataclasses.replace(alone, with_sources=True))
+    return [Affinities(schema, affinity).affordable() for affinity in affinities]
 
 
 def _pieces(data: Prepared, settings: Settings, valid: Rows) -> dict[str, bool]:

@@ -10,6 +10,7 @@ from cctl_tf.dataset.records import Batch
 from cctl_tf.errors import UserError
 from cctl_tf.features.columns import Columns
 from cctl_tf.layers.statistics import STATISTIC_LAYERS, StatisticLayer
+from cctl_tf.layers.statistics.affinities import AffinitiesLayer
 from cctl_tf.layers.statistics.encodings import TargetEncodingsLayer
 from cctl_tf.layers.statistics.indicators import IndicatorsLayer
 from cctl_tf.layers.statistics.matches import ProfileMatchLayer
@@ -17,6 +18,7 @@ from cctl_tf.layers.statistics.pieces import PieceEncodingsLayer
 from cctl_tf.layers.statistics.tastes import TastesLayer
 from cctl_tf.models.architecture import Architecture
 from cctl_tf.statistics import Schema, Statistic
+from cctl_tf.statistics.affinities import Affinities
 from cctl_tf.statistics.encodings import TargetEncodings
 from cctl_tf.statistics.indicators import Indicators
 from cctl_tf.statistics.matches import ProfileMatch
@@ -54,6 +56,8 @@ def declare(schema: Schema, architecture: Architecture) -> dict[str, Declared]:
         declared[f"matches/{number}/"] = Declared(ProfileMatch(schema, match, seed=number), ProfileMatchLayer)
     for number, taste in enumerate(architecture.tastes):
         declared[f"tastes/{number}/"] = Declared(Tastes(schema, taste), TastesLayer)
+    for number, affinity in enumerate(architecture.affinities):
+        declared[f"affinities/{number}/"] = Declared(Affinities(schema, affinity), AffinitiesLayer)
     for number, (column, shared) in enumerate(sorted(architecture.pieces.items())):
         declared[f"pieces/{number}/"] = Declared(PieceEncodings(schema, column, shared), PieceEncodingsLayer)
     if architecture.indicators:

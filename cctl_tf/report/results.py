@@ -56,6 +56,8 @@ class RunResults:
     export: str = ""
     publication: Publication | None = None
     comparison: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    ranking: dict[str, Any] | None = None
+    has_target: bool = True
 
     def to_dict(self) -> dict[str, Any]:
         """The content of metrics.json, in which the publication's fields lie at the top level."""

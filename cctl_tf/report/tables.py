@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from cctl_tf.evaluation.top_lists import POPULAR, TOP
 from cctl_tf.report.results import RunResults
 
 Table = list[list[str]]
@@ -49,7 +50,7 @@ def splits(summary: Mapping[str, Any]) -> Table:
     for name, label in _SPLITS.items():
         split = summary["splits"].get(name)
         if split and split["rows"]:
-            body.append([label, f"{split['rows']:,}", f"{split['rate']:.2%}", split["span"]])
+            body.append([label, f"{split['rows']:,}", figure(split["rate"], ".2%"), split["span"]])
     has_times = bool(body[0][-1])
     return [row if has_times else row[:-1] for row in [header, *body]]
 
@@ -106,6 +107,28 @@ def models(results: RunResults, label: str | None = None) -> Table:
     if results.baseline and not label:
         rows[f"baseline, {_HELD_OUT[results.verdict['split']]}"] = results.baseline
     return figures(rows, label or "")
+
+
+def top_lists(ranking: Mapping[str, Any], names: Mapping[str, str]) -> Table:
+    """Each model's recall and NDCG with their intervals, and its coverage. `names` has what to call the models."""
+
+    def with_interval(mean: Mapping[str, float]) -> str:
+        return f"{mean['value']:.4f} ({max(mean['low'], 0):.4f} to {mean['high']:.4f})"
+
+    names = {POPULAR: "most popular", **names}
+    body = [
+        [names.get(name, name), with_interval(own["recall"]), with_interval(own["ndcg"]), f"{own['coverage']:.1%}"]
+        for name, own in ranking["lists"].items()
+    ]
+    header = [f"{ranking['events']:,} events", f"recall at {TOP}", f"NDCG at {TOP}"]
+    return [[*header, f"of {ranking['catalogue']:,} items recommended"], *body]
+
+
+def headline(results: RunResults) -> Table:
+    """The figures that a run is judged by."""
+    if results.ranking:
+        return top_lists(results.ranking, {name: model["method"] for name, model in results.models.items()})
+    return models(results)
 
 
 def sources(results: RunResults) -> Table:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from cctl_tf.errors import Note, Say
 from cctl_tf.evaluation.intervals import NEGLIGIBLE
 from cctl_tf.evaluation.metrics import LEAST_CLICKS_TO_COMPARE
+from cctl_tf.evaluation.top_lists import POPULAR, TOP
 from cctl_tf.report import tables
 from cctl_tf.report.results import Publication, RunResults
 from cctl_tf.report.tables import aligned, interval
@@ -94,6 +95,10 @@ def baseline_verdict(results: RunResults) -> Verdict:
 
 def verdict(results: RunResults, label: str | None = None) -> Verdict:
     """The answer to "did the source help?", for the first label unless another is named."""
+    if not results.has_target:
+        return Verdict("Not measured.", "There are no target rows yet.")
+    if results.ranking and "control" in results.ranking["gain_over"]:
+        return _by_top_lists(results, "control", "a model of the target alone")
     measured = results.labels[label]["verdict"] if label else results.verdict
     if not measured["gain"]:
         has_control = "control" in (results.models or {})
@@ -114,6 +119,34 @@ def verdict(results: RunResults, label: str | None = None) -> Verdict:
     return Verdict(answer, evidence)
 
 
+def _by_top_lists(results: RunResults, other: str, description: str) -> Verdict:
+    assert results.ranking
+    gain = results.ranking["gain_over"][other]
+    answer = {_BETTER: "Yes.", _UNCLEAR: "Not clearly.", _WORSE: "No, it is worse."}[_direction(gain)]
+    evidence = (
+        f"Against {description}, NDCG at {TOP} {interval(gain)}. The interval is 95%, on {_judged_rows(results)}."
+    )
+    return Verdict(answer, evidence)
+
+
+def popular_verdict(results: RunResults) -> Verdict:
+    """The answer to "is it better than the most popular items?"."""
+    return _by_top_lists(results, POPULAR, "those")
+
+
+def scope(results: RunResults) -> list[str]:
+    """What the figures and the scores are of, where that is not the target's clicks."""
+    remarks = []
+    if not results.has_target:
+        remarks.append(
+            "There was no --target. The figures are of held-out source rows, read as the new surface's would be, and "
+            "the scores have the sources' level. Neither says how the model will do there."
+        )
+    if results.ranking:
+        remarks.append("The logs hold events alone, so a score ranks items for a user and is not a probability.")
+    return remarks
+
+
 def exported(results: RunResults) -> str:
     """Says which model was exported and what it uses of the source, in words that follow "Exported"."""
     if results.exported == "control":
@@ -130,6 +163,8 @@ def exported(results: RunResults) -> str:
         used.append("rows")
     if routes["statistics"]:
         used.append("target encodings")
+    if routes.get("events"):
+        used.append("events in collaborative filtering")
     method = results.models["model"]["method"]
     if used:
         return f"the {method} model, which uses the source's {' and '.join(used)}."
@@ -153,7 +188,9 @@ def distrusted(results: RunResults) -> list[str]:
 
 def closing_summary(results: RunResults, report: str) -> str:
     """Returns what `train` prints at its end: the figures, the verdicts, and the paths of the model and `report`."""
-    lines = []
+    lines = scope(results)
+    if results.ranking:
+        lines.append(f"Is it better than the most popular items? {popular_verdict(results)}")
     if results.baseline:
         lines.append(f"Is it better than the baseline? {baseline_verdict(results)}")
     lines.append(f"Did the source help? {verdict(results)}")
@@ -169,7 +206,7 @@ def closing_summary(results: RunResults, report: str) -> str:
     if results.refit:
         lines.append("It was then refitted on the held-out rows; the figures above are from before that.")
     paths = [publication(results.export, results.publication), f"Report: {report}"]
-    return "\n".join([aligned(tables.models(results)), "", *map(tables.printable, lines), *paths])
+    return "\n".join([aligned(tables.headline(results)), "", *map(tables.printable, lines), *paths])
 
 
 def _further_label(results: RunResults, name: str) -> str:
@@ -194,6 +231,8 @@ def publication(export: str, offered: Publication | None) -> str:
 
 def evaluation(figures: Mapping[str, Any]) -> str:
     """Formats what `evaluate` returned."""
+    if "lists" in figures:
+        return aligned(tables.top_lists(figures, {}))
     rows = dict(figures.get("labels") or {"export": figures})
     if "baseline" in figures:
         rows["baseline"] = figures["baseline"]

@@ -80,6 +80,7 @@ def assess(held_out: HeldOut, model: Scored, control: Scored | None, choice: Cho
         reliability=_reliability(held_out.outcomes(split), export_score),
         history=progress.history,
         data=manifest.summary,
+        has_target=manifest.has_target,
     )
 
 
@@ -91,6 +92,7 @@ def _routes(held_out: HeldOut, model: Scored, architecture: Architecture) -> dic
         "share_taken": model.progress.mean_sync_share(),
         "carried": bool(held_out.data.manifest.origin.identity["--warm_start"]),
         "statistics": architecture.source_encodings and any(encoding.shared for encoding in architecture.encodings),
+        "events": any(affinity.with_sources for affinity in architecture.affinities),
     }
 
 

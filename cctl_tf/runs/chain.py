@@ -79,6 +79,8 @@ def go_on_from(before: Run, logs: Any, settings: Settings) -> Settings:
     was = bindings(before.settings())
     now = bindings(settings)
     default = bindings(Settings())
+    if not before.data().manifest.has_target:  # It had no control, and this run may start one.
+        was["Transfer.control"] = now["Transfer.control"]
     for name in _SHAPING:
         if now[name] not in (was[name], default[name]):
             changed = f"{name} was {was[name]!r} and is now {now[name]!r}"

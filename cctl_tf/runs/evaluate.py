@@ -1,6 +1,6 @@
 """Measuring an export on labelled target rows."""
 
-import contextlib
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -8,15 +8,20 @@ import pyarrow as pa
 
 from cctl_tf import files
 from cctl_tf.arguments import checked
-from cctl_tf.dataset import outcomes, records, requests, sampling, sketch, sources
+from cctl_tf.dataset import outcomes, records, sampling, sketch, sources, trackers
 from cctl_tf.dataset.requests import Request
 from cctl_tf.errors import Note, Say, UserError, silent
 from cctl_tf.evaluation import comparisons, metrics
-from cctl_tf.io import frames, sql
+from cctl_tf.io import frames, readers, sql
 from cctl_tf.io.parallel import map_ahead
+from cctl_tf.io.tables import Table, open_all
+from cctl_tf.runs import ranking
 from cctl_tf.runs.loading import Model, load
 from cctl_tf.settings import Reading
 from cctl_tf.spec import Task, parse_names
+
+_ROWS = "evaluated"  # A DuckDB table
+_BATCH_ROWS = 16384  # Enough that the cost of each call to the model does not count
 
 
 @checked
@@ -29,6 +34,7 @@ def evaluate(
     baseline: str = "",
     group: str | None = None,
     slices: str = "",
+    target_clicks: Any = "",
     say: Say | None = None,
 ) -> dict[str, Any]:
     """Measures an export on labelled rows: AUC, GAUC, NDCG, log loss and predicted ÷ observed clicks.
@@ -36,26 +42,30 @@ def evaluate(
     Args:
         negative_rate: The share of their non-clicks that the rows kept. By default 1 or that of the training rows,
             as their click rate shows.
-        baseline, group, slices: As in `Logs`. The group is the run's by default, if the rows have that column.
+        baseline, group, slices, target_clicks: As in `Logs`. The group is the run's by default, if the rows have it.
 
     Returns:
         The first label's figures, and under "labels" those of each if there are several; "baseline" and "slices" if
         they were asked for. If some of the rows were trained on, also their share as "trained_on".
+        For a model of events alone, the rows are events, and the figures are those of `top_lists.measure`.
     """
     loaded = load(model)
     say = say or silent
     flags = {"baseline": baseline, "slices": slices}
     if group is not None:
         flags["group"] = group
-    with frames.scratch() as scratch:
+    with frames.scratch() as scratch, sql.Database() as db:
         request = loaded.request(reading, test_negative_rate=negative_rate, **flags).with_tables(scratch)
         logs = request.logs
         spec = scratch.path(input, "input", request.wanted)
+        clicks = scratch.path(target_clicks, "target_clicks", request.wanted)
         task = Task((), tuple(loaded.labels), "", logs.weight, logs.group, baseline, tuple(parse_names(slices)))
-        required_columns = [task.labels[0], group or "", baseline, *task.slices]
-        rows = _score(loaded, request, task, required_columns, spec, say)
-        rate = _negative_rate(loaded, rows, negative_rate, spec, say)
-    figures = _measure(rows, task, rate)
+        _stage(db, loaded, request, task, [group or "", baseline, *task.slices], spec, clicks, say)
+        if logs.events:
+            figures, rows = _rank(db, loaded, request)
+        else:
+            rows = _score(db, loaded, request, task, spec)
+            figures = _measure(rows, task, _negative_rate(loaded, rows, negative_rate, spec, say))
     share_seen = loaded.export.description.sketch.share_seen(rows["fingerprint"])
     if share_seen:
         say(Note(f"The model was trained on about {share_seen:.0%} of these rows, so the figures flatter it."))
@@ -85,12 +95,67 @@ def _measure(rows: records.Batch, task: Task, negative_rate: float) -> dict[str,
     return figures
 
 
-def _score(
-    loaded: Model, request: Request, task: Task, required_columns: list[str], spec: str, say: Say
-) -> records.Batch:
-    """Reads and scores the target rows of `spec`. Returns their outcomes, "score" [rows, labels] and "fingerprint"."""
+def _stage(
+    db: sql.Database, loaded: Model, request: Request, task: Task, needed: list[str], spec: str, clicks: str, say: Say
+) -> None:
+    """Reads the target rows of `spec` into the table _ROWS, with their `clicks` joined as in training."""
     logs = request.logs
-    thresholds = loaded.export.description.thresholds
+    description = loaded.export.description
+    unlabelled = True if logs.events else False if clicks else None
+    tables = loaded.open(request, db, spec, say)
+    has_times = bool(logs.time) and all(table.find(logs.time) for table in tables)
+    queries = []
+    for table in tables:
+        weighted = outcomes.is_weighted(tables, logs)
+        cells = request.cells(table)
+        cells |= outcomes.parse(
+            table, task, logs, weighted, [task.labels[0], *needed], description.thresholds, unlabelled
+        )
+        if has_times:
+            try:
+                cells["time"] = f"coalesce({table.time(logs.time, logs.reading.time_format).value}, 0)::DOUBLE"
+            except (
+                UserError
+            ):  # Unless there are clicks to join, times serve only to recognise rows that were trained on.
+                if clicks or description.click_rows:
+                    raise
+                has_times = False
+        path = db.scratch("rows.parquet")
+        with table.selecting(cells | {"start": "0::BIGINT"}, sources.in_domain(table, "test", logs)) as query:
+            db.save(query, path)
+        queries.append(f"FROM read_parquet({sql.path(path)})")
+    db.run(f"CREATE TABLE {_ROWS} AS {sql.union(queries)}")
+    if not db.count(f"FROM {_ROWS}"):
+        raise UserError(f"{spec}: there are no target rows")
+    if not has_times:
+        db.run(f"ALTER TABLE {_ROWS} DROP COLUMN IF EXISTS time")
+        logs = dataclasses.replace(logs, time="")
+
+    joiner = trackers.Joiner(db, logs, task.labels, request.columns.ids, [_ROWS])
+    if logs.impressions:
+        trackers.split_counts(db, _ROWS)
+    elif clicks:
+        files_of_clicks = open_all(db, readers.expand(clicks), logs.reading, request.wanted)
+        say(Note(joiner.join_click_files([Table(db, file) for file in files_of_clicks]).note(clicks)))
+    elif not logs.events and joiner.has_click_rows(description.click_rows):
+        say(Note(joiner.join_click_rows().note(spec)))
+
+
+def _fingerprints(rows: pa.RecordBatch | pa.Table, request: Request) -> np.ndarray:
+    return sketch.fingerprints(rows, request.columns.features, timed="time" in rows.schema.names)
+
+
+def _rank(db: sql.Database, loaded: Model, request: Request) -> tuple[dict[str, Any], records.Batch]:
+    """The figures of the staged events, and their "fingerprint"."""
+    export = loaded.export
+    events = db.table(f"FROM {_ROWS}")
+    users = {name: cells for name, cells in request.tensors(events).items() if name not in export.catalogue}
+    figures = ranking.measure({"export": export.scorer}, export.inputs, events, users, export.catalogue)
+    return figures, {"fingerprint": _fingerprints(events, request)}
+
+
+def _score(db: sql.Database, loaded: Model, request: Request, task: Task, spec: str) -> records.Batch:
+    """Scores the staged rows. Returns their outcomes, "score" [rows, labels] and "fingerprint"."""
 
     def score(rows: pa.RecordBatch) -> records.Batch:
         raw = request.tensors(rows)
@@ -101,22 +166,10 @@ def _score(
             "weight": rows["weight"].to_numpy(),
             "user": outcomes.users(rows, request.columns),
             "score": loaded.export(raw),
-            "fingerprint": sketch.fingerprints(rows, request.columns.features, timed="time" in rows.schema.names),
+            "fingerprint": _fingerprints(rows, request),
         }
 
-    parts: list[records.Batch] = []
-    with sql.Database() as db:
-        tables = loaded.open(request, db, spec, say)
-        for table in tables:
-            weighted = outcomes.is_weighted(tables, logs)
-            cells = request.cells(table) | outcomes.parse(table, task, logs, weighted, required_columns, thresholds)
-            if logs.time and table.find(logs.time):
-                with contextlib.suppress(UserError):  # The times serve only to recognise rows that were trained on.
-                    cells["time"] = f"coalesce({table.time(logs.time, logs.reading.time_format).value}, 0)::DOUBLE"
-            batches = requests.batches(table, cells, sources.in_domain(table, "test", logs))
-            parts += map_ahead(score, filter(len, batches))
-    if not parts:
-        raise UserError(f"{spec}: there are no target rows")
+    parts = list(map_ahead(score, db.batches(f"FROM {_ROWS}", _BATCH_ROWS)))
     if not any(part["weight"].any() for part in parts):
         raise UserError(f"{spec}: there are no target rows with a weight above 0")
     rows = records.concatenate(parts)

@@ -22,7 +22,7 @@ from cctl_tf.serving.chosen import Calibrated, Chosen, SourceOnlyIds
 from cctl_tf.serving.scoring import DESCRIPTION, Description, Export
 from cctl_tf.serving.trained import Trained
 from cctl_tf.settings import Serving
-from cctl_tf.spec import HELD_OUT, TARGET
+from cctl_tf.spec import HELD_OUT, TARGET, quote_name
 
 # The export must match the checkpoint closely when both run on the CPU in float32. Training may have multiplied in
 # TF32 or bfloat16, so its own scores are matched loosely.
@@ -41,6 +41,9 @@ _KEPT_FLAGS = (
     "negative_rate",
     "domain_column",
     "target_values",
+    "events",
+    "positive",
+    "impressions",
 )
 
 
@@ -98,6 +101,7 @@ def _describe(run: Run, results: RunResults, manifest: Manifest) -> Description:
 
     inputs = [feature.to_dict() for feature in columns.inputs]
     flags = {flag: getattr(manifest.origin.flags, flag) for flag in _KEPT_FLAGS}
+    flags["label"] = flags["label"] or quote_name(manifest.task.labels[0])
     valid_aucs: dict[str, float | None] = {name: label["valid_auc"] for name, label in results.labels.items()}
     if not valid_aucs:
         valid_aucs = {manifest.task.labels[0]: results.valid_auc}
@@ -117,6 +121,7 @@ def _describe(run: Run, results: RunResults, manifest: Manifest) -> Description:
         thresholds=manifest.thresholds[TARGET],
         blank_shares=blank_shares,
         top_shares=top_shares,
+        click_rows=(TARGET if manifest.has_target else "0") in manifest.click_rows,
     )
 
 

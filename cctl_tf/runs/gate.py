@@ -146,7 +146,7 @@ def _scored_rows(run: Run, results: RunResults, serving: Serving, new: Export, l
         raw = raw_tensors(staged, new.inputs)
         rows["live"] = live(raw)
         rows["new"] = new(raw)
-        rows["fingerprint"] = sketch.fingerprints(staged, live.inputs.features, data.manifest.timed)
+        rows["fingerprint"] = sketch.fingerprints(staged, live.inputs.features, bool(data.manifest.task.time))
         rows["is_valid"] = np.full(len(staged), split == "valid")
         if before_refit:
             rows["refitted"] = rows["new"]

@@ -34,7 +34,7 @@ class Model:
         """Returns how to read rows for this model. `flags` replace those of `Logs` that the export recorded."""
         logs = Logs(**self.export.description.logs | flags, reading=reading or Reading())
         other_columns = [*self.labels, logs.weight, logs.time, logs.group, logs.baseline, logs.domain_column]
-        other_columns += self.export.history_inputs + parse_names(logs.slices)
+        other_columns += [logs.impressions, *self.export.history_inputs, *parse_names(logs.slices)]
         return Request(
             self.export.inputs,
             logs,

@@ -3,12 +3,11 @@
 import dataclasses
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import tensorflow as tf
 import tqdm
 
 from cctl_tf import files
@@ -16,17 +15,20 @@ from cctl_tf.arguments import checked
 from cctl_tf.dataset import requests
 from cctl_tf.dataset.requests import Request
 from cctl_tf.errors import Note, Say, UserError, silent
-from cctl_tf.features import Feature
+from cctl_tf.features import Feature, tensors
 from cctl_tf.features.columns import Columns
-from cctl_tf.io import frames, sql, writers
+from cctl_tf.io import frames, readers, sql, writers
 from cctl_tf.io.parallel import map_ahead
-from cctl_tf.io.tables import Table
+from cctl_tf.io.tables import Table, open_all
 from cctl_tf.runs.annotate import check_output
 from cctl_tf.runs.loading import load
+from cctl_tf.serving import retrieval
+from cctl_tf.serving.retrieval import Catalogue
 from cctl_tf.serving.scoring import Export
 from cctl_tf.settings import Reading
+from cctl_tf.statistics.arrays import evenly
 
-_PAIRS = 16384  # (user, item) pairs in one call of the model, which bounds the memory whatever the catalogue's size.
+_MOST_EXACT_PAIRS = 2_000_000  # Scoring so many takes a few seconds, about as long as preparing to retrieve.
 
 
 @dataclasses.dataclass
@@ -58,20 +60,28 @@ class _Side:
 def recommend(
     model: files.PathLike,
     users: Any,
-    items: Any,
-    output: files.PathLike,
+    items: Any = None,
+    output: files.PathLike | None = None,
     top: int = 10,
     reading: Reading | None = None,
     *,
+    exclude: Any = None,
     say: Say | None = None,
 ) -> int:
     """Writes each user row's `top` items, best first, with the columns of both, `rank` and `score`.
 
     Item columns come from `items` and all others from `users`, unless only the other has them. The catalogue is held
     in memory, and the pairs never are. Returns the number of rows written.
+
+    Args:
+        items: By default, the target's items as the export holds them.
+        exclude: Rows with a user id and an item id, which are left out. A model of events alone also leaves out what
+            a user has had, unless its users repeat.
     """
     if top < 1:
         raise UserError(f"--top must be at least 1, got {top}")
+    if output is None:
+        raise UserError("recommend(): output is required")
     loaded = load(model)
     export = loaded.export
     output = os.fspath(output)
@@ -79,8 +89,9 @@ def recommend(
     with frames.scratch() as scratch, sql.Database() as db:
         request = loaded.request(reading).with_tables(scratch)
         users = scratch.path(users, "users")
-        items = scratch.path(items, "items")
-        check_output(output, [users, items], request.logs.reading)
+        items = scratch.path(_own_items(export, model) if items is None else items, "items")
+        exclude = "" if exclude is None else scratch.path(exclude, "exclude")
+        check_output(output, [users, items, exclude], request.logs.reading)
         user_tables = loaded.open(request, db, users, tell)
         item_tables = request.open(db, items, tell)
         user_side, item_side = _sides(export, request, user_tables, item_tables, output)
@@ -90,8 +101,14 @@ def recommend(
             raise UserError(f"{items}: there are no items")
         if item_id := export.inputs.ids.get("item"):
             catalogue = _each_item_once(catalogue, item_id, tell)
-        item_tensors = item_side.request.tensors(catalogue)
-        users_per_call = max(_PAIRS // len(catalogue), 1)
+        exclusions = _Exclusions.read(db, exclude, request, catalogue) if exclude else None
+        user_count = sum(db.count(f"SELECT 1 {table.rows}") for table in user_tables)
+        anchors = None
+        if user_count * len(catalogue) > _MOST_EXACT_PAIRS:
+            first = next(filter(len, user_side.batches()))
+            anchors = user_side.request.tensors(first.take(evenly(len(first), retrieval.ANCHORS)))
+        offer = Catalogue.of(export.scorer, item_side.request.tensors(catalogue), len(catalogue), anchors)
+        users_per_call = offer.users_per_call(top) if user_side.request.columns.features else 1
 
         def user_batches() -> Iterator[pa.RecordBatch]:
             for rows in user_side.batches():
@@ -99,19 +116,74 @@ def recommend(
                     yield rows.slice(start, users_per_call)
 
         def recommendations(rows: pa.RecordBatch) -> pa.RecordBatch:
-            user_tensors = user_side.request.tensors(rows)
-            best_items, scores = _best(export, user_tensors, len(rows), item_tensors, len(catalogue), top)
-            user_indexes, ranks = np.divmod(np.arange(best_items.size), best_items.shape[1])
-            columns = user_side.output(rows, user_indexes) | item_side.output(catalogue, best_items.ravel())
+            best_items = np.zeros((0, 0), int)
+            scores = np.zeros((0, 0, len(loaded.labels)), np.float32)
+            if len(rows):
+                excluded = exclusions.of(rows) if exclusions else None
+                best = retrieval.best(export.scorer, offer, user_side.request.tensors(rows), top, excluded)
+                best_items, scores = map(np.asarray, best)
+            user_indexes, ranks = np.nonzero(best_items >= 0)
+            columns = user_side.output(rows, user_indexes) | item_side.output(
+                catalogue, best_items[user_indexes, ranks]
+            )
             columns["rank"] = ranks + 1
-            columns |= dict(zip(export.score_names, scores.reshape(-1, len(loaded.labels)).T, strict=True))
+            columns |= dict(zip(export.score_names, scores[user_indexes, ranks].T, strict=True))
             progress.update(len(rows))
             return pa.record_batch(columns)
 
-        user_count = sum(db.count(f"SELECT 1 {table.rows}") for table in user_tables) if say else None
         with tqdm.tqdm(total=user_count, unit="user", leave=False, disable=None if say else True) as progress:
             batches = map_ahead(recommendations, user_batches())
             return writers.write(db, batches, output, user_side.as_json + item_side.as_json)
+
+
+def _own_items(export: Export, model: files.PathLike) -> pa.Table:
+    if not export.catalogue:
+        raise UserError(f"{os.fspath(model)} holds no catalogue of items; give --items")
+    columns = {}
+    for feature in export.inputs:
+        if feature.name in export.catalogue:
+            cells = export.catalogue[feature.name].numpy()
+            columns[feature.name] = pa.array(cells, pa.string()) if cells.dtype == object else pa.array(list(cells))
+    return pa.table(columns)
+
+
+class _Exclusions(NamedTuple):
+    """Pairs of a hash of a user's id and a row of the catalogue, each [pairs], in the order of the hashes."""
+
+    user_id: Feature
+    users: np.ndarray
+    rows: np.ndarray
+
+    @classmethod
+    def read(cls, db: sql.Database, spec: str, request: Request, catalogue: pa.RecordBatch) -> "_Exclusions":
+        ids = request.columns.ids
+        if len(ids) < 2:
+            raise UserError("--exclude needs a model with a user id and an item id")
+        db.connection.register(
+            "catalogue", pa.table({"id": catalogue[ids["item"].staged], "row": np.arange(len(catalogue))})
+        )
+        parts = [(np.zeros(0, np.int64), np.zeros(0, np.int64))]
+        for file in open_all(db, readers.expand(spec), request.logs.reading, request.wanted, may_be_empty=True):
+            table = Table(db, file)
+            with table.selecting(
+                {token: feature.parse(table, request.logs) for token, feature in ids.items()}
+            ) as query:
+                pairs = db.table(f"SELECT user, row FROM ({query}) JOIN catalogue ON item = id WHERE user <> ''")
+            parts.append((_hashes(pairs["user"]), pairs["row"].to_numpy()))
+        users, rows = map(np.concatenate, zip(*parts, strict=True))
+        order = np.argsort(users)
+        return cls(ids["user"], users[order], rows[order])
+
+    def of(self, users: pa.RecordBatch) -> np.ndarray:
+        """The pairs of some staged users, with each user's number among those, [pairs, 2]."""
+        hashes = _hashes(users[self.user_id.staged])
+        starts, stops = (np.searchsorted(self.users, hashes, side) for side in ("left", "right"))
+        rows = np.concatenate([self.rows[start:stop] for start, stop in zip(starts, stops, strict=True)])
+        return np.stack([np.repeat(np.arange(len(hashes)), stops - starts), rows], axis=1)
+
+
+def _hashes(ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    return tensors.fingerprint(tensors.from_texts(ids)).numpy()
 
 
 def _sides(
@@ -148,30 +220,3 @@ def _each_item_once(catalogue: pa.RecordBatch, item_id: Feature, say: Say) -> pa
     if repeats := np.count_nonzero(~kept):
         say(Note(f"{repeats:,} rows of the items repeat a value of {item_id.name}; the last row of each is used."))
     return catalogue.filter(kept)
-
-
-def _best(
-    export: Export, users: dict[str, tf.Tensor], user_count: int, items: dict[str, tf.Tensor], item_count: int, top: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the indexes of each user's best items, [users, top], and their scores, [users, top, labels].
-
-    The items are scored a chunk at a time, and only the best so far are kept. They are ranked by the first label, and
-    ties go to the earlier item.
-    """
-    label_count = len(export.score_names)
-    best_items = np.zeros((user_count, 0), int)
-    best_scores = np.zeros((user_count, 0, label_count), np.float32)
-    for start in range(0, item_count, _PAIRS):
-        chunk = np.arange(start, min(start + _PAIRS, item_count))
-        pair_users = np.repeat(np.arange(user_count), len(chunk))
-        pair_items = np.tile(chunk, user_count)
-        pairs = {name: tf.gather(cells, pair_users) for name, cells in users.items()}
-        pairs |= {name: tf.gather(cells, pair_items) for name, cells in items.items()}
-        chunk_scores = export(pairs).reshape(user_count, len(chunk), label_count)
-
-        candidates = np.concatenate([best_items, pair_items.reshape(user_count, len(chunk))], axis=1)
-        scores = np.concatenate([best_scores, chunk_scores], axis=1)
-        kept = tf.math.top_k(scores[:, :, 0], min(top, candidates.shape[1])).indices.numpy()
-        best_items = np.take_along_axis(candidates, kept, 1)
-        best_scores = np.take_along_axis(scores, kept[:, :, None], 1)
-    return best_items, best_scores

@@ -57,7 +57,7 @@ def _under_logged_names(rows: pa.RecordBatch, manifest: Manifest) -> dict[str, p
         cells = rows[staged_name]
         columns[name] = cells.cast(pa.int8()) if cells.type == pa.bool_() else cells
     time = manifest.task.time
-    if staged_names.get(time) == "time" and times.is_date(manifest.source_cut or 0):
+    if staged_names.get(time) == "time" and times.is_date(manifest.source_cut or pc.max(rows["time"]).as_py()):
         microseconds = pc.round(pc.multiply(rows["time"], _MICROSECONDS_PER_SECOND)).cast(pa.int64())
         columns[time] = microseconds.cast(pa.timestamp("us", "UTC"))
     return columns

@@ -13,16 +13,17 @@ from cctl_tf import files
 from cctl_tf.arguments import checked
 from cctl_tf.dataset.prepare import prepare, prepare_refit
 from cctl_tf.dataset.prepared import Prepared
+from cctl_tf.dataset.staging import spec_of
 from cctl_tf.errors import Say, UserError, silent
 from cctl_tf.io import frames
 from cctl_tf.layers.backbones import BACKBONES
 from cctl_tf.models.statistics import find_layer
 from cctl_tf.report import page, words
 from cctl_tf.report.results import RunResults
-from cctl_tf.runs import assessment, chain, choice, publish, scored_rows
+from cctl_tf.runs import assessment, chain, choice, publish, ranking, scored_rows
 from cctl_tf.runs.folder import CONTROL, MODEL, Run, models
 from cctl_tf.runs.held_out import HeldOut, Scored
-from cctl_tf.settings import Logs, Settings, bindings
+from cctl_tf.settings import Logs, Settings, bindings, with_bindings
 from cctl_tf.spec import TARGET, parse_names
 from cctl_tf.training.fit import fit
 from cctl_tf.training.job import Earlier, Job
@@ -47,7 +48,7 @@ def train(
     Args:
         logs: The logs, or a folder that `prepare` wrote.
         warm_start: A finished run to go on from with newer logs, or a folder of such runs.
-        refit: Once the model is chosen, train it on the held-out rows too.
+        refit: Once the model is chosen, train it on the held-out rows too. Events, or no target, imply it.
         export_dir: A base path to publish the export under.
         strategy: "auto", "single", "mirrored", "multi_worker", "parameter_server" or "tpu".
         say: Receives the data summary and the closing summary. With it, a terminal also shows a progress bar.
@@ -62,6 +63,8 @@ def train(
     settings = settings or Settings()
     if earlier_run:
         settings = chain.go_on_from(earlier_run, logs, settings)
+    if not _flags_of(logs).gives("target"):  # A model of the stand-ins alone would be no control.
+        settings = with_bindings(settings, {"Transfer.control": False})
     check_settings(settings)
     if export_dir:
         files.check_folder(os.fspath(export_dir))
@@ -75,6 +78,8 @@ def train(
             return run.metrics() if devices.is_chief else {}
         words.tell_data(run.data().manifest.summary, tell)
         run_settings = run.settings(settings)
+        # Users' latest events must be in their histories, and a new surface has no use for held-out source rows.
+        refit = refit or run.data().manifest.has_events or not run.data().manifest.has_target
         saved_steps = _saved_steps(run, run_settings)
         if saved_steps:
             tell(f"Resuming from step {saved_steps:,}.")
@@ -98,6 +103,10 @@ def train(
         finish(run, results, run_settings)
         tell(words.closing_summary(results, run.path("report.html")))
         return run.metrics()
+
+
+def _flags_of(logs: Logs | files.PathLike) -> Logs:
+    return logs if isinstance(logs, Logs) else Prepared(logs).manifest.origin.flags
 
 
 def _claim_and_prepare(
@@ -134,7 +143,9 @@ def _fit_statistics_and_train(
     One model is finished and freed before the next begins, so only one is in memory at a time.
     """
     for name, model_settings in models(settings).items():
-        earlier = _earlier(earlier_run, name, _was_refitted(earlier_run)) if earlier_run else None
+        earlier = None
+        if earlier_run and name in models(earlier_run.settings()):  # A run with no target has no control.
+            earlier = _earlier(earlier_run, name, _was_refitted(earlier_run))
         job = Job(run.data(), model_settings, run.checkpoints(name), run.path("tensorboard", name), earlier)
         fit(job, devices, show_progress)
         gc.collect()
@@ -158,7 +169,8 @@ def take_data(run: Run, logs: Logs | files.PathLike, settings: Settings, earlier
     if isinstance(logs, Logs):
         with frames.scratch() as scratch:
             logs = scratch.logs(logs)
-            check_source(logs, settings)
+            if not earlier or earlier.manifest.has_target:
+                check_source(logs, settings)
             data = prepare(logs, run.path("data"), settings.preparation, earlier)
     else:
         check_source(Prepared(logs).manifest.origin.flags, settings)
@@ -174,9 +186,10 @@ def _require_both_classes(run: Run, data: Prepared) -> None:
         split = data.manifest.splits[name]
         if not 0 < split.rate < 1:
             files.remove(run.path("data"))
-            given = data.manifest.origin.logs
+            given = data.manifest.origin.flags
+            spec = spec_of(given, name) or spec_of(given, TARGET)
             raise UserError(
-                f"{given[name] or given[TARGET]}, column {data.manifest.task.labels[0]!r}: the {split.rows:,} "
+                f"{spec}, column {data.manifest.task.labels[0]!r}: the {split.rows:,} "
                 f"{purpose} rows hold {split.clicks:,} clicks; training needs both classes there. "
                 "Add rows, or give --valid"
             )
@@ -228,6 +241,8 @@ def _evaluate(run: Run, refit: bool, earlier_run: Run | None) -> tuple[RunResult
     earlier_results = earlier_run.results() if earlier_run else None
     chosen = choice.choose(held_out, scored[MODEL], scored.get(CONTROL), earlier_results)
     results = assessment.assess(held_out, scored[MODEL], scored.get(CONTROL), chosen)
+    if held_out.data.manifest.has_events:
+        results.ranking = ranking.of_run(held_out.data, held_out.verdict_split, scored)
     if refit:  # No row is held out from it, so it keeps the calibration that unseen rows gave.
         results.refit = {"rows": run.checkpoints(results.exported, refit=True).finished().rows}
     return results, chosen.scores.get("test")

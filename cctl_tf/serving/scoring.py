@@ -16,6 +16,7 @@ from cctl_tf.features import Feature
 from cctl_tf.features.columns import Columns
 from cctl_tf.migrations import exports as migrations
 from cctl_tf.serving.signatures import DEFAULT, WITH_HISTORIES, WITH_HISTORY, argument_name, history_inputs, score_names
+from cctl_tf.serving.traced import scorer_of
 from cctl_tf.spec import Thresholds, parse_names
 
 FORMAT: Final = 3
@@ -39,6 +40,7 @@ class Description:
         thresholds: Those of the target's labels.
         blank_shares: For each input, the share of the training rows in which it was missing.
         top_shares: For the user and the item id, the share of the training rows with their commonest value.
+        click_rows: Whether the target logged each click as a row of its own.
     """
 
     columns: list[dict[str, Any]]
@@ -52,6 +54,7 @@ class Description:
     thresholds: Thresholds = dataclasses.field(default_factory=list)
     blank_shares: dict[str, float] = dataclasses.field(default_factory=dict)
     top_shares: dict[str, float] = dataclasses.field(default_factory=dict)
+    click_rows: bool = False
     format: int = FORMAT
 
     @property
@@ -92,6 +95,8 @@ class Export:
     Attributes:
         history_inputs: The names of the inputs that bring a user's latest clicks, in the target and in the sources.
         taken_histories: Those of them that it has. Columns that include one go to the signature that takes it.
+        scorer: It, for retrieval.
+        catalogue: The raw columns of the target's items, the most clicked first. It is empty if it has none.
     """
 
     def __init__(self, folder: str) -> None:
@@ -106,6 +111,8 @@ class Export:
         self.history_inputs = history_inputs(self.inputs)
         signatures = [name for name in (WITH_HISTORY, WITH_HISTORIES) if name in self._loaded.signatures]
         self.taken_histories = self.history_inputs[: len(signatures)]
+        self.scorer = scorer_of(self, getattr(self._loaded, "retrieval", {}), self.inputs.id_names, self.history_inputs)
+        self.catalogue = {name: cells.read_value() for name, cells in getattr(self._loaded, "catalogue", {}).items()}
 
     def __call__(self, raw: Mapping[str, tf.Tensor]) -> np.ndarray:
         columns = {feature.name: raw[feature.name] for feature in self.inputs}

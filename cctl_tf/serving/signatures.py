@@ -11,23 +11,27 @@ from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
 from cctl_tf import files
+from cctl_tf.dataset import catalogue
 from cctl_tf.dataset.manifest import Manifest
+from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.features import Feature
-from cctl_tf.features.columns import Columns, from_examples
+from cctl_tf.features.columns import Columns, from_examples, raw_tensors
 from cctl_tf.features.encoder import Encoder
-from cctl_tf.features.kinds.history import HISTORY, History
-from cctl_tf.features.kinds.lists import Sequence as ItemList
-from cctl_tf.layers.statistics.tastes import REQUEST_CLICKS
+from cctl_tf.features.kinds.history import HISTORY
+from cctl_tf.serving import retrieval
 from cctl_tf.serving.chosen import Chosen
-from cctl_tf.spec import SOURCE, TARGET
+from cctl_tf.serving.retrieval import Catalogue
+from cctl_tf.serving.traced import SOURCE_CLICKS, Traced
+from cctl_tf.spec import TARGET
 
 DEFAULT = "serving_default"
 WITH_HISTORY = "with_history"
 WITH_HISTORIES = "with_histories"
-_SOURCE_CLICKS = " source clicks"  # The name of the feature that reads a request's source history
+TOP_K = "top_k"
+_K = " k"  # The name of the input that says how long a top list is, among the features' names
 
-# A function from raw columns, by name, to each of `score_names`, [batch].
-_Scorer = Callable[[Mapping[str, tf.Tensor]], dict[str, tf.Tensor]]
+# A function from raw columns, by name, to a signature's outputs
+_Function = Callable[[Mapping[str, tf.Tensor]], dict[str, tf.Tensor]]
 
 
 def score_names(labels: Sequence[str]) -> list[str]:
@@ -57,7 +61,7 @@ def history_inputs(columns: Columns) -> list[str]:
 
 
 def save(chosen: Chosen, histories: bool, folder: str) -> None:
-    """Writes a SavedModel whose signatures all return each of `score_names`, [batch].
+    """Writes a SavedModel. These signatures return each of `score_names`, [batch]:
 
     serving_default          each raw column, [batch]
     candidates               item columns [batch], and all others [1]
@@ -66,94 +70,102 @@ def save(chosen: Chosen, histories: bool, folder: str) -> None:
                              the first two with a `history`, where the model has histories, matches or tastes
     with_histories, candidates_with_histories
                              those with a `source_history` too, where its tastes count the sources' clicks
+
+    Where the data has a catalogue, `top_k`, `top_k_with_history` and `top_k_with_histories` take `k` in place of the
+    item columns, and return the "item" ids and their scores, [batch, k].
     """
     data = chosen.main.model.data
     manifest = data.manifest
     columns = manifest.columns[TARGET]
-    architectures = [part.model.layout.architecture for part in chosen.parts]
-    features = [feature for feature in columns if feature.served]
-    if any(taste.with_sources and taste.label == 0 for part in architectures for taste in part.tastes):
-        vocabulary = manifest.columns[SOURCE].ids["item"].vocabulary
-        features.append(ItemList(_SOURCE_CLICKS, "user", vocabulary=vocabulary))
-    has_source_ids = any(architecture.source_ids for architecture in architectures)
-    encoder = data.encoder(TARGET, features, histories, has_source_ids)
+    traced = Traced(chosen, histories)
+    renamed = dict(zip((HISTORY, SOURCE_CLICKS), history_inputs(columns), strict=True))
+    input_names = {feature.name: renamed.get(feature.name, feature.name) for feature in traced.features}
+    input_names[_K] = "k"
+    while columns.get(input_names[_K]):
+        input_names[_K] = f"top_{input_names[_K]}"
+    specs = {feature.name: feature.spec() for feature in traced.features} | {_K: tf.TensorSpec([None], tf.int32)}
+    lists = [name for name in (HISTORY, SOURCE_CLICKS) if name in specs]
 
-    # Matches and tastes compare an item with the user's clicks, so a request's history can bring them up to date.
-    reads_clicks = len(columns.ids) == 2 and any(part.matches or part.tastes for part in architectures)
-    if reads_clicks and not columns.get(HISTORY):
-        features.append(History(HISTORY, "user"))
-    history_names = dict(zip((HISTORY, _SOURCE_CLICKS), history_inputs(columns), strict=True))
-    input_names = {feature.name: history_names.get(feature.name, feature.name) for feature in features}
+    def signatures_of(function: _Function, inputs: list[str], names: Sequence[str]) -> dict[str, Any]:
+        """One that takes the `inputs`, and one more for each list of clicks."""
+        return {
+            name: _signature(function, {key: specs[key] for key in inputs + lists[:count]}, input_names)
+            for count, name in enumerate(names[: 1 + len(lists)])
+        }
 
-    score = _trace_scorer(chosen, encoder, features, reads_clicks)
+    def score(raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        return dict(zip(score_names(manifest.task.labels), tf.unstack(traced.score(raw), axis=1), strict=True))
 
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "examples")], autograph=False)
     def serve_examples(examples: tf.Tensor) -> dict[str, tf.Tensor]:
         return score(from_examples(examples, columns.inputs, manifest.list_separator))
 
-    signatures = {DEFAULT: _column_signature(score, columns.inputs, input_names), "examples": serve_examples}
+    signatures = signatures_of(
+        score, [feature.name for feature in columns.inputs], (DEFAULT, WITH_HISTORY, WITH_HISTORIES)
+    )
     # The encoder lets any column of one row stand for all rows, so `candidates` is the same function.
-    aliases = {"candidates": DEFAULT}
-    if HISTORY in input_names:
-        of_target = [feature for feature in features if feature.name != _SOURCE_CLICKS]
-        signatures[WITH_HISTORY] = _column_signature(score, of_target, input_names)
-        aliases["candidates_with_history"] = WITH_HISTORY
-    if _SOURCE_CLICKS in input_names:
-        signatures[WITH_HISTORIES] = _column_signature(score, features, input_names)
-        aliases["candidates_with_histories"] = WITH_HISTORIES
+    aliases = {"candidates" if name == DEFAULT else f"candidates_{name}": name for name in signatures}
     signatures |= {alias: signatures[original] for alias, original in aliases.items()}
+    signatures["examples"] = serve_examples
 
     root = tf.Module()
-    root.encoder = encoder
+    root.encoder = traced.encoder
     root.weights = chosen.variables
-    count_unknown = _unknown_id_counter(manifest, encoder)
+    root.retrieval = traced.functions
+    count_unknown = _unknown_id_counter(manifest, traced.encoder)
     if count_unknown is not None:
         root.count_unknown = count_unknown
+    of_users = [feature for feature in columns.inputs if feature.token != "item"]
+    if items := _stored_catalogue(data, traced, of_users):
+        root.catalogue = dict(items.columns)
+        root.index = tf.nest.flatten([items.indexes, items.row_of_index, items.low_rank or ()])
+        top = _trace_top(
+            traced, items, manifest, {key: specs[key] for key in [*(f.name for f in of_users), *lists, _K]}
+        )
+        names = (TOP_K, f"{TOP_K}_{WITH_HISTORY}", f"{TOP_K}_{WITH_HISTORIES}")
+        signatures |= signatures_of(top, [*(feature.name for feature in of_users), _K], names)
     tf.saved_model.save(root, folder, signatures)
 
-    per_request_inputs = [input_names[feature.name] for feature in features if feature.token != "item"]
+    per_request_inputs = [input_names[feature.name] for feature in traced.features if feature.token != "item"]
     definitions = _edit_definitions(folder, list(input_names.values()), list(aliases), per_request_inputs)
     _write_warm_up({name: definitions[name] for name in signatures}, folder)
 
 
-def _trace_scorer(chosen: Chosen, encoder: Encoder, features: list[Feature], reads_clicks: bool) -> _Scorer:
-    """Traces the encoder and the model once, so that all signatures call the same graph."""
-    manifest = chosen.main.model.data.manifest
-    names = score_names(manifest.task.labels)
-
-    def score_columns(given: list[tf.Tensor]) -> tf.Tensor:
-        raw = {feature.name: column for feature, column in zip(features, given, strict=True)}
-        batch = encoder(raw)
-        for side, name in ((TARGET, HISTORY), (SOURCE, _SOURCE_CLICKS)):
-            if reads_clicks and name in raw:
-                vocabulary = manifest.columns[side].ids["item"].vocabulary
-                batch[REQUEST_CLICKS[side]] = encoder.listed_items(raw[name], vocabulary)
-        if reads_clicks:
-            batch["fresh"] = encoder.fresh_clicks(batch[REQUEST_CLICKS[TARGET]], batch)
-        return chosen.in_graph(batch)
-
-    specs = [feature.spec() for feature in features]
-    traced = tf.function(score_columns, autograph=False).get_concrete_function(specs)
-
-    def score(raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        # A signature that takes no history passes one blank, which stands for all rows.
-        scores = traced([raw[feature.name] if feature.name in raw else tf.constant([""]) for feature in features])
-        return dict(zip(names, tf.unstack(scores, axis=1), strict=True))
-
-    return score
+def _stored_catalogue(data: Prepared, traced: Traced, of_users: list[Feature]) -> Catalogue | None:
+    """The target's items as variables. Validation rows are the anchors of a large catalogue."""
+    if not files.gfile.exists(data.catalogue_path) or not len(rows := files.read_parquet(data.catalogue_path)):
+        return None
+    columns = raw_tensors(rows, catalogue.features(data.manifest.columns[TARGET]))
+    anchors = None
+    if len(rows) > retrieval.MOST_RANKED_WHOLE:
+        anchors = raw_tensors(data.raw_rows("valid", data.sample("valid", retrieval.ANCHORS)["row"]), of_users)
+    items = Catalogue.of(traced.scorer, columns, len(rows), anchors)
+    return tf.nest.map_structure(lambda cells: None if cells is None else tf.Variable(cells, trainable=False), items)
 
 
-def _column_signature(
-    score: _Scorer, features: list[Feature], input_names: Mapping[str, str]
-) -> Callable[..., dict[str, tf.Tensor]]:
-    """Returns a signature that takes each of the features as a raw column, [batch]."""
-    arguments = {feature.name: argument_name(input_names[feature.name]) for feature in features}
+def _trace_top(traced: Traced, items: Catalogue, manifest: Manifest, specs: Mapping[str, tf.TensorSpec]) -> _Function:
+    def top(given: list[tf.Tensor]) -> dict[str, tf.Tensor]:
+        users = dict(zip(specs, given, strict=True))
+        k = users.pop(_K)
+        best = retrieval.best(traced.scorer, items, users, tf.maximum(tf.reduce_max(k), 0))
+        ids = tf.gather(items.columns[manifest.columns[TARGET].id_names["item"]], tf.maximum(best.rows, 0))
+        names = score_names(manifest.task.labels)
+        scores = dict(zip(names, tf.unstack(best.scores, len(names), axis=2), strict=True))
+        return {"item": tf.where(best.rows >= 0, ids, ""), **scores}
+
+    function = tf.function(top, autograph=False).get_concrete_function(list(specs.values()))
+    return lambda raw: function([raw.get(name, tf.constant([""])) for name in specs])
+
+
+def _signature(function: _Function, specs: Mapping[str, tf.TensorSpec], input_names: Mapping[str, str]) -> Any:
+    """A signature that takes each of some raw columns under its name among the `input_names`."""
+    arguments = {name: argument_name(input_names[name]) for name in specs}
 
     def serve(**given: tf.Tensor) -> dict[str, tf.Tensor]:
-        return score({name: given[argument] for name, argument in arguments.items()})
+        return function({name: given[argument] for name, argument in arguments.items()})
 
-    specs = {arguments[feature.name]: feature.spec(arguments[feature.name]) for feature in features}
-    return tf.function(serve, autograph=False).get_concrete_function(**specs)
+    named = {arguments[name]: tf.TensorSpec.from_spec(spec, arguments[name]) for name, spec in specs.items()}
+    return tf.function(serve, autograph=False).get_concrete_function(**named)
 
 
 def _unknown_id_counter(manifest: Manifest, encoder: Encoder) -> Callable[..., dict[str, tf.Tensor]] | None:
@@ -223,6 +235,6 @@ def _write_warm_up(definitions: Mapping[str, Any], folder: str) -> None:
             for key, spec in definition.inputs.items():
                 shape = [1, *(dim.size for dim in spec.tensor_shape.dim[1:])]
                 dtype = tf.as_dtype(spec.dtype)
-                blank = np.full(shape, "" if dtype == tf.string else 0.0)
+                blank = np.full(shape, "" if dtype == tf.string else int(dtype.is_integer), dtype.as_numpy_dtype)
                 log.predict_log.request.inputs[key].CopyFrom(tf.make_tensor_proto(blank, dtype))
             writer.write(log.SerializeToString())

@@ -44,9 +44,11 @@ class Statistic(abc.ABC):
     Attributes:
         arrays: What it has counted, by name. It is empty until it has been fitted.
         token: Which of the model's groups of inputs it joins: "user", "item" or "context".
+        counts_events: In logs of events alone, whether it counts all of those, or only queries and their non-events.
     """
 
     token: ClassVar[str] = "item"
+    counts_events: ClassVar[bool] = False
 
     schema: Schema
     arrays: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict, kw_only=True)

@@ -85,6 +85,8 @@ class ProfileMatch(Statistic):
         seed: For the random codes of categories.
     """
 
+    counts_events = True
+
     match: Match
     seed: int = 0
 

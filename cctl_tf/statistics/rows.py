@@ -27,6 +27,12 @@ class Cells(NamedTuple):
     distinct: np.ndarray
     index: np.ndarray  # type: ignore[assignment]
 
+    @classmethod
+    def concatenate(cls, parts: Sequence["Cells"]) -> "Cells":
+        starts = np.cumsum([0, *(len(part.distinct) for part in parts[:-1])])
+        indexes = [start + part.index for start, part in zip(starts, parts, strict=True)]
+        return cls(np.concatenate([part.distinct for part in parts]), np.concatenate(indexes))
+
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
@@ -62,11 +68,13 @@ class Rows:
 
     @classmethod
     def concatenate(cls, parts: Sequence["Rows"]) -> "Rows":
-        """The rows of several with the same columns, without their `cells`."""
+        """The rows of several with the same columns, with the `cells` that all have."""
         columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
         arrays = ((part.label, part.weight, part.position, part.time) for part in parts)
         label, weight, position, time = map(np.concatenate, zip(*arrays, strict=True))
-        return cls(columns, label, weight, position, time)
+        names = [name for name in parts[0].cells if all(name in part.cells for part in parts)]
+        cells = {name: Cells.concatenate([part.cells[name] for part in parts]) for name in names}
+        return cls(columns, label, weight, position, time, cells)
 
     def sample(self, most: int) -> "Rows":
         """At most `most` rows, evenly from all."""

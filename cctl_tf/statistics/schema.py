@@ -25,6 +25,7 @@ class Field:
         is_dense: Whether its cells are numbers rather than indexes.
         is_content: Whether it is a text or a vector.
         low_cardinality: Whether it has so few values that each may be a kind of traffic.
+        in_target: The leading categories, among which are all that the target's training rows have.
     """
 
     categories: int
@@ -34,6 +35,7 @@ class Field:
     is_dense: bool = False
     is_content: bool = False
     low_cardinality: bool = False
+    in_target: int = 0
 
 
 @dataclasses.dataclass(frozen=True)

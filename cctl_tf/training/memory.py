@@ -12,7 +12,7 @@ from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.errors import UserError
 from cctl_tf.models.layout import Layout
 from cctl_tf.settings import Settings
-from cctl_tf.spec import DOMAINS, TARGET
+from cctl_tf.spec import DOMAINS, TARGET, events_of
 from cctl_tf.statistics.encodings.sums import FEATURES, SUMS
 from cctl_tf.transfer.base import method_class
 
@@ -45,7 +45,8 @@ class Budget:
         self._settings = settings
         self._base = psutil.Process().memory_info().rss + _WORKING_BYTES
         self._rows = {
-            domain: manifest.splits[domain].rows for domain in (DOMAINS if settings.uses_source else [TARGET])
+            domain: sum(split.rows for name, split in manifest.splits.items() if name in (domain, events_of(domain)))
+            for domain in (DOMAINS if settings.uses_source else [TARGET])
         }
 
     def for_rows(self) -> float:
@@ -63,7 +64,9 @@ class Budget:
         if self._manifest.origin.identity["--warm_start"]:  # The earlier sums stay while their copies grow.
             sums += len(SUMS)
         encoding_bytes = _FLOAT_BYTES * layout.encodings.layout.rows * (len(FEATURES) + sums)
-        entries = (taste.entries + sum(self._rows.values()) for taste in layout.architecture.tastes)
+        stored = [taste.entries for taste in layout.architecture.tastes]
+        stored += [affinity.entries for affinity in layout.architecture.affinities]
+        entries = (count + sum(self._rows.values()) for count in stored)
         history_bytes = _ENTRY_BYTES * max(entries, default=0)
         return self.for_rows() + encoding_bytes + history_bytes + 2 * _other_bytes(layout)
 

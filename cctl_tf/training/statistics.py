@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cctl_tf import files
-from cctl_tf.dataset import records, training_rows
+from cctl_tf.dataset import event_logs, records, training_rows
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.training_rows import Loaded
 from cctl_tf.errors import UserError
@@ -52,14 +52,15 @@ def fit_statistics(job: Job, trains_here: bool) -> None:
 
     loaded = load_rows(job, job.data)
     by_effects, target_model = _screen(job, loaded.logs)
-    logs = screening.weigh_down(loaded.logs, by_effects)
-    architecture = _choose_architecture(job, logs)
+    weighed = loaded.weighed_down(by_effects)
+    architecture = _choose_architecture(job, weighed.logs)
     distrusted = _screen_further(job, loaded, architecture, target_model, by_effects)
     if distrusted != by_effects:
-        logs = screening.weigh_down(loaded.logs, distrusted)
+        weighed = loaded.weighed_down(distrusted)
     if any(segment not in by_effects for segment in distrusted):
-        architecture = _choose_architecture(job, logs)
-    loaded = dataclasses.replace(loaded, logs=logs)
+        architecture = _choose_architecture(job, weighed.logs)
+    unweighed = loaded if manifest.has_events else None
+    loaded = weighed
 
     if job.earlier:
         statistics = warm_start.carried_statistics(job.earlier, job.data)
@@ -71,13 +72,18 @@ def fit_statistics(job: Job, trains_here: bool) -> None:
 
     shards = trained_shards(job.data, job.plan(architecture), architecture)
     counted = count(job, statistics, loaded, shards, job.checkpoints.encoded_prefix)
+    if target_model.effects:
+        schema = training_rows.schema(manifest)
+        known = distrusted
+        # Most of a source's events are no query, so only the counted statistics can tell which parts of it are sound.
+        significance = job.settings.transfer.significance if manifest.has_events else 0.0
+        distrusted = screening.screen_whole(schema, loaded.logs, target_model, known, counted.out_of_fold, significance)
+        if unweighed and any(segment.columns and segment not in known for segment in distrusted):
+            counted = count(job, statistics, unweighed.weighed_down(distrusted), shards, job.checkpoints.encoded_prefix)
     statistics = counted.statistics
     architecture = architecture.with_fitted(statistics)
     if is_new:  # Otherwise there are weights already, which expect their inputs as they were.
         architecture = dataclasses.replace(architecture, scaling=counted.scaling)
-    if target_model.effects:
-        schema = training_rows.schema(manifest)
-        distrusted = screening.screen_whole(schema, loaded.logs, target_model, distrusted, counted.out_of_fold)
     _check_extra_layers(architecture, statistics, loaded)
     job.checkpoints.save_start(architecture, statistics, distrusted, target_model)
 
@@ -94,7 +100,8 @@ def _screen(job: Job, logs: Sequence[Rows]) -> tuple[list[Segment], TargetModel]
     if not (method_class(job.settings).has_selector and transfer.credit):
         return [], TargetModel({})
     earlier = warm_start.carried_segments(job.earlier, job.data) if job.earlier else []
-    if job.refit_share is not None:  # A refit decides nothing anew.
+    # A refit decides nothing anew, and stand-ins would agree with the rows that they copy.
+    if job.refit_share is not None or not job.data.manifest.has_target:
         return earlier, TargetModel({})
     schema = training_rows.schema(job.data.manifest)
     target_model = TargetModel.fit(schema, logs[0])
@@ -127,6 +134,8 @@ def choose_folds(job: Job, logs: Sequence[Rows]) -> Folds:
 
     In a warm start that is up to the time between runs. Otherwise it is the span of the validation and test rows.
     """
+    if job.data.manifest.has_events:
+        return Folds(event_logs.FOLDS)
     count = job.settings.network.folds
     times = [rows.time[evenly(len(rows), _TIME_SAMPLE)] for rows in logs if len(rows)]  # A window may lack the target.
     if not job.data.manifest.timed or not times:
@@ -167,7 +176,7 @@ def count(job: Job, statistics: Statistics, loaded: Loaded, shards: Mapping[str,
     fitted = {}
     outputs = []
     for key, statistic in statistics.items():
-        fitted[key], by_domain = statistic.fit_transform(loaded.with_cells(statistic.whole_columns), folds, first)
+        fitted[key], by_domain = statistic.fit_transform(loaded.for_statistic(statistic), folds, first)
         outputs.append((fitted[key], by_domain))
     scaling = {}
     if any(statistic.width for statistic in fitted.values()):

@@ -143,6 +143,7 @@ def screen_whole(
     model: TargetModel,
     known: Sequence[Segment],
     counted: Sequence[tuple[Statistic, Sequence[OutOfFold]]],
+    significance: float = 0.0,
 ) -> list[Segment]:
     """The `known` segments, with those of whole sources added or removed if `Statistic.likeness_columns` say so.
 
@@ -150,6 +151,7 @@ def screen_whole(
 
     Args:
         counted: Each of the model's statistics, and what each domain's first rows read of it out of fold.
+        significance: As for `screen`. Unless it is 0, parts of the sources are searched by likeness too.
     """
     counted = [(statistic, by_domain) for statistic, by_domain in counted if statistic.likeness_columns]
     if not counted or not _has_enough_clicks(logs[0]):
@@ -167,8 +169,11 @@ def screen_whole(
     by_likeness = dataclasses.replace(
         by_effects, logits=regressed_terms(target_inputs, target, np.concatenate(source_inputs))
     )
-    weight = by_effects.weight_outside(known)
     parts = [segment for segment in known if segment.columns]
+    if significance:
+        partitions = find_partitions(schema, by_likeness)
+        parts = search(by_likeness, partitions, significance / max(_SEARCHES * len(partitions), 1), parts)
+    weight = by_effects.weight_outside(parts)
     by_source = {number: weight * (by_effects.columns[SOURCE_NUMBER] == number) for number in range(len(sources))}
     by_source = {number: of_source for number, of_source in by_source.items() if of_source.any()}
     unlike = [number for number, of_source in by_source.items() if _is_unlike(by_likeness, by_effects, of_source)]

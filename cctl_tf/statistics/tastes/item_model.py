@@ -125,7 +125,7 @@ def _factors(
     return factors, singular_values, audiences
 
 
-def _in_groups(clicks: scipy.sparse.csr_array, size: int) -> scipy.sparse.csr_array:
+def in_groups(clicks: scipy.sparse.csr_array, size: int) -> scipy.sparse.csr_array:
     """With each long row dealt at random into g rows. Two clicks share one with the chance 1/g, so each gets √g."""
     lengths = np.diff(clicks.indptr)
     groups = -(-lengths // size)
@@ -141,7 +141,7 @@ def _nearest(clicks: scipy.sparse.csr_array, count: int) -> tuple[np.ndarray, np
     similarities = np.zeros(neighbours.shape, np.float32)
     if not count or not clicks.nnz:
         return neighbours, similarities
-    by_group = _in_groups(clicks, min(count, _GROUP_CLICKS))
+    by_group = in_groups(clicks, min(count, _GROUP_CLICKS))
     by_item = by_group.T.tocsr()
     for first in range(0, len(neighbours), 2**_CHUNK_BITS):
         products = by_item[first : first + 2**_CHUNK_BITS] @ by_group

@@ -1,17 +1,14 @@
-"""Collaborative filtering as a `Statistic`. Its state is the users' histories, and the rest follows from them.
-
-Users and items are *nodes* of one graph. The target's keep their indexes. So do the sources' where the column is
-shared, and otherwise they are numbered after the target's. Node 0 stands for a missing or unknown id.
-"""
+"""Collaborative filtering as a `Statistic`. Its state is the users' histories, and the rest follows from them."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from cctl_tf.statistics.base import ArraySpec, Remapping, Statistic
+from cctl_tf.statistics.base import ArraySpec, Remapping
 from cctl_tf.statistics.folds import Folds, OutOfFold
+from cctl_tf.statistics.graph import GraphStatistic
 from cctl_tf.statistics.rows import Rows, observed
 from cctl_tf.statistics.schema import TARGET_DOMAIN, Schema
 from cctl_tf.statistics.tastes import item_model, reading
@@ -45,19 +42,6 @@ class Taste:
     served_entries: int = 0
 
 
-class Nodes(NamedTuple):
-    """How the users or the items are numbered.
-
-    Attributes:
-        target: The nodes that the target's rows may have.
-        source_start: What is added to a source's index; None if the sources' ids are no nodes.
-    """
-
-    total: int
-    target: int
-    source_start: int | None
-
-
 class _Events(NamedTuple):
     """One domain's rows as they are counted, each [rows]. Those with a missing id have no weight."""
 
@@ -68,28 +52,14 @@ class _Events(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Tastes(Statistic):
+class Tastes(GraphStatistic):
     """See the package's docstring. Its arrays are the HISTORY_TABLES and the fields of `ItemModel`."""
 
     taste: Taste
 
-    def nodes(self, token: str) -> Nodes:
-        """For "user" or "item"."""
-        name = self.schema.target.ids[token]
-        field = self.schema.target.fields[name]
-        source_name = self.schema.source.ids.get(token)
-        if field.shared and source_name == name:
-            return Nodes(field.categories, field.categories, 0)
-        if source_name and self.taste.with_sources:
-            count = field.categories + self.schema.source.fields[source_name].categories
-            return Nodes(count, field.categories, field.categories)
-        return Nodes(field.categories, field.categories, None)
-
-    def to_nodes(self, indexes: Any, token: str, is_source: bool, library: Any = np) -> Any:
-        """From one side's indexes of users or items to their nodes. `library` is NumPy or TensorFlow."""
-        nodes = self.nodes(token)
-        start = nodes.source_start if is_source else 0
-        return library.where((indexes > 0) & (indexes + start < nodes.total), indexes + start, 0)
+    @property
+    def with_sources(self) -> bool:
+        return self.taste.with_sources
 
     @property
     def parts(self) -> dict[str, range]:
@@ -200,32 +170,6 @@ class Tastes(Statistic):
         items = self._new_nodes("item", remapped, remapping)[old.items]
         is_kept = (users > 0) & (items > 0)
         return remapped._storing(remapped._of_entries(users[is_kept], items[is_kept], old.sums[is_kept]))
-
-    def _new_nodes(self, token: str, remapped: Self, remapping: Remapping) -> np.ndarray:
-        """For each node, its number in the remapped statistic, or 0 for a forgotten id."""
-        old = self.nodes(token)
-        new = remapped.nodes(token)
-        indexes = remapping.target[self.schema.target.ids[token]][: old.target]
-        parts = [np.where(indexes < new.target, indexes, 0)]
-        if old.source_start:
-            indexes = remapping.source[self.schema.source.ids[token]]
-            parts.append(np.where(indexes > 0, indexes + new.target, 0))
-        return np.concatenate(parts)
-
-    def _ids(self, rows: Rows, domain: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's user and item node."""
-
-        def nodes_of(token: str) -> np.ndarray:
-            is_source = domain != TARGET_DOMAIN
-            if is_source and self.nodes(token).source_start is None:
-                return np.zeros(len(rows), np.int32)
-            return self.to_nodes(rows.columns[self.schema.side(domain).ids[token]].astype(np.int32), token, is_source)
-
-        return nodes_of("user"), nodes_of("item")
-
-    @property
-    def _shape(self) -> tuple[int, int]:
-        return self.nodes("user").total, self.nodes("item").total
 
     def _of_entries(self, users: np.ndarray, items: np.ndarray, sums: np.ndarray) -> Histories:
         histories, entries = Histories.of_pairs(users, items, self._shape)

@@ -1,0 +1,86 @@
+"""What the statistics of users and items together have in common.
+
+Users and items are *nodes* of one graph. The target's keep their indexes. So do the sources' where the column is
+shared, and otherwise they are numbered after the target's. Node 0 stands for a missing or unknown id.
+"""
+
+import abc
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from cctl_tf.statistics.base import Remapping, Statistic
+from cctl_tf.statistics.rows import Rows
+from cctl_tf.statistics.schema import TARGET_DOMAIN
+
+
+class Nodes(NamedTuple):
+    """How the users or the items are numbered.
+
+    Attributes:
+        target: The nodes that the target's rows may have.
+        source_start: What is added to a source's index; None if the sources' ids are no nodes.
+    """
+
+    total: int
+    target: int
+    source_start: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class GraphStatistic(Statistic):
+    @property
+    @abc.abstractmethod
+    def with_sources(self) -> bool:
+        """Whether the sources' rows are counted."""
+
+    def nodes(self, token: str) -> Nodes:
+        """For "user" or "item"."""
+        name = self.schema.target.ids[token]
+        field = self.schema.target.fields[name]
+        source_name = self.schema.source.ids.get(token)
+        if field.shared and source_name == name:
+            return Nodes(field.categories, field.categories, 0)
+        if source_name and self.with_sources:
+            count = field.categories + self.schema.source.fields[source_name].categories
+            return Nodes(count, field.categories, field.categories)
+        return Nodes(field.categories, field.categories, None)
+
+    @property
+    def candidates(self) -> int:
+        """The first so many item nodes, which include all of the target's items."""
+        field = self.schema.target.fields[self.schema.target.ids["item"]]
+        return min(field.in_target or field.categories, field.categories)
+
+    def to_nodes(self, indexes: Any, token: str, is_source: bool, library: Any = np) -> Any:
+        """From one side's indexes of users or items to their nodes. `library` is NumPy or TensorFlow."""
+        nodes = self.nodes(token)
+        start = nodes.source_start if is_source else 0
+        return library.where((indexes > 0) & (indexes + start < nodes.total), indexes + start, 0)
+
+    def _new_nodes(self, token: str, remapped: Self, remapping: Remapping) -> np.ndarray:
+        """For each node, its number in the remapped statistic, or 0 for a forgotten id."""
+        old = self.nodes(token)
+        new = remapped.nodes(token)
+        indexes = remapping.target[self.schema.target.ids[token]][: old.target]
+        parts = [np.where(indexes < new.target, indexes, 0)]
+        if old.source_start:
+            indexes = remapping.source[self.schema.source.ids[token]]
+            parts.append(np.where(indexes > 0, indexes + new.target, 0))
+        return np.concatenate(parts)
+
+    def _ids(self, rows: Rows, domain: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's user and item node."""
+
+        def nodes_of(token: str) -> np.ndarray:
+            is_source = domain != TARGET_DOMAIN
+            if is_source and self.nodes(token).source_start is None:
+                return np.zeros(len(rows), np.int32)
+            return self.to_nodes(rows.columns[self.schema.side(domain).ids[token]].astype(np.int32), token, is_source)
+
+        return nodes_of("user"), nodes_of("item")
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return self.nodes("user").total, self.nodes("item").total
