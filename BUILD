@@ -40,7 +40,7 @@ SIZES = {
 }
 
 # These check what is learnt from simulated logs, which no version of a library changes.
-STATISTICAL = ["choice", "content", "encodings", "events", "evidence", "gate", "labels", "leaks", "nightly", "scores", "screening", "signals", "transfer"]
+STATISTICAL = ["choice", "content", "encodings", "events", "evidence", "gate", "labels", "launch", "leaks", "nightly", "scores", "screening", "signals", "transfer"]
 
 [
     pytest_test(

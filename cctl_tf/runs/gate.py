@@ -149,7 +149,8 @@ def _scored_rows(run: Run, results: RunResults, serving: Serving, new: Export, l
         rows["fingerprint"] = sketch.fingerprints(staged, live.inputs.features, bool(data.manifest.task.time))
         rows["is_valid"] = np.full(len(staged), split == "valid")
         if before_refit:
-            rows["refitted"] = rows["new"]
+            if not data.manifest.has_events:  # A refit on events counts them as had, and may rightly score them low.
+                rows["refitted"] = rows["new"]
             rows["new"] = before_refit(as_served(rows, data.manifest, serving))
         parts.append(rows)
     return records.concatenate(parts)

@@ -121,7 +121,7 @@ class Traced:
             return tf.concat(lists, axis=1)
 
         def trace(function: Callable[..., tf.Tensor], *specs: tf.TensorSpec) -> Any:
-            return tf.function(function, specs, autograph=False)
+            return tf.function(function, autograph=False).get_concrete_function(*specs)
 
         functions = {}
         if any(layer.retrieves for layer in layers):

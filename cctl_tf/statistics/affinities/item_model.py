@@ -107,7 +107,9 @@ def _neighbours(matrix: scipy.sparse.csr_array, degrees: np.ndarray, candidates:
     lengths = np.diff(matrix.indptr)
     candidate_counts = matrix @ (np.arange(matrix.shape[1]) < candidates)
     affordable = (size for size in _GROUP_SIZES if candidate_counts @ np.minimum(lengths, size) <= _MOST_PAIRS)
-    by_group = in_groups(_scaled(matrix, (lengths + 1.0) ** -0.25, np.ones_like(degrees)), next(affordable, _GROUP_SIZES[-1]))
+    by_group = in_groups(
+        _scaled(matrix, (lengths + 1.0) ** -0.25, np.ones_like(degrees)), next(affordable, _GROUP_SIZES[-1])
+    )
     by_item = by_group.T.tocsr()
     to_candidates = by_group[:, :candidates]
     for first in range(0, len(table), _CHUNK_ITEMS):

@@ -172,7 +172,9 @@ def screen_whole(
     parts = [segment for segment in known if segment.columns]
     if significance:
         partitions = find_partitions(schema, by_likeness)
-        parts = search(by_likeness, partitions, significance / max(_SEARCHES * len(partitions), 1), parts)
+        # A part that agrees only on what is popular would still blur which items go together.
+        unspared = dataclasses.replace(by_likeness, model=TargetModel(model.effects))
+        parts = search(unspared, partitions, significance / max(_SEARCHES * len(partitions), 1), parts)
     weight = by_effects.weight_outside(parts)
     by_source = {number: weight * (by_effects.columns[SOURCE_NUMBER] == number) for number in range(len(sources))}
     by_source = {number: of_source for number, of_source in by_source.items() if of_source.any()}

@@ -165,4 +165,4 @@ class SourceSample:
         for name, in_target in self.model.residuals.items():
             products = in_target * standardised_residuals(self.columns[name], len(in_target), gradient, hessian)
             z_scores.append(products.sum() / (np.linalg.norm(products) + 1e-9))
-        return bool(max(z_scores) > SURE_Z and min(z_scores) > -SURE_Z)
+        return bool(z_scores and max(z_scores) > SURE_Z and min(z_scores) > -SURE_Z)
