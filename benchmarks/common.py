@@ -96,12 +96,12 @@ def cctl(*arguments: object) -> Timed:
     return Timed(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9, log)
 
 
-def latency(export: Path, request: dict[str, np.ndarray]) -> float:
-    """The median milliseconds of the `candidates` signature, in a graph-mode session."""
+def latency(export: Path, request: dict[str, np.ndarray], name: str = "candidates") -> float:
+    """The median milliseconds of a signature, in a graph-mode session."""
     import tensorflow.compat.v1 as tf
 
     with tf.Session(graph=tf.Graph()) as session:
-        signature = tf.saved_model.load(session, ["serve"], str(export)).signature_def["candidates"]
+        signature = tf.saved_model.load(session, ["serve"], str(export)).signature_def[name]
         names, times = list(signature.inputs), []
         score = session.make_callable(signature.outputs["score"].name, [signature.inputs[name].name for name in names])
         for _ in range(1000):

@@ -42,7 +42,7 @@ def test_commands_run(page, scores, capsys):
         assert names["scores"].shape == [2]
 
 
-@pytest.mark.parametrize("page", ["data", "retraining", "scaling"])
+@pytest.mark.parametrize("page", ["data", "recommending", "retraining", "scaling"])
 def test_other_commands_parse(page):
     assert {main.parse(command).command for command in commands(f"docs/{page}.md", "sh")} == {"train"}
 
