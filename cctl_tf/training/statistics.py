@@ -75,7 +75,7 @@ def fit_statistics(job: Job, trains_here: bool) -> None:
     if target_model.effects:
         schema = training_rows.schema(manifest)
         known = distrusted
-        # Most of a source's events are no query, so only the counted statistics can tell which parts of it are sound.
+        # Logs of events are screened only here, by what the statistics have counted of all of them.
         significance = job.settings.transfer.significance if manifest.has_events else 0.0
         distrusted = screening.screen_whole(schema, loaded.logs, target_model, known, counted.out_of_fold, significance)
         if unweighed and any(segment.columns and segment not in known for segment in distrusted):
@@ -105,6 +105,8 @@ def _screen(job: Job, logs: Sequence[Rows]) -> tuple[list[Segment], TargetModel]
         return earlier, TargetModel({})
     schema = training_rows.schema(job.data.manifest)
     target_model = TargetModel.fit(schema, logs[0])
+    if job.data.manifest.has_events:  # A source may differ in what is popular, and still know what goes together.
+        return [], target_model
     return screening.screen(schema, logs, target_model, transfer.significance, earlier), target_model
 
 
@@ -112,7 +114,7 @@ def _screen_further(
     job: Job, loaded: Loaded, architecture: Architecture, target_model: TargetModel, distrusted: list[Segment]
 ) -> list[Segment]:
     """Screens the source by the tastes and the matches that the target's rows have called for."""
-    if not target_model.effects:
+    if not target_model.effects or job.data.manifest.has_events:
         return distrusted
     schema = training_rows.schema(job.data.manifest)
     statistics = design.screening_statistics(schema, architecture, loaded.logs)

@@ -10,9 +10,8 @@ from cctl_tf.layers.statistics.graph import FACTOR_CANDIDATES, LISTED, TENSORFLO
 from cctl_tf.layers.tables import read_rows
 from cctl_tf.spec import SOURCE
 from cctl_tf.statistics.affinities import Affinities, links, reading
-from cctl_tf.statistics.affinities.item_model import ItemModel
+from cctl_tf.statistics.affinities.item_model import ItemModel, scale
 from cctl_tf.statistics.affinities.statistic import HISTORY_TABLES
-from cctl_tf.statistics.tastes.histories import scale
 
 
 class _Entries(NamedTuple):

@@ -7,12 +7,12 @@ import scipy.sparse
 
 from cctl_tf.statistics import svd
 from cctl_tf.statistics.affinities import links
-from cctl_tf.statistics.tastes.histories import scale
 from cctl_tf.statistics.tastes.item_model import in_groups
 
 _MOST_ENTRIES = 4_000_000  # Beyond that, factors and links are fitted to a sample of the users.
 _MOST_PAIRS = 2**25  # Of items within histories. Beyond that, long histories are paired within random groups.
 _GROUP_SIZES = [2**power for power in range(12, 2, -1)]
+_DEGREE_DAMPING = 20.0  # Added to each degree, so that rare ids do not take the leading factors
 _CHUNK_ITEMS = 2**12
 _NEWEST_SHARE = 0.1  # Of the target's entries, which show what is popular now
 _LONGEST_GAP = 16  # Between two events of a transition. Each step counts this much less:
@@ -57,6 +57,11 @@ class ItemModel(NamedTuple):
     singular_values: Any
     neighbours: Any
     transitions: Any
+
+
+def scale(degrees: Any) -> Any:
+    """What the entries of users or items with these degrees are multiplied by, for the SVD."""
+    return (degrees + _DEGREE_DAMPING) ** -0.5
 
 
 def fit(histories: Histories, shape: tuple[int, int], candidates: int, rank: int, slots: int, timed: bool) -> ItemModel:

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cctl_tf.statistics.affinities import links
-from cctl_tf.statistics.affinities.item_model import ItemModel
-from cctl_tf.statistics.tastes.histories import scale
+from cctl_tf.statistics.affinities.item_model import ItemModel, scale
 
 NUMPY = types.SimpleNamespace(
     arcsinh=np.arcsinh,
