@@ -55,7 +55,7 @@ def test_each_slot_keeps_its_strongest_link(slots, seed):
     links.fill(table, scipy.sparse.csr_array(strengths))
     found = links.strengths(table.ravel(), slots, np.tile(np.arange(3), (20, 1)), np.arange(20)[:, None], reading.NUMPY)
     strongest = np.stack([strengths[:, item % slots :: slots].max(axis=1) for item in range(20)])
-    np.testing.assert_array_equal(found, np.where(strengths.T == strongest, strongest, 0))
+    np.testing.assert_array_equal(found, np.where(strongest == strengths.T, strongest, 0))
 
 
 @pytest.mark.parametrize(

@@ -165,7 +165,7 @@ def test_every_signature_and_warm_up_request(loader, run, rows, scores, tmp_path
     }
     records = tf.data.TFRecordDataset(str(moved / "assets.extra" / "tf_serving_warmup_requests")).as_numpy_iterator()
     warm_ups = [prediction_log_pb2.PredictionLog.FromString(record).predict_log.request for record in records]
-    assert len({request.model_spec.signature_name for request in warm_ups}) == 5
+    assert len({request.model_spec.signature_name for request in warm_ups}) == 7
     found = loader(
         moved,
         [
@@ -189,12 +189,13 @@ def test_every_signature_and_warm_up_request(loader, run, rows, scores, tmp_path
     assert (np.abs(found[4] - found[2]) > 1e-7).tolist() == [False, True, True, True, False]
     assert found[5][1] == pytest.approx(found[4][1], abs=1e-6)
     assert all(((score > 0) & (score < 1)).all() for score in found[6:])
-    assert [len(score) for score in found[8:]] == [1] * 5
+    assert [len(score) for score in found[8:]] == [1] * 7
 
 
 def test_python_callers_get_every_signature(run):
     signatures = tf.saved_model.load(str(run / "export" / "1")).signatures
-    assert set(signatures) == {"serving_default", "candidates", "examples", "with_history", "candidates_with_history"}
+    of_rows = {"serving_default", "candidates", "examples", "with_history", "candidates_with_history"}
+    assert set(signatures) == of_rows | {"top_k", "top_k_with_history"}
 
 
 def test_the_export_holds_the_served_weights_once_and_nothing_else(run):
@@ -203,7 +204,7 @@ def test_the_export_holds_the_served_weights_once_and_nothing_else(run):
     assert len(weights) == len(set(weights))
     assert {"vectors", "biases", "encodings", "heads/0/backbone/top/kernel"} <= set(weights)
     assert not [name for name in weights if re.search("adam|slots|source|selector", name)]
-    assert all(name.startswith(("weights/", "encoder/", "_CHECKPOINTABLE")) for name in shapes)
+    assert all(name.startswith(("weights/", "encoder/", "catalogue/", "index/", "_CHECKPOINTABLE")) for name in shapes)
     saved = saved_model_pb2.SavedModel.FromString((run / "export" / "1" / "saved_model.pb").read_bytes()).meta_graphs[0]
     assert not [op.name for op in saved.meta_info_def.stripped_op_list.op if re.search("PyFunc|Adam|Dataset", op.name)]
 

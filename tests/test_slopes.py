@@ -70,7 +70,8 @@ def test_sharpening_adds_what_the_source_knows_the_way_up_that_the_target_says(s
     model = TargetModel.fit(SCHEMA, small)
     truth = APPEAL[source.columns["item"]]
     assert np.corrcoef(model.logits(source.columns, len(source)), truth)[0, 1] < 0.6
-    for logits in sharpen(model, small, source.columns, source.observations(), source.position > 0.5):
+    sharpened = sharpen(model, small, source.columns, source.observations(), source.position > 0.5)
+    for logits in (sharpened.by_target, sharpened.by_source):
         assert np.corrcoef(logits, truth)[0, 1] > 0.85
 
 
