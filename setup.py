@@ -46,7 +46,7 @@ setup(
         "tune": ["optuna>=4"],
         "test": ["hypothesis", "optuna>=4", "pandas", "polars", "pytest", "pytest-xdist", "scikit-learn"],
         "lint": ["import-linter", "mypy", "ruff"],
-        "benchmarks": ["keras>=3", "torch", "torch-rechub>=0.9"],
+        "benchmarks": ["implicit", "keras>=3", "lightgbm", "pandas", "scikit-learn", "torch", "torch-rechub>=0.9"],
     },
     entry_points={"console_scripts": ["cctl-tf=cctl_tf.cli.main:run"]},
 )

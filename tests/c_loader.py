@@ -11,7 +11,7 @@ from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
 
 import numpy as np
 
-FLOAT, STRING, STRING_BYTES = 1, 7, 24
+FLOAT, INT32, STRING, STRING_BYTES = 1, 3, 7, 24
 
 
 class Output(ctypes.Structure):
@@ -40,10 +40,11 @@ def output(name):
 def tensor(values):
     is_text = values.dtype.kind in "OUS"
     shape, size = (c_int64 * values.ndim)(*values.shape), values.size * (STRING_BYTES if is_text else 4)
-    made = call("TF_AllocateTensor", STRING if is_text else FLOAT, shape, values.ndim, c_size_t(size))
+    number_type, numpy_type = (INT32, np.int32) if values.dtype.kind == "i" else (FLOAT, np.float32)
+    made = call("TF_AllocateTensor", STRING if is_text else number_type, shape, values.ndim, c_size_t(size))
     data = call("TF_TensorData", made).value
     if not is_text:
-        ctypes.memmove(data, values.astype(np.float32).tobytes(), size)
+        ctypes.memmove(data, values.astype(numpy_type).tobytes(), size)
         return made
     for place, text in enumerate(values.flat):
         encoded, cell = text if isinstance(text, bytes) else text.encode(), c_void_p(data + place * STRING_BYTES)

@@ -108,7 +108,7 @@ def cpp_runtime(export, requests):
     for name, inputs in requests:
         signature = saved.signature_def[name]
         kinds = {
-            key: object if spec.dtype == tf.string.as_datatype_enum else float for key, spec in signature.inputs.items()
+            key: tf.as_dtype(spec.dtype).as_numpy_dtype for key, spec in signature.inputs.items()
         }
         feeds = {signature.inputs[key].name: np.array(values, kinds[key]) for key, values in inputs.items()}
         calls.append((feeds, signature.outputs["score"].name))

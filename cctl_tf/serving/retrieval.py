@@ -29,7 +29,7 @@ _SHORTLIST = 4096  # The items that the low-rank copy covers: the best for a few
 _SHORTLIST_ANCHORS = 3
 _RIDGE = 0.02  # As a share of the probes' mean variance
 _NEW_ITEMS = 8
-_LEAST_RETRIEVED = 40  # From each of the lists
+_LEAST_RETRIEVED = 90  # From each of the lists
 _RETRIEVED_PER_ITEM = 4  # For a longer top
 _PAIRS = 2**14  # In one call of the model, which bounds the memory
 _DENSE_CELLS = 2**23  # Users times items, likewise
@@ -105,7 +105,7 @@ class Catalogue(NamedTuple):
         if not self.low_rank:
             return max(_PAIRS // self.size, 1)
         cells = max(self.size, int(self.row_of_index.shape[0]))
-        return max(min(_PAIRS // max(_LEAST_RETRIEVED, _RETRIEVED_PER_ITEM * top) // 2, _DENSE_CELLS // cells), 1)
+        return max(min(_PAIRS // max(_LEAST_RETRIEVED, _RETRIEVED_PER_ITEM * top) // 3, _DENSE_CELLS // cells), 1)
 
     def rows_of(self, indexes: tf.Tensor) -> tf.Tensor:
         return tf.gather(self.row_of_index, tf.minimum(indexes, self.row_of_index.shape[0] - 1))

@@ -56,6 +56,8 @@ class AffinitiesLayer(GraphLayer):
             items = tf.range(min(self.statistic.candidates, FACTOR_CANDIDATES))
             degrees = reading.item_degrees(read_rows(model.item_totals, items))
             scores.append(tf.matmul(users.vectors, read_rows(model.factors, items) / scale(degrees), transpose_b=True))
+            # Those products favour popular items, and these cosines do not.
+            scores.append(tf.matmul(users.vectors, model.directions, transpose_b=True))
         if model.neighbours is not None:
             scores.append(self._linked(model.neighbours, users.latest, tf.ones([reading.LATEST])))
         if model.transitions is not None:

@@ -17,7 +17,7 @@ from cctl_tf.statistics.graph import GraphStatistic
 # The keys in a batch of the items that a request says its user has clicked on each side, [batch or 1, n]
 REQUEST_CLICKS = {TARGET: "target_clicks", SOURCE: "source_clicks"}
 LISTED = {TARGET: [1.0, 0.0], SOURCE: [0.0, 1.0]}
-FACTOR_CANDIDATES = 2**14  # Factors retrieve among so many of the commonest items. Those of rarer ones are noise.
+FACTOR_CANDIDATES = 2**13  # Factors' products retrieve among so many of the commonest items. Rarer ones' are small.
 
 
 def _take(table: Any, rows: tf.Tensor) -> tf.Tensor:

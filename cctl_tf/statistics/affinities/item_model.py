@@ -9,6 +9,8 @@ from cctl_tf.statistics import svd
 from cctl_tf.statistics.affinities import links
 from cctl_tf.statistics.tastes.item_model import in_groups
 
+MOST_DIRECTIONS = 2**18  # Of the commonest items. Comparing a user with so many takes a few milliseconds.
+
 _MOST_ENTRIES = 4_000_000  # Beyond that, factors and links are fitted to a sample of the users.
 _MOST_PAIRS = 2**25  # Of items within histories. Beyond that, long histories are paired within random groups.
 _GROUP_SIZES = [2**power for power in range(12, 2, -1)]
@@ -50,11 +52,14 @@ class ItemModel(NamedTuple):
     Attributes:
         item_totals: Each item's users in the target and in the sources, and its newest entries, [items, 3].
         factors: V/√d, [items, rank], whose sum over a history is the user's vector.
+        directions: Those of the first candidates, times the singular values and of length 1. Retrieval reads this
+            table whole. Reading the factors so would copy them, as TensorFlow does with a table that is gathered from.
     """
 
     item_totals: Any
     factors: Any
     singular_values: Any
+    directions: Any
     neighbours: Any
     transitions: Any
 
@@ -79,9 +84,13 @@ def fit(histories: Histories, shape: tuple[int, int], candidates: int, rank: int
     if every > 1:
         histories = histories.take(histories.users % every == 0)
     matrix = histories.matrix(shape)
+    factors, singular_values = _factors(matrix, scale(degrees), rank)
+    weighted = factors[: min(candidates, MOST_DIRECTIONS)] * singular_values
     return ItemModel(
         totals.astype(np.float32),
-        *_factors(matrix, scale(degrees), rank),
+        factors,
+        singular_values,
+        weighted / np.linalg.norm(weighted, axis=1, keepdims=True).clip(np.finfo(np.float32).tiny),
         _neighbours(matrix, degrees, candidates, slots),
         _transitions(histories, degrees, candidates, slots if timed else 0),
     )

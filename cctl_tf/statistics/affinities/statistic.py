@@ -124,6 +124,7 @@ class Affinities(GraphStatistic):
             "item_totals": ArraySpec((items, 3)),
             "factors": ArraySpec((items, affinity.rank)),
             "singular_values": ArraySpec((affinity.rank,)),
+            "directions": ArraySpec((min(self.candidates, item_model.MOST_DIRECTIONS), affinity.rank)),
             "neighbours": ArraySpec((items * affinity.slots,), np.int32),
             "transitions": ArraySpec((items * affinity.slots * affinity.timed,), np.int32),
         }
