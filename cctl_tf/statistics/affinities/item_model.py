@@ -1,5 +1,6 @@
 """What is fitted to all users' histories."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,16 +85,14 @@ def fit(histories: Histories, shape: tuple[int, int], candidates: int, rank: int
     if every > 1:
         histories = histories.take(histories.users % every == 0)
     matrix = histories.matrix(shape)
-    factors, singular_values = _factors(matrix, scale(degrees), rank)
+    with ThreadPoolExecutor(1) as pool:  # SciPy's sparse products use one core each, and release the GIL.
+        factoring = pool.submit(_factors, matrix, scale(degrees), rank)
+        neighbours = _neighbours(matrix, degrees, candidates, slots)
+        transitions = _transitions(histories, degrees, candidates, slots if timed else 0)
+    factors, singular_values = factoring.result()
     weighted = factors[: min(candidates, MOST_DIRECTIONS)] * singular_values
-    return ItemModel(
-        totals.astype(np.float32),
-        factors,
-        singular_values,
-        weighted / np.linalg.norm(weighted, axis=1, keepdims=True).clip(np.finfo(np.float32).tiny),
-        _neighbours(matrix, degrees, candidates, slots),
-        _transitions(histories, degrees, candidates, slots if timed else 0),
-    )
+    directions = weighted / np.linalg.norm(weighted, axis=1, keepdims=True).clip(np.finfo(np.float32).tiny)
+    return ItemModel(totals.astype(np.float32), factors, singular_values, directions, neighbours, transitions)
 
 
 def _scaled(matrix: scipy.sparse.csr_array, of_user: np.ndarray, of_item: np.ndarray) -> scipy.sparse.csr_array:
@@ -139,14 +138,17 @@ def _transitions(histories: Histories, degrees: np.ndarray, candidates: int, slo
     table = np.zeros((len(degrees), slots), np.int32)
     if not slots:
         return table
-    users = np.pad(histories.users, (0, _LONGEST_GAP), constant_values=-1)
-    entries = np.flatnonzero(histories.items < candidates)
-    parts = []
-    for gap in range(1, _LONGEST_GAP + 1):
-        entries = entries[users[entries + gap] == users[entries]]
-        weights = np.full(len(entries), _GAP_DECAY**gap, np.float32)
-        parts.append((weights, histories.items[entries + gap], histories.items[entries]))
-    weights, earlier, later = map(np.concatenate, zip(*parts, strict=True))
-    counts = scipy.sparse.csr_array((weights, (earlier, later)), (len(degrees), candidates))
+    entries = np.flatnonzero(histories.items < candidates).astype(np.int32)
+    earlier = entries[:, None] + np.arange(1, _LONGEST_GAP + 1, dtype=np.int32)
+    is_own = np.pad(histories.users, (0, _LONGEST_GAP), constant_values=-1)[earlier] == histories.users[entries, None]
+    weights = np.broadcast_to(np.float32(_GAP_DECAY) ** np.arange(1, _LONGEST_GAP + 1, dtype=np.float32), is_own.shape)
+    starts = np.concatenate([[0], np.cumsum(is_own.sum(axis=1))])
+    # A product of (items × entries) and (entries × earlier items) adds up the pairs without sorting them.
+    before = scipy.sparse.csr_array(
+        (weights[is_own], histories.items[earlier[is_own]], starts), (len(entries), len(degrees))
+    )
+    ones = np.ones(len(entries), np.float32)
+    later = scipy.sparse.csr_array((ones, (histories.items[entries], np.arange(len(entries)))), (candidates, len(ones)))
+    counts = (later @ before).T.tocsr()
     links.fill(table, _scaled(counts, 1 / (degrees + _TRANSITION_PRIOR), np.ones(candidates, np.float32)))
     return table
