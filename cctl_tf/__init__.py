@@ -25,11 +25,13 @@ if TYPE_CHECKING:
     from cctl_tf.runs.annotate import predict, weights
     from cctl_tf.runs.compare import compare
     from cctl_tf.runs.evaluate import evaluate
+    from cctl_tf.runs.history import history
     from cctl_tf.runs.loading import load
     from cctl_tf.runs.publish import export
     from cctl_tf.runs.recommend import recommend
     from cctl_tf.runs.train import train
     from cctl_tf.runs.tune import tune
+    from cctl_tf.runs.update import update
 
 # Imported on first use, so that `cctl-tf --help` does not wait for TensorFlow.
 _HOMES = {
@@ -44,6 +46,8 @@ _HOMES = {
     "recommend": "runs.recommend",
     "train": "runs.train",
     "tune": "runs.tune",
+    "update": "runs.update",
+    "history": "runs.history",
 }
 __all__ = [
     "Logs",
@@ -53,6 +57,7 @@ __all__ = [
     "compare",
     "evaluate",
     "export",
+    "history",
     "load",
     "load_settings",
     "predict",
@@ -60,6 +65,7 @@ __all__ = [
     "recommend",
     "train",
     "tune",
+    "update",
     "weights",
 ]
 

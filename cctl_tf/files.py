@@ -138,11 +138,11 @@ def _move_files(local_folder: str, source: str, destination: str) -> None:
 
 
 @contextlib.contextmanager
-def _holding(lock: str, path: str) -> Iterator[None]:
+def _holding(lock: str, path: str, seconds: float = 0) -> Iterator[None]:
     """Holds the file `lock` for the block. If another process has it, raises a `UserError` that names `path`."""
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(filelock.FileLock(lock, timeout=0))
+            stack.enter_context(filelock.FileLock(lock, timeout=seconds))
         except filelock.Timeout:
             raise UserError(f"another process is at work in {path}") from None
         yield
@@ -194,14 +194,14 @@ def check_folder(folder: str) -> None:
 
 
 @contextlib.contextmanager
-def locked(folder: str) -> Iterator[None]:
-    """Keeps other processes out of a local folder. Remote file systems offer no lock."""
+def locked(folder: str, seconds: float = 0) -> Iterator[None]:
+    """Keeps other processes out of a local folder, and waits so long for one to leave. Remote paths have no lock."""
     check_folder(folder)
     gfile.makedirs(folder)
     if is_remote(folder):
         yield
         return
-    with _holding(os.path.join(folder, LOCK), folder):
+    with _holding(os.path.join(folder, LOCK), folder, seconds):
         yield
 
 

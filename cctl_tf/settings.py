@@ -25,6 +25,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "finetune": _CCTL | {"rows": "pretrained", "control": False},
 }
 STRATEGIES = ("auto", "single", "mirrored", "multi_worker", "parameter_server", "tpu")
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _CLICK_FILES = ("target_clicks", "source_clicks")
 # Flags of `Logs`, each with those that cannot go with it
 _EXCLUSIVE = {
@@ -32,7 +33,7 @@ _EXCLUSIVE = {
     "source_events": ("source_clicks",),
     "positive": ("label_threshold", "impressions"),
     "impressions": ("label_threshold", *_CLICK_FILES),
-    "stream": ("events", "source_events", "positive", "impressions", *_CLICK_FILES),
+    "stream": ("update_every", "events", "source_events", "positive", "impressions", *_CLICK_FILES),
 }
 
 
@@ -198,6 +199,17 @@ class Logs(_Checked):
     target_clicks: Any = _rows("Clicks that are logged apart from the target's impressions, which then need no label.")
     source_clicks: Any = _rows("The same for the sources.")
     impressions: str = _option("", "The column of impressions, where the label is a number of clicks out of those.")
+    update_every: str = _option("", "How often `update` will run, such as 30m, 1h or 1d. Training then matches that.")
+
+    @property
+    def update_seconds(self) -> float:
+        """--update_every, or 0."""
+        if not self.update_every:
+            return 0.0
+        match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([smhd])\s*", self.update_every.lower())
+        if not match or not float(match[1]):
+            raise UserError(f"--update_every must be a number with s, m, h or d, such as 1h; got {self.update_every!r}")
+        return float(match[1]) * _SECONDS[match[2]]
 
     def gives(self, name: str) -> bool:
         """Whether a field is set. A frame has no truth value of its own."""
@@ -215,6 +227,8 @@ class Logs(_Checked):
         if not self.gives("target") and (self.gives("valid") or self.gives("test") or self.stream):
             raise UserError("--valid, --test and --stream need --target")
         self._check_labelling()
+        if self.update_seconds and not self.time:
+            raise UserError("--update_every needs --time")
         if bool(self.domain_column) != bool(self.target_values) or (self.source_values and not self.domain_column):
             raise UserError("--domain_column and --target_values go together")
         if len(self.source_specs) > MAX_SOURCES:
@@ -311,6 +325,7 @@ class Preparation(_Checked):
         2**18, "Embedding rows of a hashed column. With --stream the default grows with the ids.", least=2, most=2**30
     )
     expire_after: int = _option(0, "In warm starts, forget an id unseen in this many runs in a row. 0 never does.")
+    kept_rows: int = _option(2_000_000, "The newest rows of each domain that a run keeps for the next warm start.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -37,7 +37,12 @@ def fold_name(name: str) -> str:
 
 def domain_of(split: str) -> str:
     """Returns the domain that a split's rows come from. The held-out splits are target rows."""
-    return SOURCE if split in (SOURCE, events_of(SOURCE)) else TARGET
+    return SOURCE if split in (SOURCE, events_of(SOURCE), kept_of(SOURCE)) else TARGET
+
+
+def kept_of(domain: str) -> str:
+    """Names the split with the rows that earlier runs have counted and kept, which only a warm start may have."""
+    return f"{domain}-kept"
 
 
 def events_of(domain: str) -> str:

@@ -52,7 +52,7 @@ def test_logs_of_many_shards_need_few_open_files_and_are_sampled_over_their_whol
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     job = Job(data, quick("target_only"), None, "")
-    training = statistics.load_rows(job, data).logs
+    training = statistics.load_rows(data, job.settings).logs
     sizes = np.bincount(statistics.choose_folds(job, training).fold(training[0].position, training[0].time))
     assert sizes.max() < 0.25 * sizes.sum()
     assert np.ptp(training[0].sample(100).time) > 70 * DAY

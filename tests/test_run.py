@@ -107,9 +107,7 @@ def cpp_runtime(export, requests):
     calls = []
     for name, inputs in requests:
         signature = saved.signature_def[name]
-        kinds = {
-            key: tf.as_dtype(spec.dtype).as_numpy_dtype for key, spec in signature.inputs.items()
-        }
+        kinds = {key: tf.as_dtype(spec.dtype).as_numpy_dtype for key, spec in signature.inputs.items()}
         feeds = {signature.inputs[key].name: np.array(values, kinds[key]) for key, values in inputs.items()}
         calls.append((feeds, signature.outputs["score"].name))
     return run_script("c_loader.py", [library, export], calls, LD_LIBRARY_PATH=os.path.dirname(library))

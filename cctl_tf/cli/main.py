@@ -12,13 +12,26 @@ from absl import flags as absl_flags
 from absl.flags import argparse_flags
 
 import cctl_tf
-from cctl_tf.cli import compare, demo, evaluate, export, predict, prepare, recommend, train, tune, weights
+from cctl_tf.cli import (
+    compare,
+    demo,
+    evaluate,
+    export,
+    history,
+    predict,
+    prepare,
+    recommend,
+    train,
+    tune,
+    update,
+    weights,
+)
 from cctl_tf.errors import Preempted, UserError, nearest, without_op_names
 
 # Each command is a module with `add_flags(parser)` and `run(flags)`. Its docstring is its line in --help.
 COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (demo, train, predict, recommend, weights, evaluate, prepare, compare, tune, export)
+    for module in (demo, train, update, predict, recommend, weights, evaluate, history, prepare, compare, tune, export)
 }
 _RESUMABLE_COMMANDS = ("train", "compare", "tune")
 _FAILED = 1  # The exit status for a mistake in the input or the environment.

@@ -14,7 +14,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     shared.add_method(parser)
     parser.add_argument("--warm_start", metavar="RUN", help="A finished run to go on from, with newer logs alone.")
-    parser.add_argument("--refit", action="store_true", help="In the end, train on the held-out rows too.")
+    parser.add_argument(
+        "--refit", action="store_true", default=None, help="Before the export, learn --valid and --test too."
+    )
+    parser.add_argument(
+        "--norefit", action="store_false", dest="refit", default=None, help="Learn no held-out row before the export."
+    )
     parser.add_argument("--export_dir", metavar="DIR", help="A base path to publish the next version under.")
     parser.add_argument(
         "--strategy",

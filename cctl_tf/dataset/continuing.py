@@ -1,23 +1,59 @@
 """Going on from an earlier run's data: whether today's logs may, and what becomes of the rows that it held out."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
-from cctl_tf import files
-from cctl_tf.dataset import origin, sketch, staging
+from cctl_tf.dataset import kept, origin, sketch, staging
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.prepared import Prepared
+from cctl_tf.dataset.repeats import Repeats
 from cctl_tf.dataset.staging import Staged, spec_of
 from cctl_tf.errors import UserError
 from cctl_tf.features.columns import Columns
 from cctl_tf.io import sql
-from cctl_tf.settings import Logs
+from cctl_tf.settings import Logs, Preparation
 from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, Task, domain_of
 
 # A change in any of these would change the meaning of what the earlier model has learnt.
 _FIXED_SETTINGS = ("Logs.label", "Logs.label_threshold", "Logs.negative_rate", "Logs.list_separator", "Logs.events")
-_LATE_SHARE = 0.1  # The share of a log that may have arrived late, and so be older than rows that were learnt.
+LATE_SHARE = 0.1  # The share of a log that may have arrived late, and so be older than rows that were learnt.
 _NEWEST_QUANTILE = 0.98  # Stands for the newest learnt time, as the very newest rows may have had a wrong clock.
 _SAMPLE_ROWS = 100_000  # Enough to estimate that quantile.
+
+
+class Counted(NamedTuple):
+    """A file of the staged rows that an update counted, and the time of its newest if they have times."""
+
+    domain: str
+    path: str
+    newest: float | None
+
+    def ends_before(self, time: float | None) -> bool:
+        return time is not None and self.newest is not None and self.newest < time
+
+
+def can_recount(logs: Logs, preparation: Preparation, earlier: Manifest) -> bool:
+    """Whether a warm start can train on all the rows of its chain. Ids expire only from counts that are carried on."""
+    return bool(logs.target and preparation.kept_rows and not preparation.expire_after) and kept.are_all(earlier)
+
+
+def add_counted(db: sql.Database, staged: Staged, logs: Logs, earlier: Manifest, updates: Sequence[Counted]) -> None:
+    """Adds to today's rows those that updates have counted into the earlier run, unless today's logs have them."""
+    if updates and logs.stream:
+        staged.notes.append("Of the rows that updates have counted, --stream learns only those in today's files.")
+        return
+    for domain in DOMAINS:
+        queries = [
+            kept.read(db, part.path, logs.task(), earlier.columns[domain]) for part in updates if part.domain == domain
+        ]
+        if not queries:
+            continue
+        todays = sql.union(query for role, query in staged.rows.items() if domain_of(role) == domain)
+        Repeats(db, staged, logs).drop_repeats(domain, todays, staging.add_carried(db, domain, sql.union(queries)))
+        if count := staging.promote_carried(db, domain):
+            staged.notes.append(f"{count:,} {domain} rows that updates have counted are learnt with today's.")
 
 
 def check_same_task(staged: Staged, today: origin.Origin, earlier: Manifest) -> None:
@@ -56,11 +92,11 @@ def check_new_rows(db: sql.Database, staged: Staged, logs: Logs, earlier: Prepar
         has_times = logs.time and before.timed and before.splits[domain].rows
         if has_times and (role in DOMAINS or before.origin.refitted):
             share = _share_older(db, query, earlier, domain)
-            if share > _LATE_SHARE:
+            if share > LATE_SHARE:
                 reason = f"rows that are newer than {share:.0%} of these"
         if not reason and domain == TARGET and (logs.time or not before.users_repeat):
-            share = _share_learnt(db, query, before)
-            if share > _LATE_SHARE:
+            share = share_learnt(db, query, before)
+            if share > LATE_SHARE:
                 reason = f"about {share:.0%} of these rows"
         if reason:
             raise UserError(
@@ -76,7 +112,7 @@ def _share_older(db: sql.Database, query: str, earlier: Prepared, domain: str) -
     return db.row(f"SELECT avg((time < {newest!r}::DOUBLE)::INT) FROM ({query})")[0] or 0
 
 
-def _share_learnt(db: sql.Database, query: str, earlier: Manifest) -> float:
+def share_learnt(db: sql.Database, query: str, earlier: Manifest) -> float:
     """The share of some staged target rows that the earlier run trained on, as estimated by its sketch."""
     features = earlier.columns[TARGET].inputs
     timed = bool(earlier.task.time)
@@ -85,30 +121,26 @@ def _share_learnt(db: sql.Database, query: str, earlier: Manifest) -> float:
 
 
 def held_out(db: sql.Database, data: Prepared, task: Task) -> dict[str, str]:
-    """Returns queries of the staged rows that were not trained on: of each domain, and of "valid" alone.
+    """Returns queries of the staged rows that were not trained on: of each domain, and of each held-out split."""
+    manifest = data.manifest
+    rows = {
+        split: kept.read(db, data.held_out_path(split), task, manifest.columns[domain_of(split)])
+        for split in manifest.splits.keys() & {SOURCE, *HELD_OUT}
+    }
+    return rows | {TARGET: " UNION ALL ".join(rows[split] for split in HELD_OUT if split in rows)}
 
-    They have the staged columns of `task`. Those that the stored rows lack are null, except `source`, which is 0.
+
+def carried_rows(db: sql.Database, staged: Staged, logs: Logs, earlier: Prepared, recounts: bool) -> dict[str, str]:
+    """Returns a query of each domain's earlier rows that now train.
+
+    They are those that the earlier data held out, which are none after a refit; and if it `recounts`, all others.
     """
-    rows = {}
-    for split in data.manifest.splits.keys() & {SOURCE, *HELD_OUT}:
-        path = data.held_out_path(split)
-        if not files.gfile.exists(path):
-            raise UserError(f"{path}: no such file")
-        local_path = db.scratch("rows.parquet")
-        files.gfile.copy(path, local_path)
-        stored = f"FROM read_parquet({sql.path(local_path)}, hive_partitioning = false)"
-        types = staging.staged_types(task, data.manifest.columns[domain_of(split)]) | {"place": "", "key": ""}
-        absent = types.keys() - db.types(stored).keys()
-        defaults = {name: f"{0 if name == 'source' else 'NULL'}::{types[name]}" for name in absent}
-        selected = ", ".join(f"{defaults.get(name, sql.name(name))} AS {sql.name(name)}" for name in types)
-        rows[split] = f"SELECT {selected} {stored}"
-    target = " UNION ALL ".join(rows[split] for split in HELD_OUT if split in rows)
-    return {TARGET: target, SOURCE: rows[SOURCE], "valid": rows["valid"]}
-
-
-def carried_rows(db: sql.Database, staged: Staged, logs: Logs, earlier: Prepared) -> dict[str, str]:
-    """Returns a query of each domain's rows that the earlier run has yet to learn. After a refit there are none."""
-    if earlier.manifest.origin.refitted:
-        return {domain: f"SELECT *, place AS key FROM ({staged.rows[domain]}) LIMIT 0" for domain in DOMAINS}
-    rows = held_out(db, earlier, logs.task())
-    return {domain: rows[domain] for domain in DOMAINS}
+    parts = {domain: [f"SELECT *, place AS key FROM ({staged.rows[domain]}) LIMIT 0"] for domain in DOMAINS}
+    if recounts:
+        for domain, query in kept.rows(db, earlier, logs.task()).items():
+            parts[domain].append(query)
+    if not earlier.manifest.origin.refitted:
+        rows = held_out(db, earlier, logs.task())
+        for domain in DOMAINS:
+            parts[domain].append(f"FROM ({rows[domain]}) WHERE {'label' if logs.events else 'true'}")
+    return {domain: sql.union(queries) for domain, queries in parts.items()}

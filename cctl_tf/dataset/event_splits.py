@@ -21,6 +21,7 @@ from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, events_of
 # Together these give about the rows that training reads. The sources' only teach the selector and the mixed tower.
 _NON_EVENTS = {TARGET: 32, SOURCE: 4}
 _MOST_QUERIES = {TARGET: 20_000, SOURCE: 12_000}
+_STRAY_SHARE = 0.01  # Of the training events, which may be late or have a wrong clock
 _BESIDE_LABELS = 2  # The non-events of each source event under --source_events, where every event gets some
 
 
@@ -70,12 +71,18 @@ class Sampler:
         return rows
 
 
-def split(db: sql.Database, staged: Staged, logs: Logs, known_repeats: bool | None, known_items: str) -> Splits:
+def split(
+    db: sql.Database,
+    staged: Staged,
+    logs: Logs,
+    carried: dict[str, str] | None,
+    known_repeats: bool | None,
+    known_items: str,
+) -> Splits:
     """What `splits.split` does for labelled logs. A warm start gives what the earlier run knew."""
     splits.check_disjoint_files(logs)
     events = dict(staged.rows)
-    for role in events:
-        _drop_blank_items(db, staged, logs, role)
+    drop_blank_items(db, staged, logs)
     columns = staged.columns[TARGET]
     log = EventLog.read(db, events[TARGET], columns)
     repeats = event_logs.users_repeat(log) if known_repeats is None else known_repeats
@@ -88,6 +95,11 @@ def split(db: sql.Database, staged: Staged, logs: Logs, known_repeats: bool | No
     if not logs.valid:
         events |= _hold_out(db, events[TARGET], columns, repeats, logs)
     held_out = sql.union(events[role] for role in HELD_OUT if role in events)
+    for domain, query in (carried or {}).items():
+        earlier = staging.add_carried(db, domain, query)
+        if logs.time or not repeats:
+            copies.drop_given_again(domain, earlier, staged.rows[domain])
+        events[domain] = sql.union([earlier, events[domain]])
     with_sources = copies.drop_from_sources(events[SOURCE], events[TARGET], held_out)
 
     is_late = "false"
@@ -98,10 +110,19 @@ def split(db: sql.Database, staged: Staged, logs: Logs, known_repeats: bool | No
         late = f"SELECT place FROM ({events[SOURCE]}) JOIN held_times ON id = {user} AND id <> '' WHERE time >= cut"
         db.run(f"CREATE TABLE late AS {late}")
         is_late = "place IN (FROM late)"
+    if logs.time and logs.valid:  # Held-out files that follow the training events are of the future for every user.
+        start = splits.start_of(splits.sample_times(db, held_out))
+        if db.row(f"SELECT avg((time > {start!r}::DOUBLE)::INT) FROM ({events[TARGET]})")[0] <= _STRAY_SHARE:
+            is_late += f" OR time >= {start!r}::DOUBLE"
     withheld = f"SELECT *, place AS key FROM ({events[SOURCE]}) WHERE {is_late}"
-    events[SOURCE] = f"FROM ({events[SOURCE]}) WHERE NOT {is_late}"
+    events[SOURCE] = f"FROM ({events[SOURCE]}) WHERE NOT ({is_late})"
     rows = Sampler(db, staged.columns, repeats, known_items).rows(events)
     return Splits(rows, withheld, None, {}, Links(None, with_sources), repeats)
+
+
+def drop_blank_items(db: sql.Database, staged: Staged, logs: Logs) -> None:
+    for role in staged.rows:
+        _drop_blank_items(db, staged, logs, role)
 
 
 def _drop_blank_items(db: sql.Database, staged: Staged, logs: Logs, role: str) -> None:

@@ -54,6 +54,11 @@ class Manifest:
         thresholds: The thresholds that make labels binary, under "target" and under each source's number.
         click_rows: The logs, named likewise, in which each click is a row of its own after its impression.
         users_repeat: In logs of events alone, whether users come back to items.
+        seen_rows, kept_rows: For each domain, the training rows of its chain of runs, and those of them in `kept`.
+        recounts: Whether it is a warm start's, and its training rows are all those of the chain.
+        new_since: In a warm start with times, the time from which the target's rows are new.
+        earlier_rows: The target rows that it has kept of earlier runs. If it recounts, they come first.
+        bare_first_source: As in `Sources`.
     """
 
     origin: Origin
@@ -73,6 +78,12 @@ class Manifest:
     thresholds: dict[str, Thresholds] = dataclasses.field(default_factory=dict)
     click_rows: list[str] = dataclasses.field(default_factory=list)
     users_repeat: bool = False
+    seen_rows: dict[str, int] = dataclasses.field(default_factory=dict)
+    kept_rows: dict[str, int] = dataclasses.field(default_factory=dict)
+    recounts: bool = False
+    new_since: float | None = None
+    earlier_rows: int = 0
+    bare_first_source: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         values: dict[str, Any] = dataclasses.asdict(self) | {"format": FORMAT}
@@ -105,7 +116,7 @@ class Manifest:
 
     @property
     def source_names(self) -> Sources:
-        return Sources([source.name for source in self.sources], self.source_column)
+        return Sources([source.name for source in self.sources], self.source_column, self.bare_first_source)
 
     @property
     def streamed(self) -> bool:
@@ -115,7 +126,7 @@ class Manifest:
     @property
     def has_events(self) -> bool:
         """Whether the logs are of events alone. Their "source" and "target" splits are then queries and non-events."""
-        return bool(self.origin.flags.events)
+        return bool(self.origin.logs.get("events"))
 
     @property
     def has_target(self) -> bool:
@@ -126,6 +137,11 @@ class Manifest:
     def timed(self) -> bool:
         """Whether source rows are cut off at a time."""
         return self.source_cut is not None
+
+    @functools.cached_property
+    def update_seconds(self) -> float:
+        """The time between updates that training must match, or 0. Events are read with no lag in any case."""
+        return self.origin.flags.update_seconds if self.timed else 0.0
 
     def widths(self, split: str) -> dict[str, int]:
         """Returns the number of cells in a row, for each of a split's record columns that is a matrix."""

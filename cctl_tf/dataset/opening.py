@@ -13,6 +13,7 @@ from cctl_tf.io.tables import Table
 from cctl_tf.settings import Logs
 from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, Task, fold_name
 
+NO_FILES = "\0"  # In place of a path, for a log of which an update has no rows
 STREAM_SAMPLE_ROWS = 2**17  # The rows of a stream that are staged: enough to fit features to, and read in seconds.
 _STREAM_SAMPLE_FILES = 8  # They come from this many files, so that one odd file does not decide.
 
@@ -43,6 +44,8 @@ class Opened:
 
 def new_files(spec: str, learnt: Collection[str], may_be_absent: bool) -> list[str]:
     """Returns the files that `spec` names, except for those that were `learnt`."""
+    if spec == NO_FILES:
+        return []
     try:
         return [path for path in readers.expand(spec) if path not in learnt]
     except NoRows:
@@ -51,14 +54,14 @@ def new_files(spec: str, learnt: Collection[str], may_be_absent: bool) -> list[s
         raise
 
 
-def open_logs(db: sql.Database, logs: Logs, learnt: Collection[str], warm: bool) -> Opened:
-    """Opens all files but the `learnt` ones, and joins the user and item tables. If `warm`, a source may be empty."""
+def open_logs(db: sql.Database, logs: Logs, learnt: Collection[str], may_be_empty: Collection[str]) -> Opened:
+    """Opens all files but the `learnt` ones, and joins the user and item tables. Some domains `may_be_empty`."""
     task = logs.task()
     wanted = logs.wanted_names()
     joins = tables.load_joins(db, logs.reading, columns.id_columns(task.columns), wanted)
 
     def read(spec: str, role: str) -> list[readers.File]:
-        optional = warm and role == SOURCE
+        optional = role in may_be_empty
         paths = new_files(spec, learnt, optional)
         if not paths and not optional:
             raise UserError(f"{spec}: the earlier run has already learnt these same files; a warm start needs new ones")
@@ -74,7 +77,8 @@ def open_logs(db: sql.Database, logs: Logs, learnt: Collection[str], warm: bool)
     opened = Opened(target, [], [])
     for domain, renames in ((TARGET, {}), (SOURCE, logs.renames())):
         if spec := getattr(logs, f"{domain}_clicks"):
-            click_files = tables.open_all(db, readers.expand(spec), logs.reading, wanted, may_be_empty=warm)
+            optional = bool(may_be_empty)
+            click_files = tables.open_all(db, new_files(spec, (), optional), logs.reading, wanted, None, optional)
             opened.clicks[domain] = [Table(db, file, (), renames) for file in click_files]
     for spec in logs.source_specs:
         source_files = read(spec, SOURCE)

@@ -85,6 +85,13 @@ class Origin:
         return {path for digests in self.files.values() for path, digest in digests.items() if digest in learnt}
 
 
+def digests_of_logs(logs: Logs) -> dict[str, str]:
+    """The digest of each file of the sources and the target. It may be that there are none."""
+    specs = [*logs.source_specs, logs.target]
+    paths = list(dict.fromkeys(path for spec in specs for path in opening.new_files(spec, (), may_be_absent=True)))
+    return {path: _digests([path], whole=True)[0][0] for path in paths}
+
+
 def _digests(paths: list[str], whole: bool) -> tuple[list[str], list[str]]:
     """Returns the digest of each file, and that of all the files up to each.
 

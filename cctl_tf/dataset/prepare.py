@@ -2,10 +2,22 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 
 from cctl_tf import files
 from cctl_tf.arguments import checked
-from cctl_tf.dataset import catalogue, continuing, event_splits, launch, origin, splits, staging, streaming
+from cctl_tf.dataset import (
+    catalogue,
+    continuing,
+    event_splits,
+    further,
+    kept,
+    launch,
+    origin,
+    splits,
+    staging,
+    streaming,
+)
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.origin import Origin
 from cctl_tf.dataset.prepared import MANIFEST, OWN_FILE, Prepared
@@ -16,17 +28,24 @@ from cctl_tf.features.columns import Columns
 from cctl_tf.features.kinds import history
 from cctl_tf.io import frames, sql
 from cctl_tf.settings import Logs, Preparation
-from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, Source, events_of
+from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, Source, events_of, kept_of
+
+_STRAY_SHARE = 0.01  # Of a log's rows, which may have arrived late or have a wrong clock
 
 
 @checked
 def prepare(
-    logs: Logs, output_dir: files.PathLike, preparation: Preparation | None = None, earlier: Prepared | None = None
+    logs: Logs,
+    output_dir: files.PathLike,
+    preparation: Preparation | None = None,
+    earlier: Prepared | None = None,
+    updates: Sequence[continuing.Counted] = (),
 ) -> Prepared:
     """Prepares logs for training, unless the folder already holds just that.
 
     Args:
         earlier: The data of a run to go on from. Its ids and histories carry on, and its held-out rows now train.
+        updates: The rows that updates have counted into that run. They join today's.
 
     Raises:
         UserError: The logs cannot be read, or the folder holds something else.
@@ -43,7 +62,7 @@ def prepare(
         _check_empty(folder)
         with sql.Database() as db, files.replacing(folder) as partial:
             files.gfile.makedirs(partial)
-            _prepare(db, logs, wanted, preparation, earlier, partial)
+            _prepare(db, logs, wanted, preparation, earlier, updates, partial)
     return Prepared(folder)
 
 
@@ -56,7 +75,13 @@ def _check_empty(folder: str) -> None:
 
 
 def _prepare(
-    db: sql.Database, logs: Logs, wanted: Origin, preparation: Preparation, earlier: Prepared | None, folder: str
+    db: sql.Database,
+    logs: Logs,
+    wanted: Origin,
+    preparation: Preparation,
+    earlier: Prepared | None,
+    updates: Sequence[continuing.Counted],
+    folder: str,
 ) -> None:
     """Stages the logs, splits them, fits the features to the training rows, and writes the folder."""
     learnt = wanted.learnt_paths()
@@ -64,12 +89,17 @@ def _prepare(
     if learnt:
         staged.notes.append(f"{len(learnt):,} of the files were learnt by an earlier run, and were skipped.")
     carried = None
+    new_since = None
+    recounts = bool(earlier and continuing.can_recount(logs, preparation, earlier.manifest))
     if earlier:
         continuing.check_same_task(staged, wanted, earlier.manifest)
         continuing.check_new_rows(db, staged, logs, earlier)
-        carried = continuing.carried_rows(db, staged, logs, earlier)
-    split = _split(db, staged, logs, carried, earlier)
-    columns = earlier.manifest.columns if earlier else _fit(db, staged, split, logs, preparation)
+        continuing.add_counted(db, staged, logs, earlier.manifest, updates)
+        carried = continuing.carried_rows(db, staged, logs, earlier, recounts)
+        (new_since,) = db.row(f"SELECT quantile_disc(time, {_STRAY_SHARE}) FROM ({staged.rows[TARGET]})")
+    split = _split(db, staged, logs, carried, earlier, recounts)
+    counted = None if recounts else earlier  # The data whose ids and histories carry on
+    columns = counted.manifest.columns if counted else _fit(db, staged, split, logs, preparation)
 
     has_untidy_ids = any(db.run(f"SELECT 1 FROM ({query}) WHERE untidy LIMIT 1") for query in staged.rows.values())
     manifest = Manifest(
@@ -85,24 +115,40 @@ def _prepare(
         thresholds=staged.thresholds,
         click_rows=staged.click_rows,
         users_repeat=split.users_repeat,
+        recounts=recounts,
+        new_since=new_since,
+        earlier_rows=earlier.manifest.kept_rows.get(TARGET, 0) if earlier else 0,
+        bare_first_source=staged.sources.bare_first,
     )
     if logs.stream:
         manifest.streams = streaming.describe(logs, manifest, learnt, staged.rounded_up)
     held_out = {name: query for name, query in split.rows.items() if name in HELD_OUT} | {SOURCE: split.withheld}
-    writer = Writer(db, Prepared(folder, manifest), preparation, earlier)
-    writer.write(split.rows, held_out, staged.notes, split.unkeyed)
+    data = Prepared(folder, manifest)
+    rows = dict(split.rows)
+    if counted and not logs.events:  # Their records let the model decide anew what to count.
+        kept_rows = kept.rows(db, counted, manifest.task)
+        rows |= {kept_of(domain): kept_rows.get(domain, f"FROM ({rows[domain]}) LIMIT 0") for domain in DOMAINS}
+    Writer(db, data, preparation, counted).write(rows, held_out, staged.notes, split.unkeyed)
+    if manifest.update_seconds:
+        further.of_held_out(db, data, HELD_OUT, data.replay_path, dataclasses.replace(preparation, kept_rows=0))
 
 
 def _split(
-    db: sql.Database, staged: staging.Staged, logs: Logs, carried: dict[str, str] | None, earlier: Prepared | None
+    db: sql.Database,
+    staged: staging.Staged,
+    logs: Logs,
+    carried: dict[str, str] | None,
+    earlier: Prepared | None,
+    recounts: bool,
 ) -> splits.Splits:
     if logs.source_events and not logs.events:
         event_splits.draw_for_sources(db, staged, logs)
     if not logs.target:
         launch.move_to_target(db, staged, logs)
-    if logs.events:  # Such a run is always refitted, so no row is carried.
-        known_items = catalogue.as_events(db, earlier) if earlier and logs.target else ""
-        split = event_splits.split(db, staged, logs, earlier.manifest.users_repeat if earlier else None, known_items)
+    if logs.events:
+        known_items = catalogue.as_events(db, earlier) if earlier and logs.target and not recounts else ""
+        known_repeats = earlier.manifest.users_repeat if earlier else None
+        split = event_splits.split(db, staged, logs, carried, known_repeats, known_items)
     else:
         split = splits.split(db, staged, logs, carried)
     return split if logs.target else launch.stand_in(db, split, staged, logs)
@@ -126,21 +172,3 @@ def _fit(
         for domain in DOMAINS:
             fitted[domain].features.extend(derived[domain])
     return fitted
-
-
-def prepare_refit(data: Prepared, folder: str, preparation: Preparation) -> Prepared:
-    """Prepares data that goes on from `data` and trains on its held-out rows, so validation is in-sample."""
-    if not files.gfile.exists(os.path.join(folder, MANIFEST)):
-        with sql.Database() as db, files.replacing(folder) as partial:
-            files.gfile.makedirs(partial)
-            refitted = dataclasses.replace(data.manifest.origin, refitted=True)
-            manifest = dataclasses.replace(data.manifest, origin=refitted, vocabularies={}, splits={}, streams={})
-            rows = continuing.held_out(db, data, manifest.task)
-            if manifest.has_events:
-                events = {domain: f"SELECT * EXCLUDE (key) FROM ({rows[domain]}) WHERE label" for domain in DOMAINS}
-                known_items = catalogue.as_events(db, data)
-                sampler = event_splits.Sampler(db, manifest.columns, manifest.users_repeat, known_items)
-                rows |= sampler.rows(events, folds=1)
-            writer = Writer(db, Prepared(partial, manifest), dataclasses.replace(preparation, expire_after=0), data)
-            writer.write(rows, {"valid": rows["valid"]}, [], {})
-    return Prepared(folder)

@@ -19,7 +19,8 @@ from cctl_tf.features.kinds.history import History
 MANIFEST = "manifest.json"
 # The names of all other files in the folder.
 OWN_FILE = re.compile(
-    r"(ids-.*|held-out-.*|catalogue)\.parquet|history-.*\.npy|(source|target|valid|test)(-events)?-\d{5}\.tfrecord"
+    r"(ids-.*|held-out-.*|kept-.*|catalogue)\.parquet|history-.*\.npy|replay"
+    r"|(source|target|valid|test)(-events|-kept)?-\d{5}\.tfrecord"
 )
 _STEERING_ROWS = 200_000  # They are scored after every round, and more would add time but little precision.
 
@@ -53,6 +54,19 @@ class Prepared:
     def held_out_path(self, split: str) -> str:
         """The file of staged rows that were not trained on, for warm starts to learn and for checks of exports."""
         return self.path(f"held-out-{split}.parquet")
+
+    def held_out_rows(self, split: str) -> int:
+        with files.local_copy(self.held_out_path(split)) as path:
+            return int(pq.read_metadata(path).num_rows)
+
+    def kept_path(self, domain: str) -> str:
+        """See `dataset.kept`."""
+        return self.path(f"kept-{domain}.parquet")
+
+    @property
+    def replay_path(self) -> str:
+        """Under --update_every, the folder of data that goes on from this with all of its held-out rows."""
+        return self.path("replay")
 
     def vocabulary(self, key: str, columns: list[str] | None = None) -> pa.Table:
         """See `vocabulary.count_ids`. Of a hashed column, at most its commonest ids are kept."""
@@ -98,6 +112,15 @@ class Prepared:
 
     def sample(self, split: str, rows: int) -> Batch:
         return self.records(split).sample(rows)
+
+    def is_new(self, training: Batch) -> np.ndarray:
+        """Whether each of some of the target's training records is new to a warm start that `recounts`, [rows]."""
+        manifest = self.manifest
+        if not manifest.recounts:
+            return np.ones(len(training["row"]), bool)
+        if manifest.new_since is not None:
+            return np.asarray(training["time"]) >= manifest.new_since
+        return np.asarray(training["row"]) >= manifest.earlier_rows * (not manifest.has_events)
 
     def steering_rows(self) -> Batch:
         """The validation rows that steer training: all, or a sample of very many."""

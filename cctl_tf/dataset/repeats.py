@@ -1,5 +1,7 @@
 """Deleting the staged rows that repeat an event of another log, by the rule of `dataset.events`."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 
@@ -75,15 +77,29 @@ class Repeats:
 
     def drop_given_again(self, domain: str, carried: str, todays: str) -> None:
         """Deletes the rows that an earlier run held out and that today's logs have too."""
-        fields = self.fields(domain)
-        if not fields.features:
-            return
-        identity = linkage.identify(self._db, fields, todays, carried)
-        count = self._delete(domain, identity, todays, carried)
-        if count:
+        if count := self.drop_repeats(domain, todays, carried):
             self._staged.notes.append(
                 f"{count:,} {domain} rows that the earlier run held out are given again, and count once."
             )
+
+    def drop_repeats(self, domain: str, originals: str, rows: str) -> int:
+        """Deletes those of a domain's `rows` that repeat one of the `originals`, and returns their number."""
+        fields = self.fields(domain)
+        if not fields.features:
+            return 0
+        return self._delete(domain, linkage.identify(self._db, fields, originals, rows), originals, rows)
+
+    def drop_known_from_sources(self, identities: Sequence[Identity | None], target: str) -> None:
+        """As `drop_from_sources`, by the identities that it found. A few new rows could not show them."""
+        count = 0
+        for number, identity in enumerate(identities):
+            if identity and identity.is_seen:
+                count += self._delete(SOURCE, identity, target, self._as_logged(self._staged.rows[SOURCE], number))
+        self._note_source_repeats(count)
+
+    def _note_source_repeats(self, count: int) -> None:
+        if count:
+            self._staged.notes.append(f"{count:,} source rows repeat a row of the target, and were left out.")
 
     def drop_from_sources(self, sources: str, training: str, held_out: str) -> list[Identity | None]:
         """Deletes the source rows that repeat a row of the target, and sets right a clock that those show to differ.
@@ -108,8 +124,7 @@ class Repeats:
                     f"The source {name} logs the target's events {identity.clock_offset / _SECONDS_PER_HOUR:.3g} "
                     "hours earlier, so its times were moved on by that."
                 )
-        if count:
-            self._staged.notes.append(f"{count:,} source rows repeat a row of the target, and were left out.")
+        self._note_source_repeats(count)
         return identities
 
     def _as_logged(self, sources: str, number: int) -> str:

@@ -62,10 +62,12 @@ class Sources:
 
     Attributes:
         column: The column whose values they are; empty where each is a --source of its own.
+        bare_first: Whether the first source's ids have no prefix, because it was once the only source.
     """
 
     names: list[str]
     column: str = ""
+    bare_first: bool = False
 
     @classmethod
     def find(cls, logs: Logs, tables: list[Table]) -> "Sources":
@@ -78,14 +80,7 @@ class Sources:
         column = logs.source_column or (logs.domain_column if logs.source_specs == [logs.target] else "")
         if not column or not tables:
             return by_flag
-        spellings: dict[str, str] = {}  # Values that differ only in case are one source.
-        for table in tables:
-            text = _source_name(table, column, logs)
-            query = f"SELECT DISTINCT {text} {table.rows} WHERE {in_domain(table, SOURCE, logs)} AND {table.filled}"
-            with sql.blaming(table.file.path):
-                values = sorted(table.db.run(f"{query} LIMIT {_MOST_VALUES_READ}"))
-            spellings |= {value.lower(): value for (value,) in values}
-        names = sorted(spellings.values())
+        names = _values(column, logs, tables)
         if logs.source_column and len(names) > MAX_SOURCES:
             raise UserError(
                 f"{tables[0].file.path}, column {column!r}: it has over {MAX_SOURCES} values, the limit of sources"
@@ -94,6 +89,21 @@ class Sources:
         if logs.source_column or (1 < len(names) <= MAX_SOURCES and not has_lists):
             return cls(names, column)
         return by_flag
+
+    def with_new(self, logs: Logs, tables: list[Table]) -> "Sources":
+        """These sources, and after them any that a warm start's logs have for the first time."""
+        if self.column:
+            known = {name.lower() for name in self.names}
+            new = [name for name in _values(self.column, logs, tables) if name.lower() not in known]
+        else:
+            new = Sources.find(logs, []).names[len(self.names) :]
+            new = [
+                f"{name}-{number}" if name in self.names else name for number, name in enumerate(new, len(self.names))
+            ]
+        if len(self.names) + len(new) > MAX_SOURCES:
+            raise UserError(f"with the new {', '.join(new[:3])} there would be over {MAX_SOURCES} sources, the limit")
+        bare_first = self.bare_first or (len(self.names) == 1 and bool(new))
+        return Sources(self.names + new, self.column, bare_first)
 
     def number(self, table: Table, logs: Logs, given: int) -> str:
         """SQL for the number of a row's source, or null if its value names none. `given` is its --source's number."""
@@ -104,7 +114,9 @@ class Sources:
 
     def prefix(self, number: int, logs: Logs) -> str:
         """The text that goes before a source's ids, to keep them apart from those of other sources."""
-        return self.names[number].replace(logs.separator, " ") + "/" if len(self.names) > 1 else ""
+        if len(self.names) < 2 or (self.bare_first and not number):
+            return ""
+        return self.names[number].replace(logs.separator, " ") + "/"
 
     def has_prefix(self, feature: Feature) -> bool:
         """Whether a feature's ids get a prefix. Shared columns do not, nor does the one that names the source."""
@@ -125,6 +137,18 @@ class Sources:
         by_source = [self.prefix(source, logs) for source in range(len(self.names))]
         prefixed = prefixes.add_in_sql(f"({parsed.value})", feature, by_source, number, logs.separator)
         return dataclasses.replace(parsed, value=prefixed)
+
+
+def _values(column: str, logs: Logs, tables: list[Table]) -> list[str]:
+    """The sorted values that the source rows have in a column. Those that differ only in case are one."""
+    spellings: dict[str, str] = {}
+    for table in tables:
+        text = _source_name(table, column, logs)
+        query = f"SELECT DISTINCT {text} {table.rows} WHERE {in_domain(table, SOURCE, logs)} AND {table.filled}"
+        with sql.blaming(table.file.path):
+            values = sorted(table.db.run(f"{query} LIMIT {_MOST_VALUES_READ}"))
+        spellings |= {value.lower(): value for (value,) in values}
+    return sorted(spellings.values())
 
 
 def _source_name(table: Table, column: str, logs: Logs) -> str:

@@ -79,6 +79,8 @@ def split(db: sql.Database, staged: Staged, logs: Logs, carried: dict[str, str] 
 
     for domain, query in (carried or {}).items():
         earlier = staging.add_carried(db, domain, query)
+        if logs.impressions:
+            staging.pair_carried_counts(db, domain, staged.columns[domain])
         repeats.drop_given_again(domain, earlier, todays_target if domain == TARGET else rows[SOURCE])
         rows[domain] = sql.union([earlier, rows[domain]])
     with_sources = repeats.drop_from_sources(rows[SOURCE], rows[TARGET], held_out)
@@ -89,7 +91,7 @@ def split(db: sql.Database, staged: Staged, logs: Logs, carried: dict[str, str] 
     cut = None
     withheld = f"FROM ({rows[SOURCE]}) WHERE false"
     if logs.time:
-        cut = _start(sample_times(db, held_out))
+        cut = start_of(sample_times(db, held_out))
         withheld = f"FROM ({rows[SOURCE]}) WHERE time >= {cut!r}::DOUBLE"
         rows[SOURCE] = f"FROM ({rows[SOURCE]}) WHERE time < {cut!r}::DOUBLE"
         if count := db.count(f"FROM ({rows[TARGET]}) WHERE time > {cut!r}::DOUBLE"):
@@ -186,7 +188,7 @@ def _paths(spec: str) -> set[str]:
     return {path if files.is_remote(path) else os.path.realpath(path) for path in paths}
 
 
-def _start(held_out_times: np.ndarray) -> float:
+def start_of(held_out_times: np.ndarray) -> float:
     """Returns the first of some sorted times, ignoring strays from a wrong clock.
 
     A stray comes before the bulk of the times by more than the bulk's own span, and by more than a day.

@@ -74,16 +74,24 @@ def staged_types(task: Task, columns: Columns) -> dict[str, str]:
     return {feature.staged: feature.staged_type for feature in columns.logged} | outcomes.staged_types(task) | others
 
 
-def stage(db: sql.Database, logs: Logs, learnt: Collection[str] = (), earlier: Manifest | None = None) -> Staged:
-    """Stages the logs, except for the `learnt` files. A warm start keeps the sources of the `earlier` data."""
-    opened = opening.open_logs(db, logs, learnt, warm=bool(earlier))
+def stage(
+    db: sql.Database, logs: Logs, learnt: Collection[str] = (), earlier: Manifest | None = None, is_update: bool = False
+) -> Staged:
+    """Stages the logs, except for the `learnt` files.
+
+    Args:
+        earlier: The data that a warm start or an update goes on from. Its sources keep their numbers.
+        is_update: Whether there can be no new column or source, and either domain may have no rows.
+    """
+    may_be_empty = DOMAINS if is_update else [SOURCE] if earlier else []
+    opened = opening.open_logs(db, logs, learnt, may_be_empty)
     if earlier and not earlier.has_target and not opened.sources:  # The first target rows may come alone.
         opened.sources = [[] for _ in range(1 if earlier.source_column else len(earlier.sources))]
-    staged = _survey(opened, logs, earlier)
+    staged = _survey(opened, logs, earlier, is_update)
     stager = _Stager(db, logs, staged)
     for role in DOMAINS:
         stager.create(role)
-    stager.add(TARGET, opened.target[TARGET])
+    stager.add(TARGET, opened.target[TARGET], may_be_empty=is_update)
     for number, tables in enumerate(opened.sources):
         stager.add(SOURCE, tables, number, may_be_empty=bool(earlier))
         if tables and not staged.sources.column:
@@ -103,7 +111,7 @@ def stage(db: sql.Database, logs: Logs, learnt: Collection[str] = (), earlier: M
     if logs.weight and not earlier and not outcomes.is_weighted(opened.tables(SOURCE) + opened.tables(TARGET), logs):
         opened.first.need(logs.weight)  # No file has it, so this raises.
     for domain in DOMAINS:
-        if domain == TARGET or opened.tables(domain):
+        if not is_update and (domain == TARGET or opened.tables(domain)):
             _take_example_types(staged.columns[domain], (opened.tables(domain) or [opened.first])[0])
     return staged
 
@@ -115,7 +123,7 @@ def _label_impressions(
     task = logs.task()
     tables = {domain: [f"staged_{role}" for role in staged.rows if domain_of(role) == domain] for domain in DOMAINS}
     if logs.impressions:
-        for table in opened.tables(TARGET) or [opened.first]:
+        for table in opened.tables(TARGET) if logs.target else [opened.first]:
             table.need(logs.impressions)
         for name in tables[TARGET] + tables[SOURCE]:
             trackers.split_counts(db, name)
@@ -147,13 +155,19 @@ def _label_impressions(
         staged.notes.append(joined.note(getattr(logs, f"{domain}_clicks")))
 
 
-def _survey(opened: opening.Opened, logs: Logs, earlier: Manifest | None) -> Staged:
+def _survey(opened: opening.Opened, logs: Logs, earlier: Manifest | None, is_update: bool) -> Staged:
     """Finds what must be known before any row is staged: the columns, the sources and the labels' thresholds."""
-    columns = opening.find_columns(opened, logs, earlier.columns if earlier else None)
-    known = earlier.source_names if earlier else Sources.find(logs, opened.tables(SOURCE))
+    if earlier and is_update:
+        columns = {domain: Columns(fitted.logged, fitted.id_names) for domain, fitted in earlier.columns.items()}
+        known = earlier.source_names
+    else:
+        columns = opening.find_columns(opened, logs, earlier.columns if earlier else None)
+        source_tables = opened.tables(SOURCE)
+        known = earlier.source_names.with_new(logs, source_tables) if earlier else Sources.find(logs, source_tables)
     if not known.column and len(known.names) != len(opened.sources):
-        raise UserError(f"a warm start needs the earlier run's sources, in order: {', '.join(known.names) or 'none'}")
-    offsets = list(earlier.clock_offsets) if earlier and earlier.clock_offsets else [0.0] * len(known.names)
+        raise UserError(f"a warm start needs the earlier run's sources, in order: {', '.join(known.names)}")
+    offsets = list(earlier.clock_offsets) if earlier else []
+    offsets += [0.0] * (len(known.names) - len(offsets))
     known_thresholds = dict(earlier.thresholds) if earlier else {}
     if earlier and not earlier.has_target:
         del known_thresholds[TARGET]
@@ -173,10 +187,24 @@ def add_carried(db: sql.Database, domain: str, query: str) -> str:
     return _rows_of(f"carried_{domain}")
 
 
+def pair_carried_counts(db: sql.Database, domain: str, columns: Columns) -> None:
+    """Gives the clicks and the non-clicks of a carried count one `place` again, as `trackers.split_counts` did."""
+    cells = ", ".join([*(feature.staged for feature in columns.logged), "time", "source"])
+    firsts = f"SELECT rowid AS number, min(rowid) OVER (PARTITION BY {cells}) AS first FROM carried_{domain}"
+    db.run(f"UPDATE carried_{domain} SET start = start + first - number FROM ({firsts}) WHERE rowid = number")
+
+
 def add_made(db: sql.Database, domain: str, query: str) -> int:
     """Stages rows that are in no file. Returns their number."""
     rows = f"SELECT * EXCLUDE (place), {_MADE_START} AS start FROM ({query})"
     return int(db.row(f"INSERT INTO staged_{domain} BY NAME {rows}")[0])
+
+
+def promote_carried(db: sql.Database, domain: str) -> int:
+    """Makes the rows that `add_carried` has staged count as today's. Returns their number."""
+    count = add_made(db, domain, _rows_of(f"carried_{domain}"))
+    db.run(f"CREATE OR REPLACE TABLE carried_{domain} AS FROM carried_{domain} LIMIT 0")
+    return count
 
 
 def delete(db: sql.Database, domain: str, places: str) -> None:
@@ -198,7 +226,7 @@ def _details(opened: opening.Opened, logs: Logs) -> list[str]:
 
     There are none with --time, as times tell rows apart already, or with --stream, which reads only declared columns.
     """
-    if logs.time or logs.stream or not logs.target:
+    if logs.time or logs.stream or not opened.target[TARGET]:
         return []
     tables = [table for of_role in opened.target.values() for table in of_role]
     scalars = [cell.name for cell in tables[0].own if not cell.element and cell.type not in ("blob", "struct", "map")]

@@ -49,7 +49,14 @@ def schema(manifest: Manifest, with_source_ids: bool = True) -> Schema:
         columns = manifest.columns[name]
         return Side({feature.name: field(feature) for feature in columns.logged}, columns.id_names)
 
-    return Schema(side(TARGET), side(SOURCE), len(manifest.task.labels), len(manifest.sources), manifest.source_column)
+    return Schema(
+        side(TARGET),
+        side(SOURCE),
+        len(manifest.task.labels),
+        len(manifest.sources),
+        manifest.source_column,
+        manifest.source_cut or 0.0,
+    )
 
 
 def new_indexes(earlier: Manifest, data: Prepared, vocabulary: str) -> np.ndarray:
@@ -123,8 +130,14 @@ class Loaded:
         return [dataclasses.replace(rows, cells=own) for rows, own in zip(self.logs, cells, strict=True)]
 
 
-def load(data: Prepared, with_sources: bool) -> Loaded:
-    loaded = _load(data, DOMAINS, with_sources)
+def spread(numbers: np.ndarray) -> np.ndarray:
+    """From whole numbers to numbers from 0 to 1, which any run of them covers evenly."""
+    return numbers * _GOLDEN_RATIO % 1
+
+
+def load(data: Prepared, with_sources: bool, splits: tuple[str, ...] = DOMAINS) -> Loaded:
+    """`splits` are the target's and the source's."""
+    loaded = _load(data, splits, with_sources)
     if not data.manifest.has_events:
         return loaded
     events = _load(data, tuple(map(events_of, DOMAINS)), with_sources)
@@ -192,7 +205,7 @@ def _load_side(data: Prepared, split_name: str) -> tuple[Rows, np.ndarray]:
         source[part] = batch["source"]
         if manifest.timed:  # Times give the folds, and the position only draws each row's lag.
             rows.time[part] = batch["time"] - manifest.source_cut
-            rows.position[part] = batch["row"] * _GOLDEN_RATIO % 1
+            rows.position[part] = spread(batch["row"])
         else:
             rows.position[part] = batch["position"]
         if has_event_times:  # They order each user's events, those of earlier runs included.

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cctl_tf import files
-from cctl_tf.dataset import catalogue, outcomes, records, sketch, summary
+from cctl_tf.dataset import catalogue, kept, outcomes, records, sketch, summary
 from cctl_tf.dataset.prepared import MANIFEST, Prepared
 from cctl_tf.features import Feature, tensors
 from cctl_tf.features.clicks import Clicks
@@ -34,12 +34,18 @@ _END_OF_TIME = 1e11  # Later than any time that the logs may hold.
 
 @dataclasses.dataclass
 class Writer:
-    """Writes the folder of `data`, and completes its manifest. `earlier` is the data that it goes on from, if any."""
+    """Writes the folder of `data`, and completes its manifest.
+
+    Attributes:
+        earlier: The data that it goes on from, if any.
+        is_update: Whether vocabularies get room to spare. Such data keeps no rows, and counts none of its own.
+    """
 
     db: sql.Database
     data: Prepared
     preparation: Preparation
     earlier: Prepared | None
+    is_update: bool = False
 
     def write(
         self, rows: Mapping[str, str], held_out: Mapping[str, str], notes: list[str], unkeyed: Mapping[str, str]
@@ -67,6 +73,10 @@ class Writer:
         new_held_out = [rows[split] for split in HELD_OUT if split in rows and not manifest.origin.refitted]
         catalogue.write(self.db, self.data, logged[TARGET], new_held_out, self.earlier)
 
+        if not self.is_update:
+            training = {domain: logged[domain] if manifest.has_events else keyed[domain] for domain in DOMAINS}
+            kept.write(self.db, self.data, training, self.earlier, self.preparation.kept_rows)
+
         encoders = {domain: self.data.encoder(domain, histories=False) for domain in DOMAINS}
         clicks = {
             domain: self._write_history(domain, rows[domain], encoders[domain])
@@ -78,6 +88,10 @@ class Writer:
             count = self.db.count(query)
             with self.db.in_order():
                 manifest.splits[split] = records.write(self.data.path(split), batches, count, label_count)
+            if manifest.origin.refitted and self.earlier and split in DOMAINS:
+                # A few further rows must weigh as they would have among the earlier ones.
+                mean_weight = self.earlier.manifest.splits[split].mean_weight
+                manifest.splits[split] = dataclasses.replace(manifest.splits[split], mean_weight=mean_weight)
 
         totals = outcomes.rates(self.db, rows[SOURCE], label_count)
         if manifest.has_events:
@@ -111,6 +125,7 @@ class Writer:
                     vocabulary = before
                 else:
                     vocabulary = dataclasses.replace(vocabulary, low_cardinality=before.low_cardinality)
+                    vocabulary = vocabulary.with_room(before) if self.is_update else vocabulary
             manifest.vocabularies[key] = vocabulary
             if hashed:  # Only its commonest ids are kept, for the report.
                 ids = ids[:MOST_LISTED_IDS]
@@ -180,6 +195,8 @@ class Writer:
             encoded = encoder(raw_tensors(rows, features))
             batch: records.Batch = {name: column.numpy() for name, column in encoded.items()}
             as_of = times if is_training else _END_OF_TIME  # A held-out row sees all training clicks, as if served.
+            if is_training and manifest.update_seconds:
+                as_of = times - times % manifest.update_seconds  # The clicks that the last update would have counted
             for feature in columns:
                 if isinstance(feature, History) and user:
                     users = columns.read(batch, user.name)[:, 0]

@@ -9,6 +9,7 @@ import pyarrow as pa
 from cctl_tf.features.columns import Columns
 from cctl_tf.io import sql
 from cctl_tf.spec import DOMAINS, SOURCE, TARGET
+from cctl_tf.statistics.arrays import room_for
 
 LOW_CARDINALITY = 256  # With at most this many values, each has rows enough for the selector to learn its worth.
 MOST_LISTED_IDS = 16 * LOW_CARDINALITY  # Indexes for a column of few values: enough that their hashes seldom collide.
@@ -45,6 +46,12 @@ class Vocabulary:
         if not is_user_or_item and max(in_target, in_source) <= LOW_CARDINALITY:
             buckets = min(buckets, MOST_LISTED_IDS)
         return cls(buckets, buckets, hashed, low_cardinality and buckets <= MOST_LISTED_IDS)
+
+    def with_room(self, earlier: "Vocabulary") -> "Vocabulary":
+        """With spare indexes, and with the `earlier` sizes as long as those have any."""
+        target_size = room_for(self.target_size, earlier.target_size)
+        size = max(room_for(self.size, earlier.size), target_size)
+        return dataclasses.replace(self, size=size, target_size=target_size)
 
 
 def count_ids(

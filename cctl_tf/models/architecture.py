@@ -1,4 +1,4 @@
-"""What a model is made of. It is settled before training, stored with the checkpoints, and kept by warm starts."""
+"""What a model is made of. It is settled before training, and stored with the checkpoints."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -12,6 +12,7 @@ from cctl_tf.statistics import Statistic
 from cctl_tf.statistics.affinities import Affinities, Affinity
 from cctl_tf.statistics.encodings import Encoding, Priors, TargetEncodings
 from cctl_tf.statistics.matches import Match
+from cctl_tf.statistics.recent import Recent
 from cctl_tf.statistics.tastes import Taste, Tastes
 
 
@@ -42,6 +43,7 @@ class Architecture:
         learns_ids: Whether a column of many ids has embeddings that are worth a long training.
         extra_statistics: The names of the layers of further statistics.
         affinities: What takes the place of `tastes` in logs of events alone.
+        recent: The decayed counts, under --update_every.
         pieces: The columns with `PieceEncodings`, and whether the sources' rows count in each.
         indicators: The columns with one-hot codes, and the values of each that have one.
         positions: Whether attention knows how recent each item of a history is.
@@ -70,8 +72,8 @@ class Architecture:
     indicators: dict[str, int] = dataclasses.field(default_factory=dict)
     positions: bool = False
     scaling: dict[str, list[list[float]]] = dataclasses.field(default_factory=dict)
-
     affinities: list[Affinity] = dataclasses.field(default_factory=list)
+    recent: list[Recent] = dataclasses.field(default_factory=list)
 
     @property
     def reads_source_clicks(self) -> bool:
@@ -100,6 +102,7 @@ class Architecture:
             "matches": [Match(**match) for match in values["matches"]],
             "tastes": [Taste(**taste) for taste in values.get("tastes", [])],
             "affinities": [Affinity(**affinity) for affinity in values.get("affinities", [])],
+            "recent": [Recent(**recent) for recent in values.get("recent", [])],
         }
         return cls(**values | nested)
 

@@ -13,7 +13,7 @@ from cctl_tf.features.vocabulary import LOW_CARDINALITY
 from cctl_tf.models.architecture import Architecture
 from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, TARGET, parse_names
-from cctl_tf.statistics import Rows, Schema, Statistic, confirming, interactions, pieces
+from cctl_tf.statistics import Rows, Schema, Statistic, confirming, interactions, pieces, recent
 from cctl_tf.statistics.affinities import Affinities, Affinity
 from cctl_tf.statistics.arrays import distinct, evenly
 from cctl_tf.statistics.encodings import FEATURES, Encoding
@@ -69,6 +69,7 @@ def design(data: Prepared, settings: Settings, logs: Sequence[Rows]) -> Architec
         tastes=_tastes(manifest, settings, logs, valid) if has_tastes else [],
         pieces=_pieces(data, settings, valid),
         indicators=_indicators(manifest, logs[0]) if settings.network.indicators else {},
+        recent=_recent(manifest, settings, logs),
         source_encodings=settings.source_statistics,
     )
     if not settings.transfer.adaptive:
@@ -170,6 +171,14 @@ def _tastes(manifest: Manifest, settings: Settings, logs: Sequence[Rows], valid:
     schema = training_rows.schema(manifest, with_source_ids=settings.uses_source)
     counted = logs if settings.source_statistics else logs[:1]
     return choosing.choose(schema, counted, valid, network.factors, network.neighbours)
+
+
+def _recent(manifest: Manifest, settings: Settings, logs: Sequence[Rows]) -> list[recent.Recent]:
+    if not manifest.update_seconds:
+        return []
+    schema = training_rows.schema(manifest, with_source_ids=settings.uses_source)
+    chosen = recent.choose(schema, logs if settings.source_statistics else logs[:1], manifest.update_seconds)
+    return [counts for counts in chosen if manifest.columns[TARGET][counts.column].served]
 
 
 def _affinities(manifest: Manifest, settings: Settings, logs: Sequence[Rows]) -> list[Affinity]:

@@ -15,6 +15,7 @@ from cctl_tf.layers.statistics.encodings import TargetEncodingsLayer
 from cctl_tf.layers.statistics.indicators import IndicatorsLayer
 from cctl_tf.layers.statistics.matches import ProfileMatchLayer
 from cctl_tf.layers.statistics.pieces import PieceEncodingsLayer
+from cctl_tf.layers.statistics.recent import RecentCountsLayer
 from cctl_tf.layers.statistics.tastes import TastesLayer
 from cctl_tf.models.architecture import Architecture
 from cctl_tf.statistics import Schema, Statistic
@@ -23,6 +24,7 @@ from cctl_tf.statistics.encodings import TargetEncodings
 from cctl_tf.statistics.indicators import Indicators
 from cctl_tf.statistics.matches import ProfileMatch
 from cctl_tf.statistics.pieces import PieceEncodings
+from cctl_tf.statistics.recent import RecentCounts
 from cctl_tf.statistics.tastes import Tastes
 
 # A model's statistics are kept in a dict, under what goes before the names of their stored arrays.
@@ -60,6 +62,8 @@ def declare(schema: Schema, architecture: Architecture) -> dict[str, Declared]:
         declared[f"affinities/{number}/"] = Declared(Affinities(schema, affinity), AffinitiesLayer)
     for number, (column, shared) in enumerate(sorted(architecture.pieces.items())):
         declared[f"pieces/{number}/"] = Declared(PieceEncodings(schema, column, shared), PieceEncodingsLayer)
+    for number, recent in enumerate(architecture.recent):
+        declared[f"recent/{number}/"] = Declared(RecentCounts(schema, recent), RecentCountsLayer)
     if architecture.indicators:
         sizes = dict(sorted(architecture.indicators.items()))
         declared["indicators/"] = Declared(Indicators(schema, sizes), IndicatorsLayer)

@@ -13,11 +13,13 @@ class Publication:
     Attributes:
         published: Its folder there, or None if it was held back.
         spoiled: Whether its labels or scores were at fault, so that a warm start should pass over the run.
+        live: The version that was live there at the time, if any.
     """
 
     published: str | None
     note: str
     spoiled: bool = False
+    live: str | None = None
 
 
 @dataclasses.dataclass
@@ -58,6 +60,17 @@ class RunResults:
     comparison: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     ranking: dict[str, Any] | None = None
     has_target: bool = True
+    updating: dict[str, Any] | None = None
+
+    @property
+    def served_models(self) -> list[str]:
+        """The names of the models in the export."""
+        return [self.exported, "model"] if self.keeps_source_ids else [self.exported]
+
+    @property
+    def refit_splits(self) -> list[str] | None:
+        """The held-out splits that the refit learnt; None without one. Up to format 2 it learnt them all."""
+        return self.refit.get("splits", ["valid", "test"]) if self.refit else None
 
     def to_dict(self) -> dict[str, Any]:
         """The content of metrics.json, in which the publication's fields lie at the top level."""
@@ -67,7 +80,7 @@ class RunResults:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "RunResults":
-        publication = {name: values[name] for name in ("published", "note", "spoiled") if name in values}
+        publication = {name: values[name] for name in ("published", "note", "spoiled", "live") if name in values}
         fields = {name: value for name, value in values.items() if name not in publication}
         return cls(**fields, publication=Publication(**publication) if publication else None)
 

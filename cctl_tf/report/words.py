@@ -42,6 +42,22 @@ def tell_data(summary: Mapping[str, Any], say: Say) -> None:
         say(Note(note))
 
 
+def comparing_caveats(has_events: bool, has_target: bool) -> list[str]:
+    """What the figures of `compare` and `tune` are of, where that is not the target's clicks."""
+    caveats = []
+    if has_events:
+        caveats.append(
+            "These figures set each event against a few drawn items, and the scores are no probabilities. "
+            "`train` measures top lists over the whole catalogue."
+        )
+    if not has_target:
+        caveats.append(
+            "There is no --target, so these figures are of held-out source rows, and target_only has learnt from "
+            "copies of the source. A gain over it says nothing of transfer."
+        )
+    return caveats
+
+
 def _direction(gain: Mapping[str, float]) -> str:
     """Calls a gain better or worse only if it is not negligible and its whole interval is on one side of zero."""
     if abs(gain["value"]) < NEGLIGIBLE:
@@ -142,6 +158,12 @@ def scope(results: RunResults) -> list[str]:
             "There was no --target. The figures are of held-out source rows, read as the new surface's would be, and "
             "the scores have the sources' level. Neither says how the model will do there."
         )
+    if results.updating:
+        updating = results.updating
+        remarks.append(
+            f"Held-out rows were replayed with an update every {updating['every']}. With no updates the AUC is "
+            f"{tables.figure(updating['frozen_auc'])}, so updating gains {interval(updating['gain'])}."
+        )
     if results.ranking:
         remarks.append("The logs hold events alone, so a score ranks items for a user and is not a probability.")
     return remarks
@@ -204,9 +226,36 @@ def closing_summary(results: RunResults, report: str) -> str:
         lines.append(f"Least trusted source rows: {', '.join(segments)}")
     lines.append(f"Exported {exported(results)}")
     if results.refit:
-        lines.append("It was then refitted on the held-out rows; the figures above are from before that.")
+        lines.append(refit(results))
     paths = [publication(results.export, results.publication), f"Report: {report}"]
     return "\n".join([aligned(tables.headline(results)), "", *map(tables.printable, lines), *paths])
+
+
+def refit(results: RunResults) -> str:
+    """Says which held-out rows the export has learnt."""
+    splits = [{"valid": "validation"}.get(split, split) for split in results.refit_splits or ()]
+    rows = f"the {' and '.join(splits)} rows" if splits else "the source rows that were kept out"
+    return f"It was then refitted on {rows}; the figures are from before that."
+
+
+def gate(offered: Publication) -> str:
+    """Says what was live, and what the check before publishing decided."""
+    decision = f"Published as {offered.published}." if offered.published else "Not published."
+    live = f"{offered.live} was live." if offered.live else "" if offered.note else "No other version was live."
+    return " ".join(filter(None, [decision, live, offered.note]))
+
+
+def update(result: Mapping[str, Any]) -> str:
+    """Formats what `update` returned."""
+    if result["held_back"]:
+        return f"NOT counted. {result['note']} --force counts these rows all the same."
+    counted = " and ".join(f"{count:,} {domain}" for domain, count in result["rows"].items())
+    lines = [f"Counted {counted} rows." if counted else "There are no new rows.", f"Model:  {result['export']}"]
+    if "published" in result:
+        lines.append(
+            f"Published as {result['published']}." if result["published"] else f"NOT published. {result['note']}"
+        )
+    return "\n".join(lines)
 
 
 def _further_label(results: RunResults, name: str) -> str:

@@ -81,7 +81,22 @@ def assess(held_out: HeldOut, model: Scored, control: Scored | None, choice: Cho
         history=progress.history,
         data=manifest.summary,
         has_target=manifest.has_target,
+        updating=_updating(held_out, scored[exported]),
     )
+
+
+def _updating(held_out: HeldOut, exported: Scored) -> dict[str, Any] | None:
+    """What updates gain on the verdict's rows, over counts that stay as training left them."""
+    if exported.frozen_scores is None:
+        return None
+    outcomes = held_out.outcomes(held_out.verdict_split)
+    frozen = exported.frozen_scores[:, 0]
+    gained = intervals.difference(outcomes, [exported.scores[held_out.verdict_split][:, 0]], [frozen])
+    return {
+        "every": held_out.data.manifest.origin.flags.update_every,
+        "frozen_auc": metrics.auc(outcomes, frozen),
+        "gain": comparisons.as_dict(gained),
+    }
 
 
 def _routes(held_out: HeldOut, model: Scored, architecture: Architecture) -> dict[str, Any]:

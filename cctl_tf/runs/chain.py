@@ -1,12 +1,13 @@
-"""Finding the run that a warm start goes on from."""
+"""Finding the run that a warm start or an update goes on from."""
 
+import itertools
 import os
-from collections.abc import Iterator
 from typing import Any
 
 from cctl_tf import files
 from cctl_tf.errors import Note, Say, UserError
 from cctl_tf.runs.folder import Run
+from cctl_tf.serving.scoring import live_version, made_by
 from cctl_tf.settings import Logs, Settings, bindings, with_bindings
 
 # Settings that give a model its shape, which a warm start therefore takes from the earlier run.
@@ -36,12 +37,22 @@ def _is_sound(run: Run) -> bool:
     return not (publication and publication.spoiled)
 
 
-def _runs_inside(parent: Run, output: Run) -> Iterator[Run]:
-    """The runs in a folder other than `output`, from the last by name to the first."""
-    inside = (Run(parent.path(name)) for name in reversed(files.entries(parent.folder)))
-    return (
-        run for run in inside if _is_run(run.folder) and os.path.realpath(run.folder) != os.path.realpath(output.folder)
-    )
+def runs_inside(folder: str) -> list[Run]:
+    """The `train` runs in a folder, from the last by name to the first."""
+    inside = (Run(os.path.join(folder, name)) for name in reversed(files.entries(folder)))
+    return [run for run in inside if _is_run(run.folder) and run.record()["identity"]["command"] == "train"]
+
+
+def run_to_update(named: files.PathLike, base: str | None) -> Run:
+    """Of a folder of runs, the one whose model is live under `base`, or else the last that passed its checks."""
+    run = Run(named)
+    if not _is_run(run.folder):
+        finished = [inside for inside in runs_inside(run.folder) if inside.finished]
+        live = made_by(live_version(base) or "") if base else None
+        is_live = (inside for inside in finished if inside.digest() == live)
+        run = next(itertools.chain(is_live if live else (), filter(_is_sound, finished)), run)
+    run.results()  # Raises an error that says what is wrong, if the folder is no run.
+    return run
 
 
 def last_sound_run(named: files.PathLike, output: Run, say: Say) -> Run:
@@ -52,7 +63,8 @@ def last_sound_run(named: files.PathLike, output: Run, say: Say) -> Run:
     """
     run = Run(named)
     if not _is_run(run.folder):
-        candidates = _runs_inside(run, output)
+        own_path = os.path.realpath(output.folder)
+        candidates = (inside for inside in runs_inside(run.folder) if os.path.realpath(inside.folder) != own_path)
         started_from = output.record().get("warm_start") if _is_run(output.folder) else None
         if started_from:
             return Run(started_from)
@@ -74,7 +86,7 @@ def go_on_from(before: Run, logs: Any, settings: Settings) -> Settings:
     """Today's settings, with the earlier run's wherever they shape the model and were left at their defaults."""
     if not isinstance(logs, Logs):
         raise UserError("--warm_start needs raw logs, not --prepared")
-    if logs.stream != before.data().manifest.streamed or (logs.stream and not before.results().refit):
+    if logs.stream != before.data().manifest.streamed or (logs.stream and not before.goes_on_from_refit):
         raise UserError("with --stream, a warm start goes on from a run that had both --stream and --refit")
     was = bindings(before.settings())
     now = bindings(settings)

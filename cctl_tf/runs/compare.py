@@ -12,7 +12,7 @@ import pyarrow as pa
 from cctl_tf import files
 from cctl_tf.arguments import checked
 from cctl_tf.dataset.prepare import prepare
-from cctl_tf.errors import Say, UserError, silent
+from cctl_tf.errors import Note, Say, UserError, silent
 from cctl_tf.evaluation import intervals, metrics
 from cctl_tf.io import frames, sql, writers
 from cctl_tf.report import words
@@ -68,7 +68,10 @@ def compare(
             table = list(files.read_json(run.path("metrics.json"))["comparison"])
             tell(f"{run.folder} is already finished; nothing was changed.\n\n{words.comparison(table)}")
             return table
-        words.tell_data(run.data().manifest.summary, tell)
+        manifest = run.data().manifest
+        words.tell_data(manifest.summary, tell)
+        for caveat in words.comparing_caveats(manifest.has_events, manifest.has_target):
+            tell(Note(caveat))
         ablations = _without_each_source(run, first) if leave_one_out else {}
         prepared = _prepare_each(run, logs, methods)
         scored = {

@@ -68,7 +68,11 @@ def evaluate(
             figures = _measure(rows, task, _negative_rate(loaded, rows, negative_rate, spec, say))
     share_seen = loaded.export.description.sketch.share_seen(rows["fingerprint"])
     if share_seen:
-        say(Note(f"The model was trained on about {share_seen:.0%} of these rows, so the figures flatter it."))
+        is_left_out = logs.events and loaded.export.scorer.had
+        effect = (
+            "which it never recommends again, so they count as misses" if is_left_out else "so the figures flatter it"
+        )
+        say(Note(f"The model was trained on about {share_seen:.0%} of these rows, {effect}."))
         figures["trained_on"] = share_seen
     return figures
 

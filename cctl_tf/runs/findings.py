@@ -6,16 +6,23 @@ has gone blank, may be an outage or the new normal, and only the next run's logs
 
 import dataclasses
 import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from cctl_tf.dataset.outcomes import codes
+from cctl_tf.dataset.records import Batch
 from cctl_tf.evaluation import intervals, metrics
-from cctl_tf.serving.scoring import Description
+from cctl_tf.features.columns import Columns
 
 # A model's *lift* is its AUC less 0.5.
 _KEPT_LIFT = 0.5  # The least part of the live version's own lift that sound rows allow
 _SURE_ERRORS = 3.0  # Standard errors, which chance exceeds in one direction about once in 740 times
 _LEARNT_ERRORS = 2.5  # Standard errors of lift, which a model of scrambled labels reaches on one night in 160
+_LEAST_INVERSION = 0.05  # Of lift. What was popular and has gone stale gives less.
 _MOST_RATE_CHANGE = 2.0  # Weekends and holidays move a click rate by less.
 _MOST_BLANK_RISE = 0.3  # In the share of rows that lack a column
 _MOST_TOP_RISE = 0.5  # In the share of rows with one id. No campaign takes so much; "null" or "0" for a lost id does.
@@ -34,21 +41,58 @@ class Finding:
     change: str = ""
 
 
-def in_columns(new: Description, live: Description) -> list[Finding]:
+class Shares(NamedTuple):
+    """Of some rows: the share in which each input is blank, and that of the commonest user and the commonest item."""
+
+    blank: Mapping[str, float]
+    top: Mapping[str, float]
+
+    @classmethod
+    def of(cls, columns: Columns, training: Batch) -> "Shares":
+        """From training records, all of whose ids are known."""
+        cells = {feature.name: columns.read(training, feature.name) for feature in columns.inputs}
+        blank = {feature.name: float(feature.is_blank(cells[feature.name]).mean()) for feature in columns.inputs}
+        return cls(blank, {name: _top_share(cells[name][:, 0]) for name in columns.id_names.values() if name in cells})
+
+    @classmethod
+    def of_staged(cls, columns: Columns, rows: pa.Table) -> "Shares":
+        blank = {}
+        for feature in columns.inputs:
+            cells = rows[feature.staged]
+            is_blank = pc.equal(cells, "") if feature.staged_type == "VARCHAR" else cells.is_null()
+            blank[feature.name] = float(np.mean(is_blank))
+        ids = [feature for feature in columns.ids.values() if feature.served]
+        return cls(blank, {feature.name: _top_share(codes(rows[feature.staged])) for feature in ids})
+
+
+def _top_share(ids: np.ndarray) -> float:
+    return float(np.unique(ids, return_counts=True)[1].max() / len(ids))
+
+
+def in_columns(new: Shares, live: Shares, ids: Iterable[str], where: str) -> list[Finding]:
     """Finds ids that have collapsed into one value, which is a fault, and columns that have gone blank, a change."""
     findings = []
-    live_top_shares = live.top_shares or dict.fromkeys(live.ids.values(), _UNRECORDED_TOP_SHARE)
-    for name, live_share in live_top_shares.items():
-        share = new.top_shares.get(name, 0)
+    for name, live_share in (live.top or dict.fromkeys(ids, _UNRECORDED_TOP_SHARE)).items():
+        share = new.top.get(name, 0)
         if share > live_share + _MOST_TOP_RISE:
-            top_is_blank = new.blank_shares[name] > share - _ROUNDING_SLACK
+            top_is_blank = new.blank[name] > share - _ROUNDING_SLACK
             state = "is empty" if top_is_blank else "has one value"
-            findings.append(Finding(f"{name} {state} in {share:.0%} of the training rows."))
-    for name, live_share in live.blank_shares.items():
-        share = new.blank_shares.get(name, 0)
+            findings.append(Finding(f"{name} {state} in {share:.0%} of the {where}."))
+    for name, live_share in live.blank.items():
+        share = new.blank.get(name, 0)
         if share > live_share + _MOST_BLANK_RISE:
-            findings.append(Finding(f"{name} is now empty in {share:.0%} of the training rows.", f"{BLANK} {name}"))
+            findings.append(Finding(f"{name} is now empty in {share:.0%} of the {where}.", f"{BLANK} {name}"))
     return findings
+
+
+def if_inverted(outcomes: metrics.Outcomes, score: np.ndarray, label: str) -> list[Finding]:
+    """For rows that have no model of their own, but only a `score` from the earlier click rates of their ids."""
+    if not metrics.can_be_compared(outcomes):
+        return []
+    measured = lift(outcomes, score)
+    if measured.value < -max(_LEAST_INVERSION, _SURE_ERRORS * measured.error):
+        return [Finding(f"Earlier click rates have an AUC of {0.5 + measured.value:.4f} for {label}: is it inverted?")]
+    return []
 
 
 def in_ranking(

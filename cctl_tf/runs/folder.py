@@ -1,5 +1,7 @@
 """A run folder, and whether a command may work in it."""
 
+import dataclasses
+import functools
 import hashlib
 import json
 import os
@@ -26,7 +28,7 @@ _MAY_CHANGE = ("Schedule.checkpoint_seconds",)  # These do not affect the model,
 # The names of the files and folders that a run writes
 _RUN_ENTRY = re.compile(
     r"(run|metrics)\.json|report\.html|(config|best)\.gin|trials\.jsonl|comparison\.csv|test-scores\.parquet"
-    r"|data(-\d+)?|refit-data|checkpoints|export|tensorboard"
+    r"|data(-\d+)?|refit-data|checkpoints|export|tensorboard|updates"
 )
 
 
@@ -51,6 +53,30 @@ def models(settings: Settings) -> dict[str, Settings]:
 def identity(settings: Settings, prefix: str = "") -> dict[str, Any]:
     """The settings that must be the same for a run to be resumed, by their gin names."""
     return {prefix + name: value for name, value in bindings(settings).items() if name not in _MAY_CHANGE}
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """Where a run's data and models are: as trained, after the refit, or after an update.
+
+    Attributes:
+        prefix, suffix: What goes before and after a model's name, in the path of its checkpoints.
+        refitted: Whether it comes after training.
+        update: The number of the update; 0 for none.
+    """
+
+    data_folder: str
+    prefix: str
+    suffix: str = ""
+    refitted: bool = False
+    update: int = 0
+
+    @functools.cached_property
+    def data(self) -> Prepared:
+        return Prepared(self.data_folder)
+
+    def checkpoints(self, name: str) -> Checkpoints:
+        return Checkpoints(f"{self.prefix}{name}{self.suffix}")
 
 
 class Run:
@@ -95,11 +121,25 @@ class Run:
         both = self.record()["identity"], self.data().manifest.origin.identity
         return hashlib.sha256(json.dumps(both).encode()).hexdigest()[:16]
 
+    def stage(self, refit: bool = False) -> Stage:
+        prefix = self.path("checkpoints", "")
+        return Stage(self.path("refit-data"), prefix, "-refit", True) if refit else Stage(self.path("data"), prefix)
+
     def data(self, refit: bool = False) -> Prepared:
-        return Prepared(self.path("refit-data" if refit else "data"))
+        return self.stage(refit).data
 
     def checkpoints(self, name: str, refit: bool = False) -> Checkpoints:
-        return Checkpoints(self.path("checkpoints", f"{name}-refit" if refit else name))
+        return self.stage(refit).checkpoints(name)
+
+    @property
+    def goes_on_from_refit(self) -> bool:
+        """Whether its refit learns every held-out row, and a warm start goes on from that.
+
+        Otherwise a warm start goes on from before the refit, and trains on the held-out rows. Users' latest events must
+        be in their histories, and a new surface has no use for held-out source rows.
+        """
+        manifest = self.data().manifest
+        return bool(self.record()["identity"].get("--refit")) or manifest.has_events or not manifest.has_target
 
     def claim(self, flags: Mapping[str, Any], entries: Mapping[str, Settings], warm_start: "Run | None" = None) -> None:
         """Starts a run, or checks that the one in this folder is the same. A run that has no data yet is replaced.

@@ -19,6 +19,7 @@ from cctl_tf.runs.folder import Run
 from cctl_tf.serving.scoring import Description, Export
 from cctl_tf.settings import Serving
 from cctl_tf.spec import HELD_OUT, fold_name
+from cctl_tf.storage.replayed import Replayed
 
 FORMAT: Final = 1  # Of the file of held-back changes
 _HELD_BACK = ".held-back.json"  # In a base path, where TF Serving looks only at numbered folders
@@ -87,7 +88,9 @@ def check(run: Run, results: RunResults, serving: Serving, export: str, live: st
 
     rows = _scored_rows(run, results, serving, new_export, live_export)
     trials = _trials(rows, new_export.description, live_export.description)
-    suspicions = findings.in_columns(new_export.description, live_export.description)
+    descriptions = new_export.description, live_export.description
+    new_shares, live_shares = (findings.Shares(own.blank_shares, own.top_shares) for own in descriptions)
+    suspicions = findings.in_columns(new_shares, live_shares, live_export.description.ids.values(), "training rows")
     for trial in trials:
         suspicions += trial.findings()
     faults = [finding for finding in suspicions if not finding.change]
@@ -136,7 +139,11 @@ def _scored_rows(run: Run, results: RunResults, serving: Serving, new: Export, l
     The scores are "live", "new" and, after a refit, "refitted". They are [rows, labels], and are described in `_Trial`.
     """
     data = run.data()
-    before_refit = chosen_model(run, results, serving, refit=False) if results.refit else None
+    has_learnt = bool(new.description.update or results.refit)
+    before_refit = chosen_model(run, results, serving, run.stage()) if has_learnt else None
+    # A live version that updates have kept fresh would have an unfair lead over frozen counts.
+    replays = bool(live.description.update) and serving.histories and not results.keeps_source_ids
+    replayed = Replayed(data, run.checkpoints(results.exported))
     parts = []
     for split in HELD_OUT:
         if not data.manifest.splits.get(split):
@@ -149,9 +156,11 @@ def _scored_rows(run: Run, results: RunResults, serving: Serving, new: Export, l
         rows["fingerprint"] = sketch.fingerprints(staged, live.inputs.features, bool(data.manifest.task.time))
         rows["is_valid"] = np.full(len(staged), split == "valid")
         if before_refit:
-            if not data.manifest.has_events:  # A refit on events counts them as had, and may rightly score them low.
+            # A refit on events counts them as had, and may rightly score them low. So may counts that are far newer.
+            if not (data.manifest.has_events or data.manifest.update_seconds or new.description.update):
                 rows["refitted"] = rows["new"]
-            rows["new"] = before_refit(as_served(rows, data.manifest, serving))
+            served = as_served(rows, data.manifest, serving)
+            rows["new"] = before_refit(replayed(served, split) if replays else served)
         parts.append(rows)
     return records.concatenate(parts)
 

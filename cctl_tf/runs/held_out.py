@@ -19,6 +19,7 @@ from cctl_tf.serving.trained import Trained
 from cctl_tf.settings import Settings
 from cctl_tf.spec import HELD_OUT, TARGET
 from cctl_tf.storage.checkpoints import Checkpoints, Progress
+from cctl_tf.storage.replayed import Replayed
 
 # How far a click rate's log-odds are assumed to move, as standard deviations.
 _DRIFT = 0.2  # From the training rows to the time when the model serves
@@ -106,7 +107,10 @@ def calibrated(calibrations: list[Calibration], logits: np.ndarray) -> np.ndarra
 
 @dataclasses.dataclass(frozen=True)
 class Scored:
-    """A finished model, with its calibrated scores of each held-out split, [rows, labels]."""
+    """A finished model, with its calibrated scores of each held-out split, [rows, labels].
+
+    Under --update_every they are from a replay, and `frozen_scores` are those of the verdict's rows without updates.
+    """
 
     settings: Settings
     checkpoints: Checkpoints
@@ -114,17 +118,26 @@ class Scored:
     calibrations: list[Calibration]
     scores: dict[str, np.ndarray]
     importance: dict[str, float]
+    frozen_scores: np.ndarray | None = None
 
     @classmethod
     def of(cls, held_out: HeldOut, settings: Settings, checkpoints: Checkpoints, explain: bool = False) -> "Scored":
         """Loads, calibrates and applies a model. With `explain`, it measures each column's permutation importance."""
         model = Trained(held_out.data, settings, checkpoints)
-        logits = {split: held_out.apply(model, split) for split in held_out.rows}
+        replayed = Replayed(held_out.data, checkpoints)
+
+        def logits_of(split: str) -> np.ndarray:
+            return held_out.apply(lambda rows: model(replayed(rows, split)), split)
+
+        logits = {split: logits_of(split) for split in held_out.rows}
         calibrations = held_out.calibrations(logits["valid"], checkpoints.finished())
         scores = {split: calibrated(calibrations, split_logits) for split, split_logits in logits.items()}
+        frozen = None
+        if replayed and explain:
+            frozen = calibrated(calibrations, held_out.apply(model, held_out.verdict_split))
         important = {}
         if explain:
             columns = held_out.data.manifest.columns[TARGET]
             sample = held_out.data.sample(held_out.verdict_split, importance.sample_size(columns))
             important = importance.permutation_importance(model, columns, sample)
-        return cls(settings, checkpoints, checkpoints.finished(), calibrations, scores, important)
+        return cls(settings, checkpoints, checkpoints.finished(), calibrations, scores, important, frozen)

@@ -95,6 +95,9 @@ def recommend(
         user_tables = loaded.open(request, db, users, tell)
         item_tables = request.open(db, items, tell)
         user_side, item_side = _sides(export, request, user_tables, item_tables, output)
+        has_own_lists = exclude or user_side.request.histories
+        if export.scorer.had and export.description.histories is False and not has_own_lists:
+            tell(Note("This export has no histories, so it cannot leave out what users have had; give --exclude."))
 
         catalogue = pa.concat_batches(list(item_side.batches()))
         if not len(catalogue):

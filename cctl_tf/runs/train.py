@@ -1,17 +1,18 @@
 """The pipeline from logs to a finished run folder: prepare, fit statistics, train, refit, evaluate, export."""
 
 import contextlib
-import dataclasses
 import datetime
 import gc
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from cctl_tf import files
 from cctl_tf.arguments import checked
-from cctl_tf.dataset.prepare import prepare, prepare_refit
+from cctl_tf.dataset.continuing import Counted
+from cctl_tf.dataset.prepare import prepare
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.staging import spec_of
 from cctl_tf.errors import Say, UserError, silent
@@ -21,12 +22,14 @@ from cctl_tf.models.statistics import find_layer
 from cctl_tf.report import page, words
 from cctl_tf.report.results import RunResults
 from cctl_tf.runs import assessment, chain, choice, publish, ranking, scored_rows
+from cctl_tf.runs import refit as refits
 from cctl_tf.runs.folder import CONTROL, MODEL, Run, models
 from cctl_tf.runs.held_out import HeldOut, Scored
+from cctl_tf.runs.ledger import Ledger
 from cctl_tf.settings import Logs, Settings, bindings, with_bindings
-from cctl_tf.spec import TARGET, parse_names
+from cctl_tf.spec import DOMAINS, TARGET, parse_names
 from cctl_tf.training.fit import fit
-from cctl_tf.training.job import Earlier, Job
+from cctl_tf.training.job import Job
 from cctl_tf.training.strategies import Devices
 from cctl_tf.transfer.base import METHODS
 
@@ -38,7 +41,7 @@ def train(
     settings: Settings | None = None,
     *,
     warm_start: files.PathLike | None = None,
-    refit: bool = False,
+    refit: bool | None = None,
     export_dir: files.PathLike | None = None,
     strategy: str = "auto",
     say: Say | None = None,
@@ -48,7 +51,8 @@ def train(
     Args:
         logs: The logs, or a folder that `prepare` wrote.
         warm_start: A finished run to go on from with newer logs, or a folder of such runs.
-        refit: Once the model is chosen, train it on the held-out rows too. Events, or no target, imply it.
+        refit: Which held-out rows are learnt before the export. By default those that the run itself held out; with
+            True also the files given as `valid` and `test`; with False none. Events, or no target, imply True.
         export_dir: A base path to publish the export under.
         strategy: "auto", "single", "mirrored", "multi_worker", "parameter_server" or "tpu".
         say: Receives the data summary and the closing summary. With it, a terminal also shows a progress bar.
@@ -78,8 +82,6 @@ def train(
             return run.metrics() if devices.is_chief else {}
         words.tell_data(run.data().manifest.summary, tell)
         run_settings = run.settings(settings)
-        # Users' latest events must be in their histories, and a new surface has no use for held-out source rows.
-        refit = refit or run.data().manifest.has_events or not run.data().manifest.has_target
         saved_steps = _saved_steps(run, run_settings)
         if saved_steps:
             tell(f"Resuming from step {saved_steps:,}.")
@@ -87,19 +89,28 @@ def train(
         # 2. Fit statistics, and 3. train: both for the transfer model, and then both for its control.
         _fit_statistics_and_train(run, run_settings, earlier_run, devices, show_progress=bool(say))
 
-        # 4. Refit: learn from the held-out rows too.
-        if refit:
-            _refit(run, devices, show_progress=bool(say))
+        # 4. Refit the embeddings, where there are many, on the held-out rows.
+        refit_splits = refits.splits_to_learn(run)
+        if refit_splits is not None:
+            refits.train_embeddings(run, refit_splits, devices, show_progress=bool(say))
         if not devices.is_chief:
             return {}
 
         # 5. Evaluate: calibrate, choose between the two models, and measure them on held-out rows.
-        results, test_scores = _evaluate(run, refit, earlier_run)
+        results, test_scores = _evaluate(run, earlier_run)
         results.resumed_from_step = saved_steps
         gc.collect()
 
-        # 6. Export, and report.
-        _export(run, results, test_scores, refit, export_dir)
+        # 6. Count the held-out rows into what is exported. It keeps the calibration that unseen rows gave.
+        if refit_splits is not None:
+            refits.count(run, refit_splits, results.served_models)
+            rows = sum(run.data(refit=True).manifest.splits[domain].rows for domain in DOMAINS)
+            results.refit = {"rows": rows, "splits": refit_splits}
+
+        # 7. Export, and report.
+        publish.export_run(run, results, export_dir)
+        if test_scores is not None:
+            scored_rows.write(run, test_scores, results.export if results.refit else None)
         finish(run, results, run_settings)
         tell(words.closing_summary(results, run.path("report.html")))
         return run.metrics()
@@ -113,20 +124,19 @@ def _claim_and_prepare(
     run: Run,
     logs: Logs | files.PathLike,
     settings: Settings,
-    refit: bool,
+    refit: bool | None,
     earlier_run: Run | None,
     lock: contextlib.ExitStack,
 ) -> None:
     """Locks the run's folder until `lock` closes, checks that it holds no other run, and prepares the data in it."""
     lock.enter_context(files.locked(run.folder))
-    run.claim({"command": "train", "--refit": refit}, {"": settings}, earlier_run)
+    run.claim({"command": "train", "--refit": bool(refit), "--norefit": refit is False}, {"": settings}, earlier_run)
     stored_settings = run.settings()
-    earlier_data = earlier_run.data(_was_refitted(earlier_run)) if earlier_run else None
-    take_data(run, logs, stored_settings, earlier_data)
-
-
-def _was_refitted(run: Run) -> bool:
-    return bool(run.results().refit)
+    if earlier_run:
+        earlier_data = earlier_run.data(earlier_run.goes_on_from_refit)
+        take_data(run, logs, stored_settings, earlier_data, Ledger(earlier_run).counted())
+    else:
+        take_data(run, logs, stored_settings)
 
 
 def _saved_steps(run: Run, settings: Settings) -> int:
@@ -144,8 +154,9 @@ def _fit_statistics_and_train(
     """
     for name, model_settings in models(settings).items():
         earlier = None
-        if earlier_run and name in models(earlier_run.settings()):  # A run with no target has no control.
-            earlier = _earlier(earlier_run, name, _was_refitted(earlier_run))
+        # A run with no target has no control.
+        if earlier_run and name in models(earlier_run.settings()) and not run.data().manifest.recounts:
+            earlier = refits.earlier_model(earlier_run, name, earlier_run.stage(earlier_run.goes_on_from_refit))
         job = Job(run.data(), model_settings, run.checkpoints(name), run.path("tensorboard", name), earlier)
         fit(job, devices, show_progress)
         gc.collect()
@@ -164,14 +175,20 @@ def check_source(logs: Logs, settings: Settings) -> None:
         raise UserError(f"--source is required by {settings.method}, unless --domain_column splits --target in two")
 
 
-def take_data(run: Run, logs: Logs | files.PathLike, settings: Settings, earlier: Prepared | None = None) -> None:
+def take_data(
+    run: Run,
+    logs: Logs | files.PathLike,
+    settings: Settings,
+    earlier: Prepared | None = None,
+    updates: Sequence[Counted] = (),
+) -> None:
     """Prepares the logs in the run's folder, or adopts prepared data. Data that is already there must be the same."""
     if isinstance(logs, Logs):
         with frames.scratch() as scratch:
             logs = scratch.logs(logs)
             if not earlier or earlier.manifest.has_target:
                 check_source(logs, settings)
-            data = prepare(logs, run.path("data"), settings.preparation, earlier)
+            data = prepare(logs, run.path("data"), settings.preparation, earlier, updates)
     else:
         check_source(Prepared(logs).manifest.origin.flags, settings)
         data = run.adopt(Prepared(logs), settings)
@@ -205,33 +222,7 @@ def finish(run: Run, results: RunResults, settings: Settings) -> None:
     run.write_results(results)
 
 
-def _earlier(run: Run, name: str, refit: bool) -> Earlier:
-    checkpoints = run.checkpoints(name, refit)
-    return Earlier(checkpoints, checkpoints.layout(run.data(refit).manifest, models(run.settings())[name]))
-
-
-def _refit(run: Run, devices: Devices, show_progress: bool) -> None:
-    """Counts the held-out rows, and makes one epoch over them for the embeddings.
-
-    Dense weights stay, and so the calibration holds. Every model is refitted, for a warm start to go on from.
-    """
-    devices.on_chief(lambda: prepare_refit(run.data(), run.path("refit-data"), run.settings().preparation))
-    for name, settings in models(run.settings()).items():
-        schedule = dataclasses.replace(settings.schedule, passes=1, evaluations=1)
-        optimizer = dataclasses.replace(settings.optimizer, dense_rate=0.0)
-        job = Job(
-            run.data(refit=True),
-            dataclasses.replace(settings, schedule=schedule, optimizer=optimizer),
-            run.checkpoints(name, refit=True),
-            run.path("tensorboard", f"{name}-refit"),
-            _earlier(run, name, refit=False),
-            run.checkpoints(name).finished().mean_sync_share(),
-        )
-        fit(job, devices, show_progress)
-        gc.collect()
-
-
-def _evaluate(run: Run, refit: bool, earlier_run: Run | None) -> tuple[RunResults, np.ndarray | None]:
+def _evaluate(run: Run, earlier_run: Run | None) -> tuple[RunResults, np.ndarray | None]:
     """Returns the results, and the chosen model's scores of the test rows, [rows, labels], if there are any."""
     held_out = HeldOut(run.data())
     scored = {
@@ -243,15 +234,4 @@ def _evaluate(run: Run, refit: bool, earlier_run: Run | None) -> tuple[RunResult
     results = assessment.assess(held_out, scored[MODEL], scored.get(CONTROL), chosen)
     if held_out.data.manifest.has_events:
         results.ranking = ranking.of_run(held_out.data, held_out.verdict_split, scored)
-    if refit:  # No row is held out from it, so it keeps the calibration that unseen rows gave.
-        results.refit = {"rows": run.checkpoints(results.exported, refit=True).finished().rows}
     return results, chosen.scores.get("test")
-
-
-def _export(
-    run: Run, results: RunResults, test_scores: np.ndarray | None, refit: bool, export_dir: files.PathLike | None
-) -> None:
-    """Exports the chosen model, publishes it under any `export_dir`, and writes the scored test rows."""
-    publish.export_run(run, results, export_dir)
-    if test_scores is not None:
-        scored_rows.write(run, test_scores, results.export if refit else None)

@@ -6,7 +6,7 @@ from typing import Any
 
 from cctl_tf import files
 from cctl_tf.arguments import checked
-from cctl_tf.errors import Say, UserError, silent
+from cctl_tf.errors import Note, Say, UserError, silent
 from cctl_tf.evaluation import metrics
 from cctl_tf.report import tables, words
 from cctl_tf.runs.folder import Run
@@ -94,7 +94,10 @@ def tune(
     with files.locked(run.folder):
         run.claim({"command": "tune"}, {"": given})
         take_data(run, logs, given)
-        words.tell_data(run.data().manifest.summary, tell)
+        manifest = run.data().manifest
+        words.tell_data(manifest.summary, tell)
+        for caveat in words.comparing_caveats(manifest.has_events, manifest.has_target):
+            tell(Note(caveat))
         study = _open_study(optuna, run, given.seed)
         done = sum(trial.state.name in ("COMPLETE", "PRUNED") for trial in study.trials)
         if not done:  # The first trial has the given settings: each list of choices starts with the default.

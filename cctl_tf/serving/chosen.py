@@ -50,11 +50,14 @@ class SourceOnlyIds:
                 for index, encoding in enumerate(layout.architecture.encodings)
                 if encoding.columns == [feature.name]
             ]
-            # A listed vocabulary has the target's ids first. A hashed one has no such order, so row counts are used.
+            # A listed vocabulary has each id's rows. For a hashed one, the target encodings have them.
             if vocabulary.hashed and encoding_indexes and layout.architecture.source_encodings:
                 is_source_only = _counted_only_in_sources(checkpoints, layout, encoding_indexes[0])
             else:
-                is_source_only = np.arange(vocabulary.size) >= vocabulary.target_size
+                is_source_only = np.zeros(vocabulary.size, bool)
+                if not vocabulary.hashed:
+                    counts = data.vocabulary(feature.vocabulary, [TARGET])[TARGET].to_numpy()
+                    is_source_only[1 : 1 + len(counts)] = counts == 0
             if is_source_only.any():
                 self.tables[feature.name] = tf.Variable(is_source_only, trainable=False)
 

@@ -18,6 +18,7 @@ import scipy.linalg
 import tensorflow as tf
 
 from cctl_tf.features.tensors import find
+from cctl_tf.statistics.pairs import PAIR_BASE
 
 Raw = Mapping[str, Any]  # Columns as a request holds them. One of a single row stands for all rows.
 
@@ -87,7 +88,7 @@ class Catalogue(NamedTuple):
         """Takes the columns of `count` items. Without the columns of some `anchors`, it is ranked whole."""
         indexes = np.asarray(scorer.item_indexes(columns)) if scorer.item_indexes else np.zeros(count, np.int32)
         row_of_index = np.full(indexes.max(initial=0) + 2, -1, np.int32)
-        row_of_index[indexes] = np.arange(count)
+        row_of_index[indexes[::-1]] = np.arange(count)[::-1]  # Of hashed items with one index, the first
         row_of_index[0] = -1
         low_rank = None
         if anchors and count > MOST_RANKED_WHOLE:
@@ -98,17 +99,17 @@ class Catalogue(NamedTuple):
         return cls(columns, tf.constant(indexes), tf.constant(row_of_index), low_rank)
 
     @property
-    def size(self) -> int:
-        return int(self.indexes.shape[0])
+    def size(self) -> tf.Tensor:
+        return tf.size(self.indexes)
 
     def users_per_call(self, top: int) -> int:
         if not self.low_rank:
-            return max(_PAIRS // self.size, 1)
-        cells = max(self.size, int(self.row_of_index.shape[0]))
+            return max(_PAIRS // int(self.size), 1)
+        cells = max(int(self.size), int(tf.size(self.row_of_index)))
         return max(min(_PAIRS // max(_LEAST_RETRIEVED, _RETRIEVED_PER_ITEM * top) // 3, _DENSE_CELLS // cells), 1)
 
     def rows_of(self, indexes: tf.Tensor) -> tf.Tensor:
-        return tf.gather(self.row_of_index, tf.minimum(indexes, self.row_of_index.shape[0] - 1))
+        return tf.gather(self.row_of_index, tf.minimum(indexes, tf.size(self.row_of_index) - 1))
 
     def offered(self) -> tf.Tensor:
         """For each index, 0 if an item has it and −∞ if none has. The last cell stands for all later ones."""
@@ -203,6 +204,16 @@ def excluded_rows(scorer: Scorer, catalogue: Catalogue, users: Raw, further: Any
     return tf.concat([excluded, tf.gather_nd(tf.stack([user, row], axis=1), tf.where(row >= 0))], axis=0)
 
 
+def _is_among(users: tf.Tensor, items: tf.Tensor, pairs: tf.Tensor) -> tf.Tensor:
+    """Whether each user's number, [users, 1], and each of their items, [users, n], are one of the pairs, [pairs, 2]."""
+
+    def keys(user: tf.Tensor, item: tf.Tensor) -> tf.Tensor:
+        return tf.cast(user, tf.int64) * PAIR_BASE + tf.cast(item, tf.int64)
+
+    distinct = tf.unique(keys(pairs[:, 0], pairs[:, 1]))[0]
+    return find(distinct, keys(users, items)) < tf.size(distinct)
+
+
 def best(scorer: Scorer, catalogue: Catalogue, users: Raw, top: Any, further: Any = None) -> Top:
     """Each user's `top` items by the first label, apart from the `excluded_rows`. Ties go to the earlier item."""
     count = count_rows(users)
@@ -212,13 +223,12 @@ def best(scorer: Scorer, catalogue: Catalogue, users: Raw, top: Any, further: An
     else:
         candidates = tf.tile(tf.range(catalogue.size)[None], [count, 1])
 
-    def keys(user: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
-        return tf.cast(user, tf.int64) * catalogue.size + tf.cast(row, tf.int64)
-
     is_allowed = candidates >= 0
-    if scorer.had or further is not None:
-        excluded_keys = tf.unique(keys(excluded[:, 0], excluded[:, 1]))[0]
-        is_allowed &= find(excluded_keys, keys(tf.range(count)[:, None], candidates)) == tf.size(excluded_keys)
+    user = tf.range(count)[:, None]
+    if further is not None:
+        is_allowed &= ~_is_among(user, candidates, excluded)
+    if scorer.had:  # By index, since hashed items may share one.
+        is_allowed &= ~_is_among(user, tf.gather(catalogue.indexes, tf.maximum(candidates, 0)), scorer.had(users))
     cells = tf.cast(tf.where(is_allowed), tf.int32)
     scores = _score_pairs(scorer, users, catalogue.columns, cells[:, 0], tf.gather_nd(candidates, cells))
     scores = tf.scatter_nd(cells, scores, tf.concat([tf.shape(candidates), tf.shape(scores)[1:]], axis=0))

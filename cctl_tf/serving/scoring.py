@@ -41,6 +41,9 @@ class Description:
         blank_shares: For each input, the share of the training rows in which it was missing.
         top_shares: For the user and the item id, the share of the training rows with their commonest value.
         click_rows: Whether the target logged each click as a row of its own.
+        histories: `Serving.histories`.
+        update: The number of the run's update that wrote it, or 0.
+        graph: A digest of all that shapes an update's graph. The next update's export may then have the same one.
     """
 
     columns: list[dict[str, Any]]
@@ -55,6 +58,9 @@ class Description:
     blank_shares: dict[str, float] = dataclasses.field(default_factory=dict)
     top_shares: dict[str, float] = dataclasses.field(default_factory=dict)
     click_rows: bool = False
+    histories: bool | None = None
+    update: int = 0
+    graph: str = ""
     format: int = FORMAT
 
     @property
@@ -80,6 +86,13 @@ class Description:
         if not files.gfile.exists(path):
             raise UserError(f"{folder} is not an export of cctl-tf: it has no {DESCRIPTION}")
         return cls(**migrations.upgrade(files.read_json(path, FORMAT)))
+
+
+def made_by(export: str) -> str | None:
+    """Returns the digest of the run that wrote an export, or None if the folder is no export of cctl-tf."""
+    if not files.gfile.exists(os.path.join(export, DESCRIPTION)):
+        return None
+    return Description.read(export).run
 
 
 def live_version(base: str) -> str | None:

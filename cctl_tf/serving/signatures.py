@@ -11,15 +11,12 @@ from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
 from cctl_tf import files
-from cctl_tf.dataset import catalogue
 from cctl_tf.dataset.manifest import Manifest
-from cctl_tf.dataset.prepared import Prepared
-from cctl_tf.features import Feature
-from cctl_tf.features.columns import Columns, from_examples, raw_tensors
+from cctl_tf.features.columns import Columns, from_examples
 from cctl_tf.features.encoder import Encoder
 from cctl_tf.features.kinds.history import HISTORY
 from cctl_tf.serving import retrieval
-from cctl_tf.serving.chosen import Chosen
+from cctl_tf.serving.contents import Contents
 from cctl_tf.serving.retrieval import Catalogue
 from cctl_tf.serving.traced import SOURCE_CLICKS, Traced
 from cctl_tf.spec import TARGET
@@ -60,7 +57,7 @@ def history_inputs(columns: Columns) -> list[str]:
     return names
 
 
-def save(chosen: Chosen, histories: bool, folder: str) -> None:
+def save(contents: Contents, folder: str) -> None:
     """Writes a SavedModel. These signatures return each of `score_names`, [batch]:
 
     serving_default          each raw column, [batch]
@@ -74,10 +71,9 @@ def save(chosen: Chosen, histories: bool, folder: str) -> None:
     Where the data has a catalogue, `top_k`, `top_k_with_history` and `top_k_with_histories` take `k` in place of the
     item columns, and return the "item" ids and their scores, [batch, k].
     """
-    data = chosen.main.model.data
-    manifest = data.manifest
+    manifest = contents.manifest
     columns = manifest.columns[TARGET]
-    traced = Traced(chosen, histories)
+    traced = contents.traced
     renamed = dict(zip((HISTORY, SOURCE_CLICKS), history_inputs(columns), strict=True))
     input_names = {feature.name: renamed.get(feature.name, feature.name) for feature in traced.features}
     input_names[_K] = "k"
@@ -108,17 +104,13 @@ def save(chosen: Chosen, histories: bool, folder: str) -> None:
     signatures |= {alias: signatures[original] for alias, original in aliases.items()}
     signatures["examples"] = serve_examples
 
-    root = tf.Module()
-    root.encoder = traced.encoder
-    root.weights = chosen.variables
+    root = contents.root
     root.retrieval = traced.functions
     count_unknown = _unknown_id_counter(manifest, traced.encoder)
     if count_unknown is not None:
         root.count_unknown = count_unknown
     of_users = [feature for feature in columns.inputs if feature.token != "item"]
-    if items := _stored_catalogue(data, traced, of_users):
-        root.catalogue = dict(items.columns)
-        root.index = tf.nest.flatten([items.indexes, items.row_of_index, items.low_rank or ()])
+    if items := contents.catalogue:
         top = _trace_top(
             traced, items, manifest, {key: specs[key] for key in [*(f.name for f in of_users), *lists, _K]}
         )
@@ -129,18 +121,6 @@ def save(chosen: Chosen, histories: bool, folder: str) -> None:
     per_request_inputs = [input_names[feature.name] for feature in traced.features if feature.token != "item"]
     definitions = _edit_definitions(folder, list(input_names.values()), list(aliases), per_request_inputs)
     _write_warm_up({name: definitions[name] for name in signatures}, folder)
-
-
-def _stored_catalogue(data: Prepared, traced: Traced, of_users: list[Feature]) -> Catalogue | None:
-    """The target's items as variables. Validation rows are the anchors of a large catalogue."""
-    if not files.gfile.exists(data.catalogue_path) or not len(rows := files.read_parquet(data.catalogue_path)):
-        return None
-    columns = raw_tensors(rows, catalogue.features(data.manifest.columns[TARGET]))
-    anchors = None
-    if len(rows) > retrieval.MOST_RANKED_WHOLE:
-        anchors = raw_tensors(data.raw_rows("valid", data.sample("valid", retrieval.ANCHORS)["row"]), of_users)
-    items = Catalogue.of(traced.scorer, columns, len(rows), anchors)
-    return tf.nest.map_structure(lambda cells: None if cells is None else tf.Variable(cells, trainable=False), items)
 
 
 def _trace_top(traced: Traced, items: Catalogue, manifest: Manifest, specs: Mapping[str, tf.TensorSpec]) -> _Function:

@@ -49,14 +49,14 @@ def scorer_of(
 
 
 class Traced:
-    """Traces the encoder and the model once.
+    """Traces the encoder and the model once. Without `traces` its functions run eagerly, which suits a few calls.
 
     Attributes:
         features: What a request may hold: the inputs, and any lists of clicks.
         functions: The parts of a `Scorer` other than `score`, as far as the model has them.
     """
 
-    def __init__(self, chosen: Chosen, histories: bool) -> None:
+    def __init__(self, chosen: Chosen, histories: bool, traces: bool = True) -> None:
         data = chosen.main.model.data
         self._chosen = chosen
         self._manifest = data.manifest
@@ -75,13 +75,17 @@ class Traced:
         if self._reads_clicks and not columns.get(HISTORY):
             self.features.append(History(HISTORY, "user"))
         specs = [feature.spec() for feature in self.features]
-        self._score = tf.function(self._score_columns, autograph=False).get_concrete_function(specs)
+        self._traces = traces
+        self._score = self._trace(self._score_columns, specs)
         self.functions = self._retrieval_functions()
         self.scorer = scorer_of(self.score, self.functions, columns.id_names, [HISTORY, SOURCE_CLICKS])
 
     def score(self, raw: Raw) -> tf.Tensor:
         """[rows, labels]. A history that is left out is one blank, which stands for all rows."""
         return self._score([raw.get(feature.name, tf.constant([""])) for feature in self.features])
+
+    def _trace(self, function: Callable[..., tf.Tensor], *specs: Any) -> Any:
+        return tf.function(function, autograph=False).get_concrete_function(*specs) if self._traces else function
 
     def _listed(self, raw: Raw) -> dict[str, tf.Tensor]:
         """The indexes of the items in each side's list of clicks."""
@@ -120,9 +124,7 @@ class Traced:
                 lists.append(retrieval.best_of(scores + own_offered, excluded, count))
             return tf.concat(lists, axis=1)
 
-        def trace(function: Callable[..., tf.Tensor], *specs: tf.TensorSpec) -> Any:
-            return tf.function(function, autograph=False).get_concrete_function(*specs)
-
+        trace = self._trace
         functions = {}
         if any(layer.retrieves for layer in layers):
             further = tf.TensorSpec([None]), _PAIRS, tf.TensorSpec([], tf.int32)

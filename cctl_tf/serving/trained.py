@@ -8,7 +8,7 @@ import tensorflow as tf
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.records import Batch
 from cctl_tf.models.ranker import Ranker
-from cctl_tf.models.scoring import in_chunks_by_user
+from cctl_tf.models.scoring import COLUMNS, in_chunks, in_chunks_by_user
 from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, TARGET
 from cctl_tf.storage.checkpoints import Checkpoints
@@ -57,4 +57,6 @@ class Trained:
         self.function = tf.function(lambda batch: forward(batch), input_signature=[signature], autograph=False)
 
     def __call__(self, batch: Batch) -> np.ndarray:
+        if "encodings" in batch:  # They are from a replay. What is left is too few ops to be worth tracing.
+            return in_chunks(self.ranker, batch, (*COLUMNS, "encodings"))
         return in_chunks_by_user(self.function.get_concrete_function(), batch, self._columns)

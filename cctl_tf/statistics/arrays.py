@@ -2,6 +2,19 @@
 
 import numpy as np
 
+_GROWTH = 1.25  # A table that has filled up grows by so much, which lasts for many updates.
+_LEAST_SPARE = 64
+
+
+def room_for(count: int, size: int) -> int:
+    """The size of a table that must hold `count` rows and had `size`. It changes seldom, and has a row to spare."""
+    return size if count < size else int(_GROWTH * count) + _LEAST_SPARE
+
+
+def padded(table: np.ndarray, size: int) -> np.ndarray:
+    """With rows of 0 at its end, up to `size`."""
+    return np.pad(table, [(0, size - len(table)), *[(0, 0)] * (table.ndim - 1)])
+
 
 def evenly(count: int, most: int) -> np.ndarray:
     """The indexes of at most `most` of `count` rows, at even steps. The first rows of a sorted log are its earliest."""

@@ -35,7 +35,8 @@ class Statistic(abc.ABC):
     target's rows, and then those of each source if the model uses any. Everything that training does is a few calls:
 
         a first run                   fit_transform
-        a warm start or a refit       remap, and then fit_transform of the newer rows
+        a warm start                  remap, and then fit_transform of the newer rows
+        a refit or an update          remap, and then partial_fit of the newer rows
         a window of a stream          fit_transform, going on from the window before
         parts that are counted apart  partial_fit of each from `empty`, and then merge
 
@@ -137,6 +138,22 @@ class Statistic(abc.ABC):
                 output.view(view)[:] = statistic.transform(logs[domain].take(output.rows_by_view[view]), domain).T
 
         return folds.cross_fit(self, add, read), outputs
+
+    def with_room(self, earlier: Self) -> Self:
+        """For an update: with spare rows in any table whose size follows the rows, as `arrays.room_for` gives them.
+
+        Where no table's shape changes, the next export needs no tracing. `earlier` has only the last update's sizes.
+        """
+        return self
+
+    def still_holds(self, logs: Sequence[Rows]) -> bool:
+        """In a warm start, whether what its first fit settled suits these rows. If not, it is counted anew."""
+        return True
+
+    def going_on_from(self, earlier: "Statistic") -> Self | None:
+        """This newly declared statistic with the counts of an `earlier` one, if those are what it would count."""
+        is_same = type(earlier) is type(self) and earlier.with_arrays({}) == self.with_arrays({})
+        return self.with_arrays(earlier.arrays) if is_same else None
 
     def augment(self, values: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """The target's out-of-fold values, [rows, width + offsets], as training should see them."""

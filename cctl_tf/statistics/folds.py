@@ -22,6 +22,8 @@ from cctl_tf.statistics.arrays import group_indexes
 from cctl_tf.statistics.rows import Rows
 
 _EARLY_SPANS = 4  # For the source rows from before the target's first
+_MOST_PERIODS = 240  # Each takes time however few rows it has, and a fold's number is one byte.
+_COSTLY_FITS = 24  # What is fitted anew for each view is fitted at most so often. Views in between use the last fit.
 _IN_MEMORY_CELLS = 2**28  # Half a gigabyte. More go to a temporary file.
 
 
@@ -56,6 +58,28 @@ class Folds:
             edges.append(np.quantile(early_times, np.linspace(0, 1, _EARLY_SPANS + 1)[1:-1], method="higher"))
         distinct_edges = np.unique(np.concatenate(edges))
         return cls(len(distinct_edges) + 1, distinct_edges, horizon)
+
+    @classmethod
+    def by_period(cls, period: float, origin: float, times: Sequence[np.ndarray]) -> "Folds":
+        """A span for each period in which the target has rows, or for several if there are too many. Rows have no lag.
+
+        Periods start at the multiples of `period` in epoch seconds, and the `times` count from `origin`.
+        """
+
+        def starts(moments: np.ndarray) -> np.ndarray:
+            return np.unique(moments - (moments.astype(float) + origin) % period)
+
+        edges = starts(times[0])
+        if len(edges) > _MOST_PERIODS:
+            edges = starts(np.quantile(times[0], np.arange(_MOST_PERIODS) / _MOST_PERIODS, method="lower"))
+        early = cls.by_time(1, times, 0.0).edges
+        assert early is not None
+        edges = np.union1d(edges, starts(early))
+        return cls(len(edges) + 1, edges)
+
+    def refits_at(self, view: int) -> bool:
+        """Whether a costly fit is due at this view."""
+        return self.are_random or view % -(-self.count // _COSTLY_FITS) == 0
 
     @property
     def are_random(self) -> bool:

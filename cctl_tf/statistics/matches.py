@@ -27,6 +27,8 @@ LIKENESS_SCALES = (2.0, 6.0, 6.0)
 CONTENT_SCALE = 3.0
 LEAST_SQUARED_NORM = 1e-3  # Keeps the cosine finite for a user with no clicks
 _CHUNK_ROWS = 2**14  # Their profiles take at most about 70 MB.
+_MOST_UNKNOWN_WORDS = 0.15  # The share of the words that a basis may lack. New names and typos make up less.
+_LEAST_TEXTS = 3  # A basis leaves out the words of one text, and a text may be listed twice.
 _BASIS_VALUES = 50_000  # The distinct values of each side that a basis is fitted to
 
 
@@ -136,6 +138,18 @@ class ProfileMatch(Statistic):
 
     def empty(self) -> Self:
         return self.with_arrays({"basis": self.array("basis")})
+
+    def still_holds(self, logs: Sequence[Rows]) -> bool:
+        """A basis of words knows only those of the rows that it was fitted to."""
+        field = self.schema.target.fields[self.match.column]
+        if field.is_dense or not field.is_content:
+            return True
+        cells = logs[TARGET_DOMAIN].cells[self.match.column]
+        words = cells.distinct[np.unique(cells.index[evenly(len(cells.index), _BASIS_VALUES)])]
+        words = words[(words > 0) & (words < field.size)]
+        is_common = np.bincount(words, minlength=field.size) >= _LEAST_TEXTS
+        is_unknown = is_common & ~self.array("basis").any(axis=1)
+        return bool(is_unknown[words].sum() <= _MOST_UNKNOWN_WORDS * len(words))
 
     def partial_fit(self, logs: Sequence[Rows], folds: Folds) -> Self:
         return self.fit_transform(logs, Folds(1), [0] * len(logs))[0]
@@ -255,5 +269,6 @@ class ProfileMatch(Statistic):
             arrays["items"] = move_rows(arrays["items"], remapping.target[self.item], specs["items"].shape[0])
         if self.user:
             moved = [move_rows(profiles, remapping.target[self.user], remapped.users) for profiles in self._profiles()]
+            moved += [np.zeros_like(moved[0])] * (remapped.domains - self.domains)  # For sources that are new
             arrays["profiles"] = np.concatenate(moved).reshape(specs["profiles"].shape)
         return remapped.with_arrays(arrays)

@@ -42,7 +42,7 @@ class Rows:
         columns: Each row's category in each column that has categories.
         label: [rows, labels], NaN where one was not observed.
         position: A hash from 0 to 1, which stands in for a random draw. Copies of one event have the same.
-        time: In seconds from a moment that differs between runs; 0 where there are no times.
+        time: In seconds from `Schema.time_origin`; 0 where there are no times.
         cells: The columns that a statistic has asked for whole, by `Statistic.whole_columns`.
     """
 

@@ -61,6 +61,7 @@ class Schema:
 
     Attributes:
         source_column: The column whose values the sources are, if there is one.
+        time_origin: The epoch seconds at which `Rows.time` is 0.
     """
 
     target: Side
@@ -68,6 +69,7 @@ class Schema:
     labels: int = 1
     sources: int = 0
     source_column: str = ""
+    time_origin: float = 0.0
 
     def side(self, domain: int) -> Side:
         return self.target if domain == TARGET_DOMAIN else self.source

@@ -8,7 +8,7 @@ An array called `name` is stored in one of three ways:
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -67,7 +67,8 @@ class Stored:
     def __init__(self, prefix: str, old_names: Mapping[str, str]) -> None:
         self._prefix = prefix
         with self._reporting_damage():
-            self._keys = set(tf.compat.v1.train.NewCheckpointReader(prefix).get_variable_to_shape_map())
+            self._dtypes = tf.compat.v1.train.NewCheckpointReader(prefix).get_variable_to_dtype_map()
+        self._keys = set(self._dtypes)
         self.is_format_1 = migrations.FORMAT_1_MARK in self._keys
         self._old_names = old_names
 
@@ -120,6 +121,11 @@ class Stored:
     def array(self, name: str, dtype: tf.DType = tf.float32) -> np.ndarray:
         parts = [chunk for _, chunk in self.chunks(name, dtype)]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def arrays(self, is_wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
+        """Those whose names are wanted. Format 1 does not list its names."""
+        names = sorted({key.partition(":")[0] for key in self._keys})
+        return {name: self.array(name, self._dtypes.get(name, tf.float32)) for name in names if is_wanted(name)}
 
     def _mismatch(self, name: str, stored_shape: tuple[int, ...], variable: Any) -> UserError:
         return UserError(

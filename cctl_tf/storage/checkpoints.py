@@ -34,6 +34,8 @@ _STATISTICS = "statistics"
 _SCREENING = "screening.json"
 _PROGRESS = "progress.json"
 _STREAM = "stream.json"
+_REPLAYED = "replayed"
+_SERVED_WEIGHTS = ("vectors", "biases", "pooling/", "heads/")  # How their names start
 _ENCODED = "encoded"
 
 
@@ -151,6 +153,15 @@ class Checkpoints:
     def best(self, ranker: Ranker) -> Stored:
         return self.round(self.finished().best_round, ranker)
 
+    def best_arrays(self, layout: Layout, settings: Settings, served: bool) -> dict[str, np.ndarray]:
+        """The best checkpoint. With `served`, and of format 1, it has only the weights that score the target."""
+        stored = Stored(self._path(f"round-{self.finished().best_round}"), {})
+        if not stored.is_format_1:
+            return stored.arrays(lambda name: not served or name.startswith(_SERVED_WEIGHTS))
+        ranker = Ranker(layout, layout.statistic_layers(served=True), settings, trains=False)
+        stored = self.best(ranker)
+        return {name: stored.array(name) for name in ranker.named_tables() | ranker.named_dense()}
+
     def statistics(self, layout: Layout) -> Stored:
         """The arrays of all statistics: the tables that their layers read, and what they need to go on counting."""
         window = self.stream_position().window
@@ -206,6 +217,17 @@ class Checkpoints:
         stored = Stored(self._path(_STATISTICS), {})
         return TargetModel({name: stored.array(f"reference/{index}") for index, name in enumerate(names)})
 
+    def save_replayed(self, encodings: np.ndarray, histories: np.ndarray) -> None:
+        """What the validation rows and then the test rows read in a replay. See `training.replay`."""
+        bundles.write(self._path(_REPLAYED), {"encodings": encodings, "histories": histories})
+
+    def replayed(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """None for a model that was not trained on the data that was replayed, such as a refit."""
+        if not files.gfile.exists(self._path(f"{_REPLAYED}.index")):
+            return None
+        stored = Stored(self._path(_REPLAYED), {})
+        return stored.array("encodings", tf.float16), stored.array("histories", tf.int32)
+
     def save_start(
         self,
         architecture: Architecture,
@@ -217,6 +239,7 @@ class Checkpoints:
 
         The architecture is written last, so that its file shows that the rest is whole.
         """
+        files.gfile.makedirs(self.folder)
         effects = {f"reference/{index}": effect for index, effect in enumerate(target_model.effects.values())}
         bundles.write(self._path(_STATISTICS), _named_arrays(statistics) | effects)
         files.write_json(self._path(_SCREENING), {"segments": distrusted, "reference": list(target_model.effects)})

@@ -24,7 +24,7 @@ def are_needed(job: Job) -> bool:
     manifest = job.data.manifest
     valid = manifest.splits["valid"]
     is_thin = min(min(rate, 1 - rate) for rate in valid.rates) * valid.rows < _ENOUGH_CLICKS
-    return job.refit_share is None and (is_thin or bool(job.earlier))
+    return job.refit_share is None and (is_thin or bool(job.earlier) or manifest.recounts)
 
 
 class Levels:
@@ -35,8 +35,12 @@ class Levels:
         rows = trainer.rows
         ranker = trainer.method.served.ranker
         part = rows.parts[TARGET][0]
-        shard = records.read_shard(part.paths, part.rows, (*records.TRAINING_COLUMNS, "user"), rows.widths(TARGET))
-        self._sample = records.take(shard, evenly(part.rows, _SAMPLE_ROWS))
+        shard = records.read_shard(
+            part.paths, part.rows, (*records.TRAINING_COLUMNS, "user", "time", "row"), rows.widths(TARGET)
+        )
+        is_new = rows.data.is_new(shard)  # The earlier nights' click rate may have passed.
+        numbers = np.flatnonzero(is_new) if is_new.any() else np.arange(part.rows)
+        self._sample = records.take(shard, numbers[evenly(len(numbers), _SAMPLE_ROWS)])
 
         def forward(batch: Batch) -> np.ndarray:
             return ranker.forward(batch, TARGET, training=True).logits

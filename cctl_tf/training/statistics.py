@@ -8,7 +8,6 @@ import numpy as np
 
 from cctl_tf import files
 from cctl_tf.dataset import event_logs, records, training_rows
-from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.training_rows import Loaded
 from cctl_tf.errors import UserError
 from cctl_tf.models import design, scoring
@@ -21,12 +20,12 @@ from cctl_tf.statistics import Folds, Rows, Statistic, screening
 from cctl_tf.statistics.arrays import evenly
 from cctl_tf.statistics.folds import OutOfFold
 from cctl_tf.statistics.screening import Segment, TargetModel
-from cctl_tf.training import memory, warm_start
-from cctl_tf.training.inputs import left_out, trained_shards
+from cctl_tf.training import memory, redeciding, replay, warm_start
+from cctl_tf.training.counting_on import load_rows, time_samples
+from cctl_tf.training.inputs import trained_shards
 from cctl_tf.training.job import Job
 from cctl_tf.transfer.base import method_class
 
-_TIME_SAMPLE = 200_000  # Enough for the quantiles that part the folds
 _INNER_QUANTILES = (0.01, 0.99)  # A span between these ignores a few rows with a wrong clock.
 _SCALING_ROWS = 20_000  # Enough for the mean and the size of each column
 _CHECKED_ROWS = 1024  # A layer that computes something else shows it on these.
@@ -48,24 +47,19 @@ def fit_statistics(job: Job, trains_here: bool) -> None:
     files.gfile.makedirs(job.checkpoints.folder)
     budget = memory.Budget(manifest, job.settings)
     budget.check_rows()
-    is_new = not (job.earlier or job.checkpoints.progress())
 
-    loaded = load_rows(job, job.data)
+    loaded = load_rows(job.data, job.settings)
     by_effects, target_model = _screen(job, loaded.logs)
     weighed = loaded.weighed_down(by_effects)
-    architecture = _choose_architecture(job, weighed.logs)
+    architecture, statistics = _start(job, weighed, by_effects)
     distrusted = _screen_further(job, loaded, architecture, target_model, by_effects)
     if distrusted != by_effects:
         weighed = loaded.weighed_down(distrusted)
     if any(segment not in by_effects for segment in distrusted):
-        architecture = _choose_architecture(job, weighed.logs)
+        architecture, statistics = _start(job, weighed, distrusted)
     unweighed = loaded if manifest.has_events else None
     loaded = weighed
 
-    if job.earlier:
-        statistics = warm_start.carried_statistics(job.earlier, job.data)
-    else:
-        statistics = Layout(manifest, architecture).statistics
     statistics[ENCODINGS] = encodings_of(statistics).with_pairs_of(loaded.logs)
     architecture = architecture.with_fitted(statistics)
     budget.check_tables(Layout(manifest, architecture), trains_here)
@@ -82,16 +76,13 @@ def fit_statistics(job: Job, trains_here: bool) -> None:
             counted = count(job, statistics, unweighed.weighed_down(distrusted), shards, job.checkpoints.encoded_prefix)
     statistics = counted.statistics
     architecture = architecture.with_fitted(statistics)
-    if is_new:  # Otherwise there are weights already, which expect their inputs as they were.
+    keeps_weights = job.earlier and warm_start.has_same_inputs(job.earlier.layout, Layout(manifest, architecture))
+    if not (keeps_weights or job.checkpoints.progress()):  # Weights expect their inputs as they were.
         architecture = dataclasses.replace(architecture, scaling=counted.scaling)
     _check_extra_layers(architecture, statistics, loaded)
+    if manifest.update_seconds and job.refit_share is None:
+        replay.write(job, statistics, architecture.source_ids, distrusted)
     job.checkpoints.save_start(architecture, statistics, distrusted, target_model)
-
-
-def load_rows(job: Job, data: Prepared) -> Loaded:
-    """The target's rows, and those of each source if the model uses any. A source that is left out has none."""
-    loaded = training_rows.load(data, with_sources=job.settings.uses_source)
-    return loaded.without_sources(left_out(data.manifest, job.settings)) if job.settings.uses_source else loaded
 
 
 def _screen(job: Job, logs: Sequence[Rows]) -> tuple[list[Segment], TargetModel]:
@@ -123,29 +114,38 @@ def _screen_further(
     return screening.screen_further(schema, logs, target_model, significance, distrusted, statistics)
 
 
-def _choose_architecture(job: Job, logs: Sequence[Rows]) -> Architecture:
+def _start(job: Job, loaded: Loaded, distrusted: list[Segment]) -> redeciding.Start:
     if job.earlier:
-        return job.earlier.layout.architecture
+        return redeciding.decide(job, job.earlier, loaded, distrusted)
     if job.checkpoints.progress():  # An unfinished model of format 1 has weights, but has stored no architecture.
-        return job.checkpoints.layout(job.data.manifest, job.settings).architecture
-    return design.design(job.data, job.settings, logs)
+        architecture = job.checkpoints.layout(job.data.manifest, job.settings).architecture
+    else:
+        architecture = design.design(job.data, job.settings, loaded.logs)
+    return redeciding.Start(architecture, Layout(job.data.manifest, architecture).statistics)
 
 
 def choose_folds(job: Job, logs: Sequence[Rows]) -> Folds:
     """With times, a training row's view lags as far as a served row's statistics will.
 
-    In a warm start that is up to the time between runs. Otherwise it is the span of the validation and test rows.
+    That is up to the time between updates or, in a warm start, between runs. Otherwise it is the span of the
+    validation and test rows.
     """
-    if job.data.manifest.has_events:
+    manifest = job.data.manifest
+    if manifest.has_events:
         return Folds(event_logs.FOLDS)
     count = job.settings.network.folds
-    times = [rows.time[evenly(len(rows), _TIME_SAMPLE)] for rows in logs if len(rows)]  # A window may lack the target.
-    if not job.data.manifest.timed or not times:
+    times = time_samples(logs)  # A window may lack the target.
+    if manifest.source_cut is None or not times:
         return Folds(count)
+    if manifest.update_seconds:
+        return Folds.by_period(manifest.update_seconds, manifest.source_cut, times)
     if job.earlier:
         horizon = _span(times[0])
     else:
-        horizon = min(2 * _span(job.data.steering_rows()["time"]), _MOST_LAG * float(np.ptp(times[0])))
+        horizon = 2 * _span(job.data.steering_rows()["time"])
+        if manifest.new_since is not None:
+            horizon += max(manifest.source_cut - manifest.new_since, 0)
+        horizon = min(horizon, _MOST_LAG * float(np.ptp(times[0])))
     return Folds.by_time(2 * count, times, horizon)  # Twice as many spans take as long as random folds do.
 
 

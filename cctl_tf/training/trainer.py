@@ -11,6 +11,7 @@ from cctl_tf.errors import UserError
 from cctl_tf.models.scoring import COLUMNS, in_chunks, in_chunks_by_user
 from cctl_tf.spec import SOURCE, TARGET
 from cctl_tf.storage.bundles import Stored
+from cctl_tf.storage.replayed import Replayed
 from cctl_tf.training.inputs import TrainingRows
 from cctl_tf.training.job import Job
 from cctl_tf.training.learner import Learner
@@ -40,7 +41,7 @@ class Trainer:
         self.agree = devices.agree
         xla = settings.schedule.xla and not devices.asynchronous
         self._static = xla or devices.name == "tpu"
-        self.steering = rows.data.steering_rows()
+        self.steering = Replayed(rows.data, job.checkpoints)(rows.data.steering_rows(), "valid")
         self.valid = {name: self.steering[name] for name in _STEERING_COLUMNS}
         # The statistics stay on this machine's CPU. Training rows bring their values along, and so do validation rows.
         with tf.device("CPU"):
@@ -61,6 +62,9 @@ class Trainer:
         columns = self.rows.data.manifest.columns[TARGET]
         with tf.device("CPU"):
             stored.load_first_rows(self.statistics.named_weights())
+            if "encodings" in self.steering:  # They are from a replay.
+                self.valid["encodings"] = self.steering["encodings"]
+                return
             self.valid["encodings"] = in_chunks_by_user(lambda rows: self.statistics(rows, TARGET), self.valid, columns)
 
     def learner(self, source: bool) -> Learner:

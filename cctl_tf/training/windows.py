@@ -21,10 +21,11 @@ from cctl_tf.statistics import screening
 from cctl_tf.statistics.encodings.statistic import pairs_name
 from cctl_tf.storage.checkpoints import StreamPosition
 from cctl_tf.training import warm_start
+from cctl_tf.training.counting_on import load_rows
 from cctl_tf.training.inputs import encoded_parts, trained_shards
 from cctl_tf.training.job import Job
 from cctl_tf.training.plan import Plan
-from cctl_tf.training.statistics import count, load_rows
+from cctl_tf.training.statistics import count
 
 _LEAST_POOL_ROWS = 2**18  # A window with fewer rows is topped up from earlier ones, so that it is not overfitted.
 
@@ -70,7 +71,7 @@ class Windows:
         shards = {domain: self._write(domain, number, f"{prefix}-{domain}") for domain in self._domains}
         data = _Window(self._job.data, prefix, shards)
         trained = trained_shards(data, self._plan, self._layout.architecture)
-        loaded = load_rows(self._job, data)
+        loaded = load_rows(data, self._job.settings)
         loaded = dataclasses.replace(loaded, logs=screening.weigh_down(loaded.logs, checkpoints.distrusted()))
         statistics = count(self._job, self._counted_before(number), loaded, trained, f"{prefix}-encoded").statistics
         pool = {

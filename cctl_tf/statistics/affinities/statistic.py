@@ -8,6 +8,7 @@ import numpy as np
 
 from cctl_tf.statistics.affinities import item_model, links, reading
 from cctl_tf.statistics.affinities.item_model import Histories, ItemModel
+from cctl_tf.statistics.arrays import padded, room_for
 from cctl_tf.statistics.base import ArraySpec, Remapping
 from cctl_tf.statistics.folds import Folds, OutOfFold
 from cctl_tf.statistics.graph import GraphStatistic
@@ -169,6 +170,11 @@ class Affinities(GraphStatistic):
         of_history = np.setdiff1d(np.arange(self.width), self.parts["item"])
         values[np.ix_(random.random(len(values)) < _HIDDEN_SHARE, of_history)] = 0
         return values
+
+    def with_room(self, earlier: Self) -> Self:
+        entries = room_for(self.affinity.entries, earlier.affinity.entries)
+        arrays = {**self.arrays, **{name: padded(self.arrays[name], entries + 1) for name in ("items", "counts")}}
+        return dataclasses.replace(self, affinity=dataclasses.replace(self.affinity, entries=entries), arrays=arrays)
 
     def merge(self, other: Self) -> Self:
         parts = [self._histories(), other._histories()]

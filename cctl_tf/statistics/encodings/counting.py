@@ -48,6 +48,7 @@ class Counting:
     priors: dict[str, Priors]
     earlier: Callable[[Block], np.ndarray]
     source_rows: bool
+    embeds_graph: bool = True
 
     def run(self) -> dict[tuple[int, int], Sums]:
         """Returns the sums of all rows, by label and domain."""
@@ -149,7 +150,7 @@ class Counting:
     def _embed_graph(self) -> dict[int, graph_prior.Embedding]:
         """For the encodings of the target's user and item id, where each id lies in the graph."""
         ids = self.layout.id_encodings(TARGET_DOMAIN)
-        if not ids:
+        if not (ids and self.embeds_graph):
             return {}
         user, item = ids
         domains = [d for d in (TARGET_DOMAIN, *self.layout.counted_sources) if self.layout.id_encodings(d) == ids]
@@ -185,7 +186,10 @@ class Counting:
                 table[GRAPH_PRIOR][ids] = earlier_sum[ids] + (table[ROWS][ids] - earlier_rows[ids]) * usual_effect
             return state
 
-        sums = self.folds.cross_fit(sums, add, lambda view, state: read(view, with_graph_prior(state)))
+        def read_view(view: int, state: Sums) -> None:
+            read(view, with_graph_prior(state) if self.folds.refits_at(view) else state)
+
+        sums = self.folds.cross_fit(sums, add, read_view)
         return with_graph_prior(sums)
 
     def _read(self, label: int, counted: int, view: int, sums: Sums, domains: range) -> None:

@@ -9,11 +9,22 @@ from typing import Self
 import numpy as np
 
 from cctl_tf.statistics import logistic
-from cctl_tf.statistics.arrays import distinct, move_rows
+from cctl_tf.statistics.arrays import distinct, move_rows, room_for
 from cctl_tf.statistics.base import ArraySpec, Remapping, Statistic
 from cctl_tf.statistics.encodings.counting import Counting, multiple_of
 from cctl_tf.statistics.encodings.layout import Block, Encoding, EncodingLayout
-from cctl_tf.statistics.encodings.sums import CLICKS, FEATURES, ROWS, SUMS, Priors, Sums, add_borrowed, totals
+from cctl_tf.statistics.encodings.sums import (
+    CLICKS,
+    EFFECT,
+    FEATURES,
+    HESSIAN,
+    ROWS,
+    SUMS,
+    Priors,
+    Sums,
+    add_borrowed,
+    totals,
+)
 from cctl_tf.statistics.folds import Folds, OutOfFold
 from cctl_tf.statistics.pairs import PAIR_BASE, pair_indexes, pair_keys
 from cctl_tf.statistics.rows import Rows
@@ -21,6 +32,7 @@ from cctl_tf.statistics.schema import TARGET_DOMAIN, Schema
 
 TABLE = "encodings"
 _CHUNK_ROWS = 2**22  # The int64 keys of so many pairs take 32 MB.
+_SPARE_KEY = PAIR_BASE**2  # Keys from this on are no pairs, and only take up room.
 _HIDDEN_SHARE = 0.03  # Enough rows to learn new ids from, and too few to blur the known ones
 
 
@@ -43,6 +55,7 @@ class TargetEncodings(Statistic):
         priors: By `Block.name`. The first fit estimates them, and later ones keep them.
         counts_sources, source_rows: As for `EncodingLayout`.
         has_fixed_pairs: Whether crosses keep to the pairs that they have. Otherwise a fit adds those of its rows.
+        embeds_graph: Whether a fit works out the graph prior of its rows. Otherwise they have none.
     """
 
     encodings: Sequence[Encoding]
@@ -50,6 +63,7 @@ class TargetEncodings(Statistic):
     counts_sources: bool = False
     source_rows: bool = False
     has_fixed_pairs: bool = False
+    embeds_graph: bool = True
 
     @functools.cached_property
     def layout(self) -> EncodingLayout:
@@ -112,6 +126,13 @@ class TargetEncodings(Statistic):
             pairs[number] = distinct(np.concatenate(parts))
         return self.with_pairs(pairs)
 
+    def with_room(self, earlier: Self) -> Self:
+        pairs = {}
+        for number, keys in self.pairs.items():
+            spare = room_for(len(keys), earlier.encodings[number].pairs) - len(keys)
+            pairs[number] = np.append(keys, _SPARE_KEY + np.arange(spare))
+        return self.with_pairs(pairs) if pairs else self
+
     def _keys(self, rows: Rows, number: int) -> Iterator[tuple[slice, np.ndarray]]:
         """The rows' pair keys in a cross, a chunk at a time."""
         left, right = (rows.columns[name] for name in self.encodings[number].columns)
@@ -144,7 +165,15 @@ class TargetEncodings(Statistic):
         outputs = sized._outputs(logs, folds, first)
         indexes = [sized._indexes(rows, domain) for domain, rows in enumerate(logs)]
         counting = Counting(
-            sized.layout, logs, indexes, folds, outputs, dict(self.priors), sized._copy_of_sums, self.source_rows
+            sized.layout,
+            logs,
+            indexes,
+            folds,
+            outputs,
+            dict(self.priors),
+            sized._copy_of_sums,
+            self.source_rows,
+            self.embeds_graph,
         )
         sums = counting.run()
         fitted = dataclasses.replace(sized, priors=counting.priors, has_fixed_pairs=self.has_fixed_pairs)
@@ -175,7 +204,7 @@ class TargetEncodings(Statistic):
         encodings = list(self.encodings)
         new_pair_indexes = {}
         for number, keys in self.pairs.items():
-            sides = zip(encodings[number].columns, np.divmod(keys, PAIR_BASE), strict=True)
+            sides = zip(encodings[number].columns, np.divmod(keys * (keys < _SPARE_KEY), PAIR_BASE), strict=True)
             left, right = (np.maximum(remapping.target[name][old], 0).astype(np.int64) for name, old in sides)
             new_keys, new_pair_indexes[number] = np.unique(pair_keys(left, right), return_inverse=True)
             arrays[pairs_name(number)] = new_keys
@@ -196,6 +225,34 @@ class TargetEncodings(Statistic):
             moved[0, ROWS : CLICKS + 1] = old[~is_kept, ROWS : CLICKS + 1].sum(axis=0)
             arrays[sums_name(block)] = moved
         return remapped.with_arrays(arrays)
+
+    def with_sums_of(self, earlier: "TargetEncodings") -> Self:
+        """With the sums of an `earlier` one wherever that has the same encoding. The priors stay this one's.
+
+        An effect is Σ evidence / (H + 1/v), so it is shrunk anew for its prior's variance v.
+        """
+        arrays = {name: array for name, array in self.arrays.items() if name != TABLE}
+        encodings = list(self.encodings)
+        old_numbers = {tuple(encoding.columns): number for number, encoding in enumerate(earlier.encodings)}
+        for number, encoding in enumerate(self.encodings):
+            old_number = old_numbers.get(tuple(encoding.columns))
+            if old_number is None:
+                encodings[number] = dataclasses.replace(encoding, pairs=len(self.pairs.get(number, ())))
+                continue
+            if encoding.is_cross:
+                arrays[pairs_name(number)] = earlier.pairs[old_number]
+                encodings[number] = dataclasses.replace(encoding, pairs=len(earlier.pairs[old_number]))
+            for block in (block for block in self._counted_blocks() if block.encoding == number):
+                old_block = block._replace(encoding=old_number)
+                arrays.pop(sums_name(block), None)
+                if sums_name(old_block) in earlier.arrays:
+                    sums = earlier.arrays[sums_name(old_block)].copy()
+                    old, new = (
+                        1 / priors.variance for priors in (earlier.priors[old_block.name], self.priors[block.name])
+                    )
+                    sums[:, EFFECT] *= (sums[:, HESSIAN] + old) / (sums[:, HESSIAN] + new)
+                    arrays[sums_name(block)] = sums
+        return dataclasses.replace(self, encodings=encodings, arrays=arrays, has_fixed_pairs=False)
 
     def augment(self, values: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """Lets some rows read a shared user or item id as if only the sources knew it.

@@ -63,6 +63,13 @@ class Histories:
             sums[:, column] = np.minimum(total + sums[:, column], _MOST_SUM)
         return dataclasses.replace(self, sums=sums)
 
+    def add(self, entries: np.ndarray, amounts: dict[int, np.ndarray]) -> None:
+        """As `plus`, in place. Its time follows the amounts, and not the histories."""
+        touched, index = np.unique(entries, return_inverse=True)
+        for column, amount in amounts.items():
+            total = np.bincount(index, amount, len(touched)).astype(np.float32)
+            self.sums[touched, column] = np.minimum(total + self.sums[touched, column], _MOST_SUM)
+
     def of_users(self, users: np.ndarray) -> "Histories":
         """The histories of some users, who are numbered anew in the order given."""
         lengths = self.starts[users + 1] - self.starts[users]

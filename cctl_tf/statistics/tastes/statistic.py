@@ -1,12 +1,13 @@
 """Collaborative filtering as a `Statistic`. Its state is the users' histories, and the rest follows from them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from cctl_tf.statistics.base import ArraySpec, Remapping
+from cctl_tf.statistics.arrays import group_indexes, padded, room_for
+from cctl_tf.statistics.base import ArraySpec, Remapping, Statistic
 from cctl_tf.statistics.folds import Folds, OutOfFold
 from cctl_tf.statistics.graph import GraphStatistic
 from cctl_tf.statistics.rows import Rows, observed
@@ -121,12 +122,13 @@ class Tastes(GraphStatistic):
         counted = logs if self.taste.with_sources else logs[:1]
         earlier, events = self._with_room_for(counted, ids, folds)
 
-        for view in range(folds.count):
+        model = None
+        for view, histories in _views(earlier, events, folds, outputs):
             readers = [output.rows_by_view[view] for output in outputs]
+            model = None if folds.refits_at(view) else model
             if not any(map(len, readers)):
                 continue
-            histories = _counted(earlier, events, [folds.is_in_view(part.fold, view) for part in events])
-            model = self._fit_item_model(histories)
+            model = model or self._fit_item_model(histories)
             for domain, (users, items) in enumerate(ids):
                 own = readers[domain]
                 self._read(histories, model, users[own], items[own], domain, outputs[domain].view(view))
@@ -156,6 +158,20 @@ class Tastes(GraphStatistic):
         values[np.ix_(draws == 0, np.setdiff1d(range(self.width), of_item))] = 0
         values[np.ix_(draws == 1, of_residuals)] = 0
         return values
+
+    def with_room(self, earlier: Self) -> Self:
+        served_entries = room_for(self.taste.served_entries, earlier.taste.served_entries)
+        entries = max(room_for(self.taste.entries, earlier.taste.entries), served_entries)
+        arrays = {**self.arrays, **{name: padded(self.arrays[name], entries + 1) for name in ("items", "sums")}}
+        taste = dataclasses.replace(self.taste, entries=entries, served_entries=served_entries)
+        return dataclasses.replace(self, taste=taste, arrays=arrays)
+
+    def going_on_from(self, earlier: Statistic) -> Self | None:
+        """Histories do not depend on what is read of them."""
+        if not isinstance(earlier, Tastes):
+            return None
+        is_same = (earlier.taste.label, earlier.with_sources) == (self.taste.label, self.with_sources)
+        return self._storing(earlier._histories()) if is_same else None
 
     def merge(self, other: Self) -> Self:
         parts = [self._histories(), other._histories()]
@@ -227,11 +243,33 @@ class Tastes(GraphStatistic):
         return stored.with_arrays({**stored.arrays, **{k: v for k, v in model._asdict().items() if v.size}})
 
 
+def _views(
+    earlier: Histories, events: Sequence[_Events], folds: Folds, outputs: Sequence[OutOfFold]
+) -> Iterator[tuple[int, Histories]]:
+    """Each view's number and histories, which are valid until the next. There are none if no row reads any."""
+    if not any(map(len, outputs)):
+        return
+    if folds.are_random:
+        for view in range(folds.count):
+            yield view, _counted(earlier, events, [part.fold != view for part in events])
+        return
+    histories = dataclasses.replace(earlier, sums=earlier.sums.copy())
+    rows_by_fold = [group_indexes(part.fold, folds.count) for part in events]
+    for view in range(folds.count):
+        yield view, histories
+        for domain, part in enumerate(events):
+            histories.add(*_amounts(part, domain, rows_by_fold[domain][view]))
+
+
+def _amounts(part: _Events, domain: int, selected: np.ndarray | slice) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+    """The arguments of `Histories.plus` for some of a domain's events."""
+    rows_column = SUMS.index("target_rows" if domain == TARGET_DOMAIN else "source_rows")
+    weight = part.weight[selected]
+    return part.entries[selected], {rows_column: weight, rows_column + 1: weight * part.label[selected]}
+
+
 def _counted(histories: Histories, events: Sequence[_Events], selections: Sequence[np.ndarray | slice]) -> Histories:
     """The histories with a selection of each domain's events added."""
     for domain, (part, selected) in enumerate(zip(events, selections, strict=True)):
-        rows_column = SUMS.index("target_rows" if domain == TARGET_DOMAIN else "source_rows")
-        weight = part.weight[selected]
-        amounts = {rows_column: weight, rows_column + 1: weight * part.label[selected]}
-        histories = histories.plus(part.entries[selected], amounts)
+        histories = histories.plus(*_amounts(part, domain, selected))
     return histories

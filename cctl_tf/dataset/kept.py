@@ -1,0 +1,87 @@
+"""The newest training rows, kept in their staged form so that later runs can decide anew from them.
+
+While they are all the rows that a chain of runs has trained on, a warm start counts them again from nothing. Beyond
+`Preparation.kept_rows` it goes on from the earlier counts, and the kept rows only choose and fill new statistics.
+"""
+
+from collections.abc import Mapping
+
+from cctl_tf import files
+from cctl_tf.dataset import staging
+from cctl_tf.dataset.manifest import Manifest
+from cctl_tf.dataset.prepared import Prepared
+from cctl_tf.errors import UserError
+from cctl_tf.features.columns import Columns
+from cctl_tf.io import sql
+from cctl_tf.spec import DOMAINS, TARGET, Task, events_of
+
+_TIME_SAMPLE = 100_000  # Enough to find the time from which about so many rows are kept
+
+
+def read(db: sql.Database, path: str, task: Task, columns: Columns) -> str:
+    """A query of a file of staged rows, with the staged columns of `task` and with `place` and `key`.
+
+    Those that the file lacks are null, except `source`, which is 0.
+    """
+    if not files.gfile.exists(path):
+        raise UserError(f"{path}: no such file")
+    if files.is_remote(path):
+        remote, path = path, db.scratch("rows.parquet")
+        files.gfile.copy(remote, path)
+    stored = f"FROM read_parquet({sql.path(path)}, hive_partitioning = false)"
+    types = staging.staged_types(task, columns) | {"place": "UBIGINT", "key": "UBIGINT"}
+    absent = types.keys() - db.types(stored).keys()
+    defaults = {name: f"{0 if name == 'source' else 'NULL'}::{types[name]}" for name in absent}
+    selected = ", ".join(f"{defaults.get(name, sql.name(name))} AS {sql.name(name)}" for name in types)
+    return f"SELECT {selected} {stored}"
+
+
+def rows(db: sql.Database, data: Prepared, task: Task) -> dict[str, str]:
+    """A query of the kept rows of each domain that has any."""
+    manifest = data.manifest
+    return {
+        domain: read(db, data.kept_path(domain), task, manifest.columns[domain])
+        for domain in DOMAINS
+        if manifest.kept_rows.get(domain)
+    }
+
+
+def seen_rows(manifest: Manifest, domain: str) -> int:
+    """The training rows of this data and of all that it went on from. Formats 1 and 2 record only their own."""
+    own = manifest.splits.get(events_of(domain)) or manifest.splits[domain]
+    return manifest.seen_rows.get(domain, own.rows)
+
+
+def are_all(manifest: Manifest) -> bool:
+    """Whether every row that was ever trained on is kept."""
+    return all(manifest.kept_rows.get(domain) == seen_rows(manifest, domain) for domain in DOMAINS)
+
+
+def write(db: sql.Database, data: Prepared, training: Mapping[str, str], earlier: Prepared | None, most: int) -> None:
+    """Keeps about `most` rows of each domain: the newest or, without times, today's before the `earlier` ones."""
+    manifest = data.manifest
+    before = rows(db, earlier, manifest.task) if earlier else {}
+    for domain in DOMAINS:
+        count = db.count(training[domain])
+        manifest.seen_rows[domain] = count + (seen_rows(earlier.manifest, domain) if earlier else 0)
+        is_made_up = domain == TARGET and not manifest.has_target
+        if not most or manifest.streamed or is_made_up:
+            continue
+        parts = [training[domain]]
+        if domain in before and count < most:
+            parts.append(_newest(db, before[domain], most - count, bool(manifest.task.time)))
+        parts[0] = _newest(db, parts[0], most, bool(manifest.task.time))
+        with db.in_order():
+            manifest.kept_rows[domain] = db.save(sql.union(parts), data.kept_path(domain))
+
+
+def _newest(db: sql.Database, query: str, most: int, timed: bool) -> str:
+    count = db.count(query)
+    if count <= most:
+        return query
+    if timed:
+        sample = sql.even_sample(db, query, _TIME_SAMPLE)
+        (cut,) = db.row(f"SELECT quantile_disc(time, {1 - most / count}) FROM ({sample})")
+        query = f"FROM ({query}) WHERE time >= {cut!r}::DOUBLE"
+        return sql.even_sample(db, query, 2 * most)  # Very many rows may have that same time.
+    return sql.even_sample(db, query, most)

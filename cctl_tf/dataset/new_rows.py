@@ -1,0 +1,154 @@
+"""Staging the rows that an update is given, less those that have been counted."""
+
+import dataclasses
+import os
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from cctl_tf.dataset import continuing, event_splits, kept, staging
+from cctl_tf.dataset.manifest import Manifest
+from cctl_tf.dataset.opening import NO_FILES
+from cctl_tf.dataset.prepared import Prepared
+from cctl_tf.dataset.repeats import Repeats
+from cctl_tf.dataset.staging import Staged
+from cctl_tf.errors import UserError, nearest
+from cctl_tf.io import sql, times
+from cctl_tf.settings import Logs, Reading, is_frame
+from cctl_tf.spec import DOMAINS, SOURCE, TARGET
+
+
+def logs_of(manifest: Manifest, given: Mapping[str, Any], reading: Reading | None) -> Logs:
+    """The run's own flags, with the `given` "source", "target" and their clicks in place of its files.
+
+    Fields of `reading` that differ from the defaults replace the run's.
+    """
+    flags = manifest.origin.flags
+    given = {name: rows for name, rows in given.items() if is_frame(rows) or rows}
+    if not given.keys() & set(DOMAINS):
+        raise UserError("update needs --source, --target or both")
+    for domain in DOMAINS:
+        clicks = f"{domain}_clicks"
+        if domain in given and flags.gives(clicks) and clicks not in given:
+            raise UserError(f"the run's {domain} logs its clicks apart, so update needs --{clicks} too")
+    if SOURCE in given and not flags.gives(SOURCE):
+        why = "its --target holds both domains" if flags.domain_column else "it has none"
+        raise UserError(f"this run takes no --source, as {why}")
+
+    changed = {name: value for name, value in vars(reading or Reading()).items() if _is_set(name, value)}
+    reading = dataclasses.replace(flags.reading, **changed)
+    for name in ("user_table", "item_table"):
+        stored = getattr(flags.reading, name)
+        if name not in changed and os.path.basename(stored) == f"{name}.parquet" and not os.path.exists(stored):
+            raise UserError(f"the run's {name} was a frame; give it again in `reading`")
+    return dataclasses.replace(
+        flags,
+        source=_sources(flags, manifest, given.get(SOURCE)),
+        target=given.get(TARGET, NO_FILES),
+        valid="",
+        test="",
+        stream=False,
+        target_clicks=given.get("target_clicks", ""),
+        source_clicks=given.get("source_clicks", ""),
+        reading=reading,
+        label=flags.label or ("" if flags.events else flags.task().labels[0]),
+    )
+
+
+def _is_set(name: str, value: Any) -> bool:
+    return is_frame(value) or value != getattr(Reading, name)
+
+
+def _sources(flags: Logs, manifest: Manifest, given: Any) -> Any:
+    """One entry for each --source of the run. Those that are given are in its order, or by name."""
+    if not flags.gives(SOURCE):
+        return ""
+    count = len(flags.source_specs)
+    names = manifest.source_names.names
+    if isinstance(given, dict) and count > 1:
+        if unknown := sorted(given.keys() - set(names)):
+            raise UserError(f"the run has no source {unknown[0]!r}; {nearest(unknown[0], names)}")
+        return [given.get(name, NO_FILES) for name in names]
+    if given is None:
+        return [NO_FILES] * count
+    listed = list(given.values()) if isinstance(given, dict) else given if isinstance(given, list | tuple) else [given]
+    if len(listed) != count:
+        raise UserError(f"update needs one --source for each of the run's, in order: {', '.join(names[:count])}")
+    return listed
+
+
+def stage(
+    db: sql.Database,
+    logs: Logs,
+    skipped: Collection[str],
+    data: Prepared,
+    refit_splits: Sequence[str] | None,
+    earlier_updates: Sequence[continuing.Counted],
+) -> Staged:
+    """Stages the files of `logs` but the `skipped` ones, and deletes the rows that a run has counted.
+
+    Args:
+        data: The run's training data.
+        refit_splits: The held-out splits that its refit has learnt; None if it had no refit.
+    """
+    manifest = data.manifest
+    staged = staging.stage(db, logs, skipped, manifest, is_update=True)
+    if logs.events:
+        event_splits.drop_blank_items(db, staged, logs)
+    repeats = Repeats(db, staged, logs)
+    learnt = _learnt_rows(db, data, refit_splits)
+    counted = {}
+    for domain in DOMAINS:
+        rows = staged.rows[domain]
+        (start,) = db.row(f"SELECT min(time) FROM ({rows})")
+        # A copy of a row may have been logged up to a day apart from it.
+        since = None if start is None else start - times.DAY
+        updates = [part for part in earlier_updates if part.domain == domain and not part.ends_before(since)]
+        parts = learnt[domain] + [kept.read(db, part.path, manifest.task, manifest.columns[domain]) for part in updates]
+        counted[domain] = f"FROM ({rows}) WHERE false"
+        if parts:
+            counted[domain] = f"FROM ({sql.union(parts)})" + (f" WHERE time >= {since!r}" if since is not None else "")
+        if db.count(rows):
+            _drop_older_than_kept(db, staged, logs, data, domain)
+            if count := repeats.drop_repeats(domain, counted[domain], rows):
+                staged.notes.append(f"{count:,} {domain} rows have been counted already, and were left out.")
+    if db.count(staged.rows[SOURCE]):
+        repeats.drop_known_from_sources(manifest.links.sources, sql.union([staged.rows[TARGET], counted[TARGET]]))
+        if logs.source_events and not logs.events:
+            event_splits.draw_for_sources(db, staged, logs)
+    return staged
+
+
+def _learnt_rows(db: sql.Database, data: Prepared, refit_splits: Sequence[str] | None) -> dict[str, list[str]]:
+    """Queries of the rows that a run has counted, as far as it has kept them."""
+    task = data.manifest.task
+    learnt: dict[str, list[str]] = {domain: [] for domain in DOMAINS}
+    for domain, query in kept.rows(db, data, task).items():
+        learnt[domain].append(query)
+    if refit_splits is not None:
+        held_out = continuing.held_out(db, data, task)
+        is_logged = "label" if data.manifest.has_events else "true"
+        learnt[SOURCE].append(held_out[SOURCE])
+        learnt[TARGET] += [f"FROM ({held_out[split]}) WHERE {is_logged}" for split in refit_splits if split in held_out]
+    return learnt
+
+
+def _drop_older_than_kept(db: sql.Database, staged: Staged, logs: Logs, data: Prepared, domain: str) -> None:
+    """Rows of a time that the run trained on, but has kept none of, are taken to be repeats."""
+    manifest = data.manifest
+    rows = staged.rows[domain]
+    if manifest.kept_rows.get(domain) == kept.seen_rows(manifest, domain):
+        return
+    if domain == TARGET and not manifest.has_target:
+        return
+    if not logs.time:
+        share = continuing.share_learnt(db, rows, manifest) if domain == TARGET and not manifest.users_repeat else 0
+        if share > continuing.LATE_SHARE:
+            raise UserError(f"{logs.target}: the run has already learnt about {share:.0%} of these rows")
+        return
+    oldest = manifest.source_cut
+    if query := kept.rows(db, data, manifest.task).get(domain):
+        (oldest,) = db.row(f"SELECT min(time) FROM ({query})")
+    too_old = f"SELECT place FROM ({rows}) WHERE time < {oldest!r}::DOUBLE"
+    if oldest is not None and (count := db.count(too_old)):
+        staging.delete(db, domain, too_old)
+        staged.notes.append(f"{count:,} {domain} rows are from the time that the run trained on, and were left out.")
