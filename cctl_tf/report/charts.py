@@ -23,13 +23,19 @@ _MONTH_AND_DAY = slice(5, 10)  # Of "2026-01-31T00:00:00"
 
 @dataclasses.dataclass(frozen=True)
 class Chart:
-    """Lines by their legends, and each axis's ticks by their labels. Positions run from 0 to 1."""
+    """Lines by their legends, and each axis's ticks by their labels. Positions run from 0 to 1.
+
+    Attributes:
+        band: The outline of an interval around the first line.
+    """
 
     x_label: str
     y_label: str
     lines: dict[str, Points]
     x_ticks: dict[str, float]
     y_ticks: dict[str, float]
+    band: Points = ()
+    has_dots: bool = False
 
 
 def _axis(values: Sequence[float], spell: Callable[[float], str]) -> tuple[Callable[[float], float], dict[str, float]]:
@@ -61,15 +67,25 @@ def _chart(
     lines: Mapping[str, Points],
     y_covers: Sequence[float] = (),
     spell_x: Callable[[float], str] = _number,
+    band: Points = (),
 ) -> Chart:
     """Scales `lines`, which are by their legends, to fit a chart. Its y axis also takes in the values of `y_covers`."""
-    all_points = [point for points in lines.values() for point in points]
+    all_points = [point for points in lines.values() for point in points] + list(band)
     x_position, x_ticks = _axis([x for x, _ in all_points], spell_x)
     y_position, y_ticks = _axis([*y_covers, *(y for _, y in all_points)], _number)
     scaled: dict[str, Points] = {}
     for legend, points in lines.items():
         scaled[legend] = [(x_position(x), y_position(y)) for x, y in points]
-    return Chart(x_label, y_label, scaled, x_ticks, y_ticks)
+    return Chart(x_label, y_label, scaled, x_ticks, y_ticks, [(x_position(x), y_position(y)) for x, y in band])
+
+
+def over_numbers(
+    x_label: str, y_label: str, lines: Mapping[str, Points], y_covers: Sequence[float], band: Points
+) -> Chart:
+    """A chart of a few points at whole numbers."""
+    chart = _chart(x_label, y_label, lines, y_covers, band=band)
+    ticks = {label: position for label, position in chart.x_ticks.items() if "." not in label}
+    return dataclasses.replace(chart, x_ticks=ticks, has_dots=True)
 
 
 def draw(results: RunResults) -> dict[str, Chart]:

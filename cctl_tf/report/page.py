@@ -30,11 +30,15 @@ def _weights_by_column(trust: Mapping[str, Any]) -> list[dict[str, Any]]:
     return columns
 
 
-def render(results: RunResults, settings: Mapping[str, Any]) -> str:
-    """Returns the page's HTML. Text from the user's logs is escaped."""
+def template(name: str) -> jinja2.Template:
+    """Text from the user's logs is escaped in it."""
     loader = jinja2.PackageLoader("cctl_tf.report", ".")
-    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    return jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined).get_template(name)
+
+
+def render(results: RunResults, settings: Mapping[str, Any]) -> str:
+    """Returns the page's HTML."""
     columns = _weights_by_column(results.trust) if results.trust else []
-    return environment.get_template("page.html").render(
+    return template("page.html").render(
         results=results, settings=settings, charts=charts.draw(results), words=words, tables=tables, columns=columns
     )

@@ -69,6 +69,11 @@ def _direction(gain: Mapping[str, float]) -> str:
     return _UNCLEAR
 
 
+def answer(gain: Mapping[str, float]) -> str:
+    """To "is it better?", by one gain."""
+    return {_BETTER: "Yes.", _UNCLEAR: "Not clearly.", _WORSE: "No, it is worse."}[_direction(gain)]
+
+
 def judge(gain: Mapping[str, float] | None, ranking: Mapping[str, float] | None, rows: str, within: str) -> Verdict:
     """Says whether one model is better than another. It is a plain yes only if each gain given is beyond chance.
 
@@ -138,11 +143,10 @@ def verdict(results: RunResults, label: str | None = None) -> Verdict:
 def _by_top_lists(results: RunResults, other: str, description: str) -> Verdict:
     assert results.ranking
     gain = results.ranking["gain_over"][other]
-    answer = {_BETTER: "Yes.", _UNCLEAR: "Not clearly.", _WORSE: "No, it is worse."}[_direction(gain)]
     evidence = (
         f"Against {description}, NDCG at {TOP} {interval(gain)}. The interval is 95%, on {_judged_rows(results)}."
     )
-    return Verdict(answer, evidence)
+    return Verdict(answer(gain), evidence)
 
 
 def popular_verdict(results: RunResults) -> Verdict:

@@ -25,7 +25,7 @@ _SHAPING = (
 )
 
 
-def _is_run(folder: str) -> bool:
+def is_run(folder: str) -> bool:
     return bool(files.gfile.exists(os.path.join(folder, "run.json")))
 
 
@@ -40,13 +40,13 @@ def _is_sound(run: Run) -> bool:
 def runs_inside(folder: str) -> list[Run]:
     """The `train` runs in a folder, from the last by name to the first."""
     inside = (Run(os.path.join(folder, name)) for name in reversed(files.entries(folder)))
-    return [run for run in inside if _is_run(run.folder) and run.record()["identity"]["command"] == "train"]
+    return [run for run in inside if is_run(run.folder) and run.record()["identity"]["command"] == "train"]
 
 
 def run_to_update(named: files.PathLike, base: str | None) -> Run:
     """Of a folder of runs, the one whose model is live under `base`, or else the last that passed its checks."""
     run = Run(named)
-    if not _is_run(run.folder):
+    if not is_run(run.folder):
         finished = [inside for inside in runs_inside(run.folder) if inside.finished]
         live = made_by(live_version(base) or "") if base else None
         is_live = (inside for inside in finished if inside.digest() == live)
@@ -62,14 +62,14 @@ def last_sound_run(named: files.PathLike, output: Run, say: Say) -> Run:
     keeps the run that it started from.
     """
     run = Run(named)
-    if not _is_run(run.folder):
+    if not is_run(run.folder):
         own_path = os.path.realpath(output.folder)
         candidates = (inside for inside in runs_inside(run.folder) if os.path.realpath(inside.folder) != own_path)
-        started_from = output.record().get("warm_start") if _is_run(output.folder) else None
+        started_from = output.record().get("warm_start") if is_run(output.folder) else None
         if started_from:
             return Run(started_from)
         run = next(filter(_is_sound, candidates), run)
-    while _is_run(run.folder) and not _is_sound(run):
+    while is_run(run.folder) and not _is_sound(run):
         why = "was held back" if run.finished else "is unfinished"
         before = run.record().get("warm_start")
         if not before:
