@@ -44,7 +44,12 @@ def test_commands_run(page, scores, capsys):
 
 @pytest.mark.parametrize("page", ["data", "recommending", "retraining", "scaling"])
 def test_other_commands_parse(page):
-    assert {main.parse(command).command for command in commands(f"docs/{page}.md", "sh")} == {"train"}
+    assert {main.parse(command).command for command in commands(f"docs/{page}.md", "sh")} <= {
+        "train",
+        "update",
+        "history",
+    }
+    assert commands(f"docs/{page}.md", "sh")
 
 
 def test_python_examples_run(tmp_path, monkeypatch):

@@ -46,7 +46,7 @@ def write(
         known_items = catalogue.as_events(db, earlier)
         rows |= event_splits.Sampler(db, manifest.columns, manifest.users_repeat, known_items).rows(events, folds=1)
     data = Prepared(folder, manifest)
-    writer = Writer(db, data, dataclasses.replace(preparation, expire_after=0), earlier, is_update)
+    writer = Writer(db, data, preparation, earlier, is_update)
     writer.write(rows, {split: rows[split] for split in rows.keys() & {"valid"}}, [], {})
     return data
 

@@ -12,7 +12,7 @@ from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.repeats import Repeats
 from cctl_tf.dataset.staging import Staged
 from cctl_tf.errors import UserError, nearest
-from cctl_tf.io import sql, times
+from cctl_tf.io import sql
 from cctl_tf.settings import Logs, Reading, is_frame
 from cctl_tf.spec import DOMAINS, SOURCE, TARGET
 
@@ -100,8 +100,7 @@ def stage(
     for domain in DOMAINS:
         rows = staged.rows[domain]
         (start,) = db.row(f"SELECT min(time) FROM ({rows})")
-        # A copy of a row may have been logged up to a day apart from it.
-        since = None if start is None else start - times.DAY
+        since = None if start is None else start - max(staged.precision[domain], 1)
         updates = [part for part in earlier_updates if part.domain == domain and not part.ends_before(since)]
         parts = learnt[domain] + [kept.read(db, part.path, manifest.task, manifest.columns[domain]) for part in updates]
         counted[domain] = f"FROM ({rows}) WHERE false"
@@ -109,7 +108,7 @@ def stage(
             counted[domain] = f"FROM ({sql.union(parts)})" + (f" WHERE time >= {since!r}" if since is not None else "")
         if db.count(rows):
             _drop_older_than_kept(db, staged, logs, data, domain)
-            if count := repeats.drop_repeats(domain, counted[domain], rows):
+            if count := repeats.drop_repeats(domain, repeats.alike(domain, counted[domain], rows), rows):
                 staged.notes.append(f"{count:,} {domain} rows have been counted already, and were left out.")
     if db.count(staged.rows[SOURCE]):
         repeats.drop_known_from_sources(manifest.links.sources, sql.union([staged.rows[TARGET], counted[TARGET]]))

@@ -1,5 +1,6 @@
 """Opening every file of a run, and finding which columns each domain has."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Collection
@@ -46,12 +47,13 @@ def new_files(spec: str, learnt: Collection[str], may_be_absent: bool) -> list[s
     """Returns the files that `spec` names, except for those that were `learnt`."""
     if spec == NO_FILES:
         return []
-    try:
+    if not may_be_absent:
         return [path for path in readers.expand(spec) if path not in learnt]
-    except NoRows:
-        if may_be_absent:
-            return []
-        raise
+    paths = []
+    for pattern in readers.patterns(spec):
+        with contextlib.suppress(NoRows):
+            paths += readers.expand(pattern)
+    return [path for path in dict.fromkeys(paths) if path not in learnt]
 
 
 def open_logs(db: sql.Database, logs: Logs, learnt: Collection[str], may_be_empty: Collection[str]) -> Opened:

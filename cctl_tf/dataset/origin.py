@@ -7,6 +7,7 @@ from typing import Any
 
 from cctl_tf import files
 from cctl_tf.dataset import opening
+from cctl_tf.errors import Note, Say, UserError
 from cctl_tf.settings import Logs, Preparation, bindings, from_dict, to_dict
 
 # The settings that name files.
@@ -85,11 +86,16 @@ class Origin:
         return {path for digests in self.files.values() for path, digest in digests.items() if digest in learnt}
 
 
-def digests_of_logs(logs: Logs) -> dict[str, str]:
-    """The digest of each file of the sources and the target. It may be that there are none."""
-    specs = [*logs.source_specs, logs.target]
-    paths = list(dict.fromkeys(path for spec in specs for path in opening.new_files(spec, (), may_be_absent=True)))
-    return {path: _digests([path], whole=True)[0][0] for path in paths}
+def digests_of_logs(logs: Logs, say: Say) -> dict[str, str]:
+    """The digest of each file of the sources and the target. Some paths may have no file yet, but not all."""
+    specs = [spec for spec in (*logs.source_specs, logs.target) if spec != opening.NO_FILES]
+    by_spec = {spec: opening.new_files(spec, (), may_be_absent=True) for spec in specs}
+    absent = [spec for spec, paths in by_spec.items() if not paths]
+    if len(absent) == len(by_spec):
+        raise UserError(f"{' and '.join(absent)}: no such file")
+    for spec in absent:
+        say(Note(f"{spec} has no file."))
+    return {path: _digests([path], whole=True)[0][0] for paths in by_spec.values() for path in paths}
 
 
 def _digests(paths: list[str], whole: bool) -> tuple[list[str], list[str]]:

@@ -85,9 +85,18 @@ class Repeats:
     def drop_repeats(self, domain: str, originals: str, rows: str) -> int:
         """Deletes those of a domain's `rows` that repeat one of the `originals`, and returns their number."""
         fields = self.fields(domain)
-        if not fields.features:
+        if not (fields.features and self._db.count(originals) and self._db.count(rows)):
             return 0
         return self._delete(domain, linkage.identify(self._db, fields, originals, rows), originals, rows)
+
+    def alike(self, domain: str, many: str, few: str) -> str:
+        """Sets aside those of `many` rows that one of a `few` could repeat, and returns a query of them."""
+        fields = self.fields(domain)
+        if not fields.features:
+            return many
+        blocks = f"SELECT {fields.block} FROM ({few})"
+        self._db.run(f"CREATE TABLE alike_{domain} AS FROM ({many}) WHERE {fields.block} IN ({blocks})")
+        return f"FROM alike_{domain}"
 
     def drop_known_from_sources(self, identities: Sequence[Identity | None], target: str) -> None:
         """As `drop_from_sources`, by the identities that it found. A few new rows could not show them."""

@@ -16,7 +16,7 @@ from cctl_tf.features.clicks import Clicks
 from cctl_tf.features.columns import raw_tensors
 from cctl_tf.features.encoder import Encoder
 from cctl_tf.features.kinds.history import HISTORY, History
-from cctl_tf.features.vocabulary import MOST_LISTED_IDS, Vocabulary, count_ids
+from cctl_tf.features.vocabulary import MOST_LISTED_IDS, Vocabulary, count_further_ids, count_ids, with_further_ids
 from cctl_tf.io import sql
 from cctl_tf.io.parallel import map_ahead
 from cctl_tf.settings import Preparation
@@ -115,9 +115,15 @@ class Writer:
         manifest = self.data.manifest
         features = [feature for domain in DOMAINS for feature in manifest.columns[domain]]
         id_keys = {feature.vocabulary for domain in DOMAINS for feature in manifest.columns[domain].ids.values()}
-        for key in dict.fromkeys(feature.vocabulary for feature in features if feature.vocabulary):
+        keys = list(dict.fromkeys(feature.vocabulary for feature in features if feature.vocabulary))
+        counted = self.earlier if manifest.origin.refitted else None
+        further = count_further_ids(self.db, keys, manifest.columns, rows, manifest.list_separator) if counted else {}
+        for key in keys:
             hashed = manifest.streamed or any(feature.hashed for feature in features if feature.vocabulary == key)
-            ids = self._count_ids(key, rows, hashed)
+            if counted:
+                ids = with_further_ids(counted.vocabulary(key), further[key])
+            else:
+                ids = self._count_ids(key, rows, hashed)
             vocabulary = Vocabulary.of(ids, hashed, self._buckets(len(ids)), is_user_or_item=key in id_keys)
             if self.earlier:  # The earlier model's weights must still fit.
                 before = self.earlier.manifest.vocabularies[key]

@@ -1,10 +1,11 @@
 """The ids that the training rows have in a column."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cctl_tf.features.columns import Columns
 from cctl_tf.io import sql
@@ -54,6 +55,53 @@ class Vocabulary:
         return dataclasses.replace(self, size=size, target_size=target_size)
 
 
+def _counting_queries(
+    db: sql.Database, key: str, columns: Mapping[str, Columns], rows: Mapping[str, str], separator: str
+) -> list[tuple[str, str]]:
+    """The domain of each column that has the vocabulary `key`, and a query of its `id`s with their occurrences `n`."""
+    return [
+        (domain, feature.count_ids(db, rows[domain], separator))
+        for domain in DOMAINS
+        for feature in columns[domain].logged
+        if feature.vocabulary == key
+    ]
+
+
+def count_further_ids(
+    db: sql.Database, keys: Sequence[str], columns: Mapping[str, Columns], rows: Mapping[str, str], separator: str
+) -> dict[str, pa.Table]:
+    """For each vocabulary, each `id` of some rows with its occurrences in the `target` and the `source`."""
+    queries = ["SELECT 0 AS number, '' AS id, 0 AS target, 0 AS source"]  # So that the union has every column
+    for number, key in enumerate(keys):
+        for domain, counted in _counting_queries(db, key, columns, rows, separator):
+            queries.append(f"SELECT {number} AS number, id, n AS {domain} FROM ({counted})")
+    counts = db.table(
+        "SELECT number, id, coalesce(sum(target), 0)::BIGINT AS target, coalesce(sum(source), 0)::BIGINT AS source"
+        f" FROM ({' UNION ALL BY NAME '.join(queries)}) WHERE id <> '' GROUP BY ALL"
+        " ORDER BY number, target DESC, source DESC, id"
+    )
+    starts = np.searchsorted(counts["number"].to_numpy(), np.arange(len(keys) + 1))
+    return {key: counts[start:stop] for key, start, stop in zip(keys, starts, starts[1:], strict=False)}
+
+
+def with_further_ids(earlier: pa.Table, further: pa.Table) -> pa.Table:
+    """As `count_ids`, from its result and that of `count_further_ids`. It sorts nothing, and no id expires.
+
+    Ids keep their order, with the new ones after them, but that the target's all come first.
+    """
+    further_ids = further["id"].cast(earlier["id"].type)
+    match = pc.index_in(earlier["id"], further_ids).fill_null(-1).to_numpy()
+    new = np.setdiff1d(np.arange(len(further)), match[match >= 0], assume_unique=True)
+    match = np.concatenate([match, new])
+    columns = {"id": pa.chunked_array(earlier["id"].chunks + further_ids.take(new).chunks, earlier["id"].type)}
+    for domain in DOMAINS:
+        added = np.append(further[domain].to_numpy(), 0)[match]
+        columns[domain] = np.pad(earlier[domain].to_numpy(), (0, len(new))) + added
+    columns["idle"] = np.pad(earlier["idle"].to_numpy(), (0, len(new))) * (match < 0)
+    columns["was"] = np.pad(np.arange(1, len(earlier) + 1, dtype=np.int32), (0, len(new)))
+    return pa.table(columns).take(np.argsort(columns[TARGET] == 0, kind="stable"))
+
+
 def count_ids(
     db: sql.Database,
     key: str,
@@ -72,12 +120,10 @@ def count_ids(
         A table with the columns `id`; `target` and `source`, its occurrences in each; `idle`, the runs since it last
         occurred; and `was`, its index in the `earlier` vocabulary, or 0.
     """
-    queries = []
-    for domain in DOMAINS:
-        for feature in columns[domain].logged:
-            if feature.vocabulary == key:
-                counted = feature.count_ids(db, rows[domain], separator)
-                queries.append(f"SELECT id, n AS {domain}, 0 AS idle FROM ({counted})")
+    queries = [
+        f"SELECT id, n AS {domain}, 0 AS idle FROM ({counted})"
+        for domain, counted in _counting_queries(db, key, columns, rows, separator)
+    ]
     if earlier is not None:
         db.connection.register("earlier", earlier.append_column("index", pa.array(np.arange(1, len(earlier) + 1))))
         queries.append("SELECT id, target, source, idle + 1 AS idle, index AS was FROM earlier")

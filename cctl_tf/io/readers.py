@@ -63,14 +63,20 @@ class File:
         return self.format == "csv"
 
 
+def patterns(spec: str) -> list[str]:
+    """The parts of a comma-separated list of paths. A file's own name may hold a comma."""
+    if spec.startswith("tfds:"):
+        return [spec]
+    files.check_scheme(spec)
+    return [spec] if files.gfile.exists(spec) else spec.split(",")
+
+
 def expand(spec: str) -> list[str]:
     """Returns the files that `spec` names: a file, glob or folder, a comma-separated list of those, or tfds:NAME."""
     if spec.startswith("tfds:"):
         return examples.dataset_files(spec.removeprefix("tfds:"))
-    files.check_scheme(spec)
-    patterns = [spec] if files.gfile.exists(spec) else spec.split(",")  # A file's own name may hold a comma.
     paths = []
-    for pattern in patterns:
+    for pattern in patterns(spec):
         paths += _matching_files(os.path.expanduser(pattern))
     distinct = {os.path.realpath(path): path for path in paths}
     return list(distinct.values())

@@ -55,19 +55,23 @@ def run_to_update(named: files.PathLike, base: str | None) -> Run:
     return run
 
 
-def last_sound_run(named: files.PathLike, output: Run, say: Say) -> Run:
+def last_sound_run(named: files.PathLike, output: Run, say: Say) -> Run | None:
     """Finds the run to warm-start from. If the named one is unfinished or spoiled, it goes back to that run's own.
 
     Given a folder of runs, it uses the last by name that passed its checks. An `output` that is being resumed then
-    keeps the run that it started from.
+    keeps the run that it started from. There is none if `output` is the first run in that folder.
     """
     run = Run(named)
     if not is_run(run.folder):
         own_path = os.path.realpath(output.folder)
-        candidates = (inside for inside in runs_inside(run.folder) if os.path.realpath(inside.folder) != own_path)
+        candidates = [inside for inside in runs_inside(run.folder) if os.path.realpath(inside.folder) != own_path]
         started_from = output.record().get("warm_start") if is_run(output.folder) else None
         if started_from:
             return Run(started_from)
+        is_first = not any(inside.finished for inside in candidates)
+        if is_first and os.path.dirname(own_path) == os.path.realpath(run.folder):
+            say(Note(f"{run.folder} has no finished run yet, so this one starts from nothing."))
+            return None
         run = next(filter(_is_sound, candidates), run)
     while is_run(run.folder) and not _is_sound(run):
         why = "was held back" if run.finished else "is unfinished"

@@ -35,7 +35,7 @@ from cctl_tf.storage.replayed import Replayed
 _TOLERANCE = 1e-4
 _TRAINING_TOLERANCE = 5e-2
 _CHECKED_ROWS = 256
-_UPDATE_ANCHORS = 20  # Each scores thousands of items, and an update must be quick.
+_UPDATE_ANCHORS = 16  # Each scores hundreds of items, and an update must be quick.
 _DESCRIBED_ROWS = 100_000  # They give a share to within 1%, even if only a tenth of them are new.
 _STANDARD_ERRORS = 2  # An export is trusted to reach its held-out AUC less this many.
 # The flags of `Logs` that an export records, so that new rows can be read as its training rows were.
@@ -112,7 +112,7 @@ def write_update(
     """Writes an update's export. If it has the graph of the `previous` one, only its variables are new."""
     with tf.device("CPU"):
         chosen = chosen_model(run, results, serving, stage)
-        contents = Contents(chosen, serving.histories, _anchors(run, _UPDATE_ANCHORS), traces=False)
+        contents = Contents(chosen, serving.histories, _anchors(run, _UPDATE_ANCHORS), is_quick=True)
         graph = contents.graph_digest()
         before = Description.read(previous) if previous else None
         if previous and before and before.graph == graph:

@@ -2,9 +2,12 @@
 
 import dataclasses
 import datetime
+import functools
 import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import tensorflow as tf
@@ -16,7 +19,8 @@ from cctl_tf.errors import Note, Say, UserError, silent
 from cctl_tf.io import frames, sql
 from cctl_tf.report.results import Publication
 from cctl_tf.runs import chain, exporting, publish, refit, update_checks
-from cctl_tf.runs.folder import Run, models
+from cctl_tf.runs.findings import Finding
+from cctl_tf.runs.folder import Run, Stage, models
 from cctl_tf.runs.ledger import Entry, Ledger
 from cctl_tf.serving.scoring import Description, live_version
 from cctl_tf.settings import Logs, Reading, Serving
@@ -88,7 +92,7 @@ def _update(run: Run, ledger: Ledger, logs: Logs, force: bool, say: Say) -> Entr
     """Returns what it has added to the ledger, if there were any new files."""
     data = run.data()
     results = run.results()
-    digests = origin.digests_of_logs(logs)
+    digests = origin.digests_of_logs(logs, say)
     held_back = {digest for entry in ledger.entries if entry.held_back for digest in entry.files}
     known = {digest for entry in ledger.entries if not entry.held_back for digest in entry.files}
     known.update(run.data(run.goes_on_from_refit).manifest.origin.trained_on())
@@ -109,27 +113,52 @@ def _update(run: Run, ledger: Ledger, logs: Logs, force: bool, say: Say) -> Entr
         date = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC")
         entry = Entry(0, date, sorted(set(new.values())), {name: len(rows) for name, rows in tables.items()}, newest)
         if tables:
-            problem = _check(run, ledger, tables)
-            if problem and not force:
-                entry = dataclasses.replace(entry, held_back=problem)
-            else:
-                entry = dataclasses.replace(
-                    entry, number=ledger.number + 1, export=_count(db, run, ledger, queries, tables)
-                )
+            entry = _check_and_count(db, run, ledger, entry, queries, tables, force)
     ledger.add(entry)
     return entry
 
 
-def _check(run: Run, ledger: Ledger, tables: dict[str, pa.Table]) -> str:
-    """Returns what looks broken in the new rows, if anything. It adds the live model's "score" to the target's."""
-    found = []
-    if TARGET in tables:
-        live = exporting.chosen_model(run, run.results(), _serving(run), ledger.current())
-        found, scores = update_checks.check_target(tables[TARGET], live, _description(run))
-        tables[TARGET] = tables[TARGET].append_column("score", pa.array(scores))
-    if SOURCE in tables:
-        found += update_checks.check_source(tables[SOURCE], run.data())
-    return found[0].text if found else ""
+def _check_and_count(
+    db: sql.Database,
+    run: Run,
+    ledger: Ledger,
+    entry: Entry,
+    queries: dict[str, str],
+    tables: dict[str, pa.Table],
+    force: bool,
+) -> Entry:
+    """Writes all that the next update consists of, unless its rows look broken. Returns its entry for the ledger."""
+    before = ledger.current()
+    after = ledger.stage(ledger.number + 1)
+    folder = os.path.dirname(after.data_folder)
+    files.remove(folder)  # An update that was killed may have left it.
+    with ThreadPoolExecutor(1) as pool, files.replacing(folder) as partial:
+        checking = pool.submit(_check, run, before, tables)
+        _count(
+            db, run, before, queries, dataclasses.replace(after, data_folder=f"{partial}/data", prefix=f"{partial}/")
+        )
+        found, scores = checking.result()
+    if found and not force:
+        return dataclasses.replace(entry, held_back=found[0].text)  # The ledger then deletes that folder.
+
+    for domain, table in tables.items():
+        with files.replacing(ledger.rows_path(after.update, domain)) as partial:
+            pq.write_table(table.append_column("score", pa.array(scores)) if domain == TARGET else table, partial)
+    write = functools.partial(exporting.write_update, run, run.results(), _serving(run), after, _newest_export(run))
+    export = publish.add_version(run.path("export"), write)
+    return dataclasses.replace(entry, number=after.update, export=os.path.basename(export))
+
+
+def _check(run: Run, stage: Stage, tables: dict[str, pa.Table]) -> update_checks.Checked:
+    found: list[Finding] = []
+    scores = np.zeros(0)
+    with tf.device("CPU"):
+        if TARGET in tables:
+            live = exporting.chosen_model(run, run.results(), _serving(run), stage)
+            found, scores = update_checks.check_target(tables[TARGET], live, _description(run))
+        if SOURCE in tables:
+            found += update_checks.check_source(tables[SOURCE], run.data())
+    return update_checks.Checked(found, scores)
 
 
 def _newest_export(run: Run) -> str:
@@ -150,27 +179,9 @@ def _serving(run: Run) -> Serving:
     return serving if has_histories is None else dataclasses.replace(serving, histories=has_histories)
 
 
-def _count(db: sql.Database, run: Run, ledger: Ledger, queries: dict[str, str], tables: dict[str, pa.Table]) -> str:
-    """Writes all that the next update consists of, but for its entry in the ledger. Returns its export's name."""
-    results = run.results()
+def _count(db: sql.Database, run: Run, before: Stage, queries: dict[str, str], after: Stage) -> None:
     settings = run.settings()
-    before = ledger.current()
-    after = ledger.stage(ledger.number + 1)
-    folder = os.path.dirname(after.data_folder)
-    files.remove(folder)  # An update that was killed may have left it.
-    with files.replacing(folder) as partial:
-        partial_stage = dataclasses.replace(after, data_folder=f"{partial}/data", prefix=f"{partial}/")
-        data = further.write(db, before.data, queries, partial_stage.data_folder, settings.preparation, is_update=True)
-        for name in results.served_models:
-            earlier = refit.earlier_model(run, name, before)
-            count_on(earlier, data, models(settings)[name], partial_stage.checkpoints(name), is_update=True)
-    for domain, table in tables.items():
-        with files.replacing(ledger.rows_path(after.update, domain)) as partial:
-            pq.write_table(table, partial)
-    previous = _newest_export(run)
-    serving = _serving(run)
-
-    def write(path: str) -> None:
-        exporting.write_update(run, results, serving, after, previous, path)
-
-    return os.path.basename(publish.add_version(run.path("export"), write))
+    data = further.write(db, before.data, queries, after.data_folder, settings.preparation, is_update=True)
+    for name in run.results().served_models:
+        earlier = refit.earlier_model(run, name, before)
+        count_on(earlier, data, models(settings)[name], after.checkpoints(name), is_update=True)

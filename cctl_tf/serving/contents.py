@@ -14,10 +14,11 @@ from cctl_tf import files
 from cctl_tf.dataset import catalogue
 from cctl_tf.features.columns import raw_tensors
 from cctl_tf.serving.chosen import Chosen
-from cctl_tf.serving.retrieval import Catalogue
+from cctl_tf.serving.retrieval import SHORTLIST, Catalogue
 from cctl_tf.serving.traced import Traced
 from cctl_tf.spec import TARGET
 
+_QUICK_SHORTLIST = 512  # Every anchor scores these, and an update must be quick.
 _GRAPH_FILES = ("saved_model.pb", "assets.extra/tf_serving_warmup_requests")
 
 
@@ -26,18 +27,18 @@ class Contents:
 
     Args:
         anchors: Staged rows, whose users stand for all when a large catalogue is indexed.
-        traces: As for `Traced`.
+        is_quick: For an update. Nothing is traced, and fewer of the catalogue's items are indexed.
 
     Attributes:
         catalogue: The target's items as variables, of any number of rows; None if the data has none.
     """
 
-    def __init__(self, chosen: Chosen, histories: bool, anchors: pa.Table, traces: bool = True) -> None:
+    def __init__(self, chosen: Chosen, histories: bool, anchors: pa.Table, is_quick: bool = False) -> None:
         self._chosen = chosen
         self._histories = histories
         self.manifest = chosen.main.model.data.manifest
-        self.traced = Traced(chosen, histories, traces)
-        self.catalogue = self._read_catalogue(anchors)
+        self.traced = Traced(chosen, histories, traces=not is_quick)
+        self.catalogue = self._read_catalogue(anchors, _QUICK_SHORTLIST if is_quick else SHORTLIST)
         self.root = self._make_root()
 
     def with_traces(self) -> "Contents":
@@ -55,13 +56,15 @@ class Contents:
             root.index = tf.nest.flatten([items.indexes, items.row_of_index, items.low_rank or ()])
         return root
 
-    def _read_catalogue(self, anchors: pa.Table) -> Catalogue | None:
+    def _read_catalogue(self, anchors: pa.Table, shortlist: int) -> Catalogue | None:
         data = self._chosen.main.model.data
         if not files.gfile.exists(data.catalogue_path) or not len(rows := files.read_parquet(data.catalogue_path)):
             return None
         columns = self.manifest.columns[TARGET]
         users = raw_tensors(anchors, [feature for feature in columns.inputs if feature.token != "item"])
-        items = Catalogue.of(self.traced.scorer, raw_tensors(rows, catalogue.features(columns)), len(rows), users)
+        items = Catalogue.of(
+            self.traced.scorer, raw_tensors(rows, catalogue.features(columns)), len(rows), users, shortlist
+        )
 
         def variable(cells: tf.Tensor, fixed: int) -> tf.Variable:
             """Its last `fixed` dimensions alone have a size in the graph."""

@@ -24,10 +24,10 @@ Raw = Mapping[str, Any]  # Columns as a request holds them. One of a single row 
 
 MOST_RANKED_WHOLE = 400  # A catalogue of so many items takes no longer to rank whole.
 ANCHORS = 48
+SHORTLIST = 4096  # The items that the low-rank copy covers: the best for a few anchors
 
 _PROBES = 16
-_SHORTLIST = 4096  # The items that the low-rank copy covers: the best for a few anchors
-_SHORTLIST_ANCHORS = 3
+_ANCHORS_PER_SHORTLISTER = 16  # One anchor in so many scores every item, to choose the shortlist.
 _RIDGE = 0.02  # As a share of the probes' mean variance
 _NEW_ITEMS = 8
 _LEAST_RETRIEVED = 90  # From each of the lists
@@ -84,7 +84,9 @@ class Catalogue(NamedTuple):
     low_rank: LowRank | None = None
 
     @classmethod
-    def of(cls, scorer: Scorer, columns: Raw, count: int, anchors: Raw | None = None) -> "Catalogue":
+    def of(
+        cls, scorer: Scorer, columns: Raw, count: int, anchors: Raw | None = None, shortlist: int = SHORTLIST
+    ) -> "Catalogue":
         """Takes the columns of `count` items. Without the columns of some `anchors`, it is ranked whole."""
         indexes = np.asarray(scorer.item_indexes(columns)) if scorer.item_indexes else np.zeros(count, np.int32)
         row_of_index = np.full(indexes.max(initial=0) + 2, -1, np.int32)
@@ -94,7 +96,7 @@ class Catalogue(NamedTuple):
         if anchors and count > MOST_RANKED_WHOLE:
             new_items = np.flatnonzero(indexes == 0)[-_NEW_ITEMS:]
             low_rank = LowRank(
-                *map(tf.constant, (*_fit_low_rank(scorer, columns, count, anchors), np.int32(new_items)))
+                *map(tf.constant, (*_fit_low_rank(scorer, columns, count, anchors, shortlist), np.int32(new_items)))
             )
         return cls(columns, tf.constant(indexes), tf.constant(row_of_index), low_rank)
 
@@ -150,12 +152,12 @@ def _logits(scorer: Scorer, users: Raw, items: Raw, rows: tf.Tensor) -> tf.Tenso
     return tf.math.log(scores / (1 - scores))
 
 
-def _fit_low_rank(scorer: Scorer, items: Raw, count: int, anchors: Raw) -> tuple[np.ndarray, ...]:
+def _fit_low_rank(scorer: Scorer, items: Raw, count: int, anchors: Raw, size: int) -> tuple[np.ndarray, ...]:
     shortlist: np.ndarray = np.arange(count, dtype=np.int32)
-    if count > _SHORTLIST:
-        few = {name: column[:_SHORTLIST_ANCHORS] for name, column in anchors.items()}
+    if count > size:
+        few = {name: column[: -(-len(column) // _ANCHORS_PER_SHORTLISTER)] for name, column in anchors.items()}
         shortlist = np.argsort(-_logits(scorer, few, items, shortlist).numpy().mean(axis=0), kind="stable")
-        shortlist = np.sort(shortlist[:_SHORTLIST]).astype(np.int32)
+        shortlist = np.sort(shortlist[:size]).astype(np.int32)
     logits = _logits(scorer, anchors, items, shortlist).numpy().astype(float)
     logits -= logits.mean(axis=1, keepdims=True)
     prior = logits.mean(axis=0)
