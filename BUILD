@@ -33,6 +33,7 @@ SIZES = {
     "tests/test_evaluation.py": "small",
     "tests/test_events.py": "large",
     "tests/test_layers.py": "small",
+    "tests/test_recent.py": "small",
     "tests/test_settings.py": "small",
     "tests/test_slopes.py": "small",
     "tests/test_tastes.py": "small",
@@ -40,7 +41,7 @@ SIZES = {
 }
 
 # These check what is learnt from simulated logs, which no version of a library changes.
-STATISTICAL = ["choice", "content", "encodings", "events", "evidence", "gate", "labels", "launch", "leaks", "nightly", "scores", "screening", "signals", "transfer"]
+STATISTICAL = ["choice", "content", "deciding", "encodings", "events", "evidence", "gate", "labels", "launch", "leaks", "nightly", "scores", "screening", "signals", "transfer"]
 
 [
     pytest_test(

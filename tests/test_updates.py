@@ -79,7 +79,9 @@ def test_the_report_shows_what_updates_then_do(run):
         if number >= 14:
             scores[number] = cctl_tf.load(run).predict(period(number))
         result = cctl_tf.update(run, period(number, 1), period(number), run.parent / "served", keep=2)
-        assert result["rows"] == {"target": 600, "source": 600}
+        # The source's rows from before the first validation row were trained on.
+        is_new = period(number, 1).time >= period(12).time.min()
+        assert result["rows"] == {"target": 600, "source": is_new.sum()}
     auc = roc_auc_score(periods([14, 15]).click, np.concatenate(list(scores.values())))
     assert auc == pytest.approx(found["test_auc"], abs=0.005)
     assert target_rows_counted(run) == 16 * 600
@@ -101,7 +103,7 @@ def test_rows_that_are_given_twice_count_once(run, tmp_path):
     assert cctl_tf.update(run, target=path)["rows"] == {} and snapshot(run) == before
     overlapping = pd.concat([period(11)[-50:], period(12)[300:], period(13)])
     assert cctl_tf.update(run, target=overlapping, say=said.append)["rows"] == {"target": 600}
-    assert said == ["350 target rows have been counted already, and were left out."]
+    assert said == ["Note: 350 target rows have been counted already, and were left out."]
     assert target_rows_counted(run) == 14 * 600
 
 

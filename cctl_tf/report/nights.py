@@ -111,10 +111,11 @@ def drifting(nights: Sequence[Night]) -> Verdict:
             signs.append(f"its AUC fell to {figures['auc']:.4f} from a usual {usual:.4f}")
     if abs(np.log(ratio)) > np.log(_MOST_RATIO) + _CLICK_ERRORS / np.sqrt(figures["clicks"]):
         signs.append(f"it predicted {ratio:.2f} times the clicks")
-    for name, column in latest["columns"].items():
-        before = [night["columns"].get(name, {}).get("drift") or 0 for night in earlier] or [0]
-        if (column["drift"] or 0) > max(_LARGE_DRIFT, _DRIFT_RATIO * np.median(before)):
-            signs.append(f"{name} has a drift of {column['drift']:.2f}")
+    moved = {name: column["drift"] or 0 for name, column in latest["columns"].items()} if earlier else {}
+    for name, drift in moved.items():
+        usual_drift = np.median([night["columns"].get(name, {}).get("drift") or 0 for night in earlier])
+        if drift > max(_LARGE_DRIFT, _DRIFT_RATIO * usual_drift):
+            signs.append(f"{name} has a drift of {drift:.2f}")
     if signs:
         return Verdict("Yes.", f"On the rows of {latest['name']}, {'; '.join(signs)}.")
     return Verdict(

@@ -199,11 +199,13 @@ def _columns(
         cells = columns.read(batch, feature.name)
         vocabulary = manifest.vocabularies.get(feature.vocabulary)
         moved = unknown = None
-        if feature.categories(vocabulary.size if vocabulary else 0):
-            before, after = (np.maximum(feature.category(columns.read(own, feature.name)), 0) for own in (usual, batch))
-            moved = drift.population_stability(before, after)
+        is_counted = np.ones(len(rows), bool)
         if vocabulary and not vocabulary.hashed:
-            given = cells[rows[feature.staged].to_numpy(zero_copy_only=False) != ""]
-            unknown = np.count_nonzero(given == 0) / max(np.count_nonzero(given >= 0), 1)
+            is_given = rows[feature.staged].to_numpy(zero_copy_only=False) != ""
+            unknown = np.count_nonzero(cells[is_given] == 0) / max(np.count_nonzero(cells[is_given] >= 0), 1)
+            is_counted = ~is_given | (cells > 0).any(axis=1)  # Unknown ids have their own figure.
+        if feature.categories(vocabulary.size if vocabulary else 0) and is_counted.any():
+            before, after = (np.maximum(feature.category(columns.read(own, feature.name)), 0) for own in (usual, batch))
+            moved = drift.population_stability(before, after[is_counted])
         described[feature.name] = {"drift": moved, "unknown": unknown}
     return described

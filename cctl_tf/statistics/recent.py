@@ -4,7 +4,7 @@ With ages in whole periods, a value has on each side and for each half-life
 
     n = Σ weight · 2^(−age / half-life)        c = the same sum over its clicks
 
-A row reads log(1 + n) / 4 and the lift asinh((c − ȳ·n) / (n·ȳ(1 − ȳ) + 2)), as they were at the start of its own
+A row reads log(1 + n) / 4 and the lift asinh((c − ȳ·n) / (n·ȳ(1 − ȳ) + 0.15)), as they were at the start of its own
 period. So it never reads its own label, and needs no folds.
 """
 
@@ -22,13 +22,13 @@ from cctl_tf.statistics.folds import Folds, OutOfFold
 from cctl_tf.statistics.rows import Rows
 from cctl_tf.statistics.schema import TARGET_DOMAIN, Schema
 
-_HALF_LIVES = (2.0, 16.0)  # In periods. Hourly, they are about a news cycle's peak and a day.
-_PRIOR_HESSIAN = 2.0
+_HALF_LIVES = (0.5, 2.0, 8.0, 64.0)  # In periods. Hourly, they span the life of a news item.
+_PRIOR_HESSIAN = 0.15  # Weak, since the network reads the count too. With 2, news lost 0.004 of AUC.
 _COUNT_SCALE = 0.25  # It brings log counts to within about 2.
 _NEWEST_QUANTILE = 0.99  # Stands for the newest time, so that a row with a wrong clock cannot decay all counts to 0
 _TRIAL_ROWS = 100_000  # That read the counts in a trial
 _LEAST_GAIN = 1e-3  # Nats a row, about 0.003 of AUC
-_LEAST_NATS = 20.0  # In all. Chance gives eight inputs about four.
+_LEAST_NATS = 25.0  # In all. Chance gives sixteen inputs about eight.
 
 
 @dataclasses.dataclass(frozen=True)
