@@ -13,7 +13,7 @@ from helpers import DAY, START, coin_flips, in_order, quick
 import cctl_tf
 from cctl_tf import Logs, UserError
 from cctl_tf.dataset import records, writing
-from cctl_tf.training import statistics
+from cctl_tf.training import counting_on, statistics
 from cctl_tf.training.job import Job
 
 pytestmark = pytest.mark.slow
@@ -44,7 +44,7 @@ def test_prepared_data_is_copied_where_it_cannot_be_linked(tmp_path, monkeypatch
 def test_logs_of_many_shards_need_few_open_files_and_are_sampled_over_their_whole_period(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "_SHARD_ROWS", 50)
     monkeypatch.setattr(writing, "_CHUNK_CELLS", 1)
-    monkeypatch.setattr(statistics, "_TIME_SAMPLE", 100)
+    monkeypatch.setattr(counting_on, "TIME_SAMPLE", 100)
     rows, limits = coin_flips(30_000, 0, days=100).sort_values("time"), resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 200, limits[1]))
     try:
@@ -52,7 +52,7 @@ def test_logs_of_many_shards_need_few_open_files_and_are_sampled_over_their_whol
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     job = Job(data, quick("target_only"), None, "")
-    training = statistics.load_rows(data, job.settings).logs
+    training = counting_on.load_rows(data, job.settings).logs
     sizes = np.bincount(statistics.choose_folds(job, training).fold(training[0].position, training[0].time))
     assert sizes.max() < 0.25 * sizes.sum()
     assert np.ptp(training[0].sample(100).time) > 70 * DAY

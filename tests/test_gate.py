@@ -8,8 +8,8 @@ from helpers import DAY, START, quick
 import cctl_tf
 from cctl_tf.evaluation.metrics import Outcomes
 from cctl_tf.runs import findings
+from cctl_tf.runs.findings import Shares
 from cctl_tf.runs.folder import Run
-from cctl_tf.serving.scoring import Description
 
 pytestmark = pytest.mark.slow
 
@@ -96,13 +96,11 @@ def test_a_few_rows_on_which_the_new_model_is_merely_unproven_condemn_nothing():
 
 
 def test_lost_ids_are_a_fault_also_against_an_export_that_records_no_shares():
-    new = Description([], {}, {}, "", top_shares={"u": 1.0}, blank_shares={"u": 0.0})
-    assert [finding.change for finding in findings.in_columns(new, Description([], {"user": "u"}, {}, ""))] == [""]
+    found = findings.in_columns(Shares({"u": 0.0}, {"u": 1.0}), Shares({}, {}), ["u"], "rows")
+    assert [finding.change for finding in found] == [""]
 
 
 def test_another_column_that_goes_blank_is_a_change_and_one_that_always_was_is_nothing():
-    def description(**blank_shares):
-        return Description([], {}, {}, "", blank_shares=blank_shares)
-
-    found = findings.in_columns(description(price=0.9, coupon=0.95), description(price=0.1, coupon=0.9))
+    new, live = Shares({"price": 0.9, "coupon": 0.95}, {}), Shares({"price": 0.1, "coupon": 0.9}, {})
+    found = findings.in_columns(new, live, [], "rows")
     assert [finding.change for finding in found] == ["blank price"]

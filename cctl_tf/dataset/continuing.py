@@ -108,6 +108,8 @@ def check_new_rows(db: sql.Database, staged: Staged, logs: Logs, earlier: Prepar
 def _share_older(db: sql.Database, query: str, earlier: Prepared, domain: str) -> float:
     """The share of some staged rows that are older than the newest that the earlier run trained on."""
     learnt_times = earlier.sample(domain, _SAMPLE_ROWS)["time"]
+    if len(learnt_times) < 1 / (1 - _NEWEST_QUANTILE):  # Then one wrong clock would decide.
+        return 0.0
     newest = float(np.quantile(learnt_times, _NEWEST_QUANTILE, method="lower"))
     return db.row(f"SELECT avg((time < {newest!r}::DOUBLE)::INT) FROM ({query})")[0] or 0
 

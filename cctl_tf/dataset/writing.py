@@ -74,8 +74,7 @@ class Writer:
         catalogue.write(self.db, self.data, logged[TARGET], new_held_out, self.earlier)
 
         if not self.is_update:
-            training = {domain: logged[domain] if manifest.has_events else keyed[domain] for domain in DOMAINS}
-            kept.write(self.db, self.data, training, self.earlier, self.preparation.kept_rows)
+            kept.write(self.db, self.data, logged, self.earlier, self.preparation.kept_rows)
 
         encoders = {domain: self.data.encoder(domain, histories=False) for domain in DOMAINS}
         clicks = {

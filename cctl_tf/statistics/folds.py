@@ -43,11 +43,13 @@ class Folds:
     Attributes:
         edges: The times between spans; None for random folds.
         horizon: The longest time by which a row's view lags behind it.
+        have_own_levels: Whether each span may have a click rate of its own, which must not go into ids' effects.
     """
 
     count: int
     edges: np.ndarray | None = None
     horizon: float = 0.0
+    have_own_levels: bool = False
 
     @classmethod
     def by_time(cls, count: int, times: Sequence[np.ndarray], horizon: float) -> "Folds":

@@ -17,13 +17,15 @@ from cctl_tf.models.layout import Layout
 from cctl_tf.models.statistics import ENCODINGS, Statistics, encodings_of
 from cctl_tf.spec import DOMAINS, TARGET, kept_of
 from cctl_tf.statistics import Folds, Rows, Statistic
+from cctl_tf.statistics.encodings import TargetEncodings
 from cctl_tf.statistics.screening import Segment
 from cctl_tf.training import counting_on, warm_start
 from cctl_tf.training.job import Earlier, Job
 
 _ENOUGH_ROWS = 150_000  # Of each domain. A first run decides on samples of about this size.
 _MOST_NEW_ROWS = 2_000_000  # Of each of today's logs, in the evidence
-_FOLDS = 8
+_FOLDS = 8  # Effects take a Newton step for each, and are near their optimum after so many.
+_ROUNDING = 0.99  # Counts are weighted, in float32.
 
 
 class Start(NamedTuple):
@@ -40,7 +42,7 @@ def decide(job: Job, earlier: Earlier, today: Loaded, distrusted: Sequence[Segme
     carried = warm_start.carried_statistics(earlier, job.data)
     if job.refit_share is not None or manifest.has_events or manifest.streamed or not manifest.has_target:
         return Start(before, carried)
-    if not _is_enough(job, earlier):
+    if not _is_enough(job, earlier, encodings_of(carried)):
         return Start(before, carried)
     old = counting_on.load_rows(job.data, job.settings, tuple(map(kept_of, DOMAINS))).weighed_down(distrusted)
 
@@ -71,14 +73,15 @@ def decide(job: Job, earlier: Earlier, today: Loaded, distrusted: Sequence[Segme
     return Start(architecture.with_fitted(statistics), statistics)
 
 
-def _is_enough(job: Job, earlier: Earlier) -> bool:
+def _is_enough(job: Job, earlier: Earlier, counted: TargetEncodings) -> bool:
     """Whether the evidence is as large as what the earlier decisions may have rested on."""
     splits = job.data.manifest.splits
     if kept_of(TARGET) not in splits:  # An earlier release prepared the data.
         return False
     for domain in DOMAINS if job.settings.uses_source else [TARGET]:
         rows = splits[domain].rows + splits[kept_of(domain)].rows
-        seen = kept.seen_rows(earlier.layout.manifest, domain)
+        # Older formats record only their own rows, but their encodings have counted those of the whole chain.
+        seen = max(kept.seen_rows(earlier.layout.manifest, domain), _ROUNDING * counted.rows(domain == TARGET))
         if rows < min(seen, _ENOUGH_ROWS, job.settings.preparation.kept_rows):
             return False
     return True

@@ -146,7 +146,8 @@ def choose_folds(job: Job, logs: Sequence[Rows]) -> Folds:
         if manifest.new_since is not None:
             horizon += max(manifest.source_cut - manifest.new_since, 0)
         horizon = min(horizon, _MOST_LAG * float(np.ptp(times[0])))
-    return Folds.by_time(2 * count, times, horizon)  # Twice as many spans take as long as random folds do.
+    folds = Folds.by_time(2 * count, times, horizon)  # Twice as many spans take as long as random folds do.
+    return dataclasses.replace(folds, have_own_levels=manifest.recounts)
 
 
 def _span(times: np.ndarray) -> float:

@@ -174,7 +174,11 @@ class Counting:
             rows = rows_by_fold[fold].astype(np.intp)
             if len(rows):
                 indexes = {number: index[rows] for number, index in self.indexes[domain].items()}
-                state.add(indexes, observations.take(rows), {n: means[rows] for n, means in prior_means.items()})
+                own_means = {number: means[rows] for number, means in prior_means.items()}
+                counted = observations.take(rows)
+                if self.folds.have_own_levels:
+                    counted.offset[:] += priors.change_of_level(state, indexes, counted, own_means)
+                state.add(indexes, counted, own_means)
             return state
 
         def with_graph_prior(state: Sums) -> Sums:

@@ -95,6 +95,14 @@ class TargetEncodings(Statistic):
     def empty(self) -> Self:
         return self.with_arrays({pairs_name(number): pairs for number, pairs in self.pairs.items()})
 
+    def rows(self, of_target: bool) -> float:
+        """The weighted rows that it has counted of the target, or of all the sources."""
+        by_domain: dict[int, float] = {}
+        for block in self._counted_blocks():
+            if sums_name(block) in self.arrays and (block.domain == TARGET_DOMAIN) == of_target:
+                by_domain.setdefault(block.domain, float(self.arrays[sums_name(block)][:, ROWS].sum(dtype=float)))
+        return sum(by_domain.values())
+
     # Crosses
 
     @property
