@@ -34,7 +34,7 @@ def test_only_labels_after_the_first_may_be_empty(stream, tmp_path, monkeypatch)
 def test_a_threshold_is_for_ratings_alone_in_each_log_and_every_command(tmp_path):
     target, source = rated(2000, 0), rated(2000, 1).assign(stars=lambda rows: rows.stars > 2)
     logs = Logs(source, target, label="click,stars", label_threshold=4, **IDS)
-    found = cctl_tf.train(logs, run := tmp_path / "run", quick("pooled"))
+    found = cctl_tf.train(logs, run := tmp_path / "run", quick("pooled"), refit=False)
     splits = cctl_tf.prepare(logs, run / "data", quick().preparation).manifest.splits
     assert splits["target"].rates == pytest.approx([target.click.mean(), 0.4], abs=0.03)
     assert splits["source"].rates == pytest.approx([source.click.mean(), 0.6], abs=0.03)

@@ -10,6 +10,7 @@ from helpers import as_flags, coin_flips, command, quick, write_logs
 
 import cctl_tf
 from cctl_tf import UserError
+from cctl_tf.settings import Preparation
 
 pytestmark = pytest.mark.slow
 
@@ -83,16 +84,18 @@ def test_rolling_back_needs_only_the_published_versions(folder):
     assert (served / "2" / "saved_model.pb").read_bytes() == (served / "1" / "saved_model.pb").read_bytes()
 
 
-def test_a_growing_folder_is_learnt_once_whatever_hashes_the_earlier_run_stored(tmp_path):
+@pytest.mark.parametrize("kept_rows", [0, 900, 10_000])
+def test_a_growing_folder_is_learnt_once_whatever_hashes_the_earlier_run_stored(tmp_path, kept_rows):
     def prepare(name, earlier=None):
         logs = cctl_tf.Logs(target=f"{tmp_path}/t*.csv", label="click", user="user", item="item")
-        return cctl_tf.prepare(logs, tmp_path / name, earlier=earlier)
+        return cctl_tf.prepare(logs, tmp_path / name, Preparation(kept_rows=kept_rows), earlier)
 
     rows, earlier, trained = coin_flips(3000, 0, users=10**6), None, 0
     for day in range(3):
         rows[1000 * day : 1000 * (day + 1)].to_csv(tmp_path / f"t{day}.csv", index=False)
         earlier = prepare(f"data{day}", earlier)
-        trained += earlier.manifest.splits["target"].rows
+        trained = earlier.manifest.splits["target"].rows + (0 if earlier.manifest.recounts else trained)
+        assert earlier.manifest.kept_rows.get("target", 0) <= kept_rows * 1.1
         stored = pq.read_table(path := earlier.held_out_path("valid"))
         pq.write_table(stored.drop_columns("key").append_column("key", pa.array([1] * len(stored), pa.uint64())), path)
     assert trained + sum(earlier.manifest.splits[split].rows for split in ("valid", "test")) == 3000

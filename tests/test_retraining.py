@@ -47,7 +47,8 @@ def ids(data):
 
 def test_rows_histories_and_statistics_carry_on_and_stale_ids_expire(days, yesterday, small_logs, tmp_path):
     old = yesterday.data()
-    new = prepare(days[1], tmp_path / "new", SETTINGS.preparation, old)
+    assert prepare(days[1], tmp_path / "all", SETTINGS.preparation, old).manifest.splits["target"].rows == 1500 + 800
+    new = prepare(days[1], tmp_path / "new", dataclasses.replace(SETTINGS.preparation, kept_rows=0), old)
     assert new.manifest.splits["target"].rows == 800 + 300  # With yesterday's held-out rows.
     assert {"gone", "new"} <= set(ids(new)) and "new" not in ids(old)
     expiring = dataclasses.replace(SETTINGS.preparation, expire_after=1)
@@ -85,7 +86,7 @@ def test_yesterdays_validation_file_counts_once_as_todays_target(days, time, tmp
     middle, last = write_csv(tmp_path / "middle.csv", rows[:500]), write_csv(tmp_path / "last.csv", rows[500:])
     earlier = prepare(dataclasses.replace(days[0], valid=middle, time=time), tmp_path / "a")
     data = prepare(dataclasses.replace(days[1], target=middle, valid=last, time=time), tmp_path / "b", earlier=earlier)
-    assert data.manifest.splits["target"].rows == 500
+    assert data.manifest.splits["target"].rows == 1500 + 500  # The first day's rows are counted again too.
 
 
 def test_source_rows_that_are_still_too_late_wait_for_the_next_run(days, small_logs, tmp_path):
@@ -94,7 +95,7 @@ def test_source_rows_that_are_still_too_late_wait_for_the_next_run(days, small_l
     behind = dataclasses.replace(days[1], source=write_csv(tmp_path / "behind.csv", rows[3600:-100]))
     first = prepare(ahead, tmp_path / "a")
     second = prepare(behind, tmp_path / "b", earlier=first)
-    trained = sum(data.manifest.splits["source"].rows for data in (first, second))
+    trained = second.manifest.splits["source"].rows  # With those of the first
     assert trained + pq.read_metadata(second.held_out_path("source")).num_rows == len(rows)
 
 

@@ -58,7 +58,7 @@ def logs(small_logs, tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(logs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    cctl_tf.train(logs, folder, SETTINGS)
+    cctl_tf.train(logs, folder, SETTINGS, refit=False)
     return folder
 
 

@@ -62,7 +62,7 @@ def test_the_control_depends_on_the_target_alone(tmp_path):
 
 def test_evaluate_knows_training_rows_in_any_file_and_blank_users_are_not_one(tmp_path):
     rows, said = coin_flips(3000, 0, users=300, signal=1), []
-    cctl_tf.train(write_logs(tmp_path, {"target": rows}), run := tmp_path / "run", TARGET_ONLY)
+    cctl_tf.train(write_logs(tmp_path, {"target": rows}), run := tmp_path / "run", TARGET_ONLY, refit=False)
     rows[:1000].to_parquet(tmp_path / "copy.parquet")
     assert cctl_tf.evaluate(run, tmp_path / "copy.parquet", say=said.append)["trained_on"] == pytest.approx(
         0.8, abs=0.07
