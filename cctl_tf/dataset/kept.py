@@ -15,13 +15,14 @@ from cctl_tf.features.columns import Columns
 from cctl_tf.io import sql
 from cctl_tf.spec import DOMAINS, TARGET, Task, events_of
 
+_DEFAULTS = {"source": "0", "key": "place"}
 _TIME_SAMPLE = 100_000  # Enough to find the time from which about so many rows are kept
 
 
 def read(db: sql.Database, path: str, task: Task, columns: Columns) -> str:
     """A query of a file of staged rows, with the staged columns of `task` and with `place` and `key`.
 
-    Those that the file lacks are null, except `source`, which is 0.
+    Those that the file lacks are null, except `source`, which is 0, and `key`, which is the `place`.
     """
     if not files.gfile.exists(path):
         raise UserError(f"{path}: no such file")
@@ -31,7 +32,7 @@ def read(db: sql.Database, path: str, task: Task, columns: Columns) -> str:
     stored = f"FROM read_parquet({sql.path(path)}, hive_partitioning = false)"
     types = staging.staged_types(task, columns) | {"place": "UBIGINT", "key": "UBIGINT"}
     absent = types.keys() - db.types(stored).keys()
-    defaults = {name: f"{0 if name == 'source' else 'NULL'}::{types[name]}" for name in absent}
+    defaults = {name: f"{_DEFAULTS.get(name, 'NULL')}::{types[name]}" for name in absent}
     selected = ", ".join(f"{defaults.get(name, sql.name(name))} AS {sql.name(name)}" for name in types)
     return f"SELECT {selected} {stored}"
 
