@@ -38,10 +38,14 @@ SIZES = {
     "tests/test_slopes.py": "small",
     "tests/test_tastes.py": "small",
     "tests/test_transfer.py": "large",
+    "tests/test_updates.py": "large",
 }
 
 # These check what is learnt from simulated logs, which no version of a library changes.
 STATISTICAL = ["choice", "content", "deciding", "encodings", "events", "evidence", "gate", "labels", "launch", "leaks", "nightly", "scores", "screening", "signals", "transfer"]
+
+# These take minutes, in code of our own that the other tests also run. CI runs them on one set of libraries only.
+LONG = ["distribution", "docs", "extending", "python", "resume", "retraining", "streaming"]
 
 [
     pytest_test(
@@ -52,7 +56,11 @@ STATISTICAL = ["choice", "content", "deciding", "encodings", "events", "evidence
             ":cctl_tf",
             ":test_support",
         ],
-        tags = ["statistical"] if path[len("tests/test_"):-len(".py")] in STATISTICAL else [],
+        tags = [
+            tag
+            for tag, names in {"long": LONG, "statistical": STATISTICAL}.items()
+            if path[len("tests/test_"):-len(".py")] in names
+        ],
     )
     for path in glob(["tests/test_*.py"])
 ]

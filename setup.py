@@ -9,7 +9,7 @@ HERE = Path(__file__).parent
 
 setup(
     name="cctl-tf",
-    version=re.findall(r'__version__ = "(.+)"', (HERE / "cctl_tf/__init__.py").read_text(encoding="utf-8"))[0],
+    version=re.findall(r'__version__ = "(.+)"', (HERE / "cctl_tf/version.py").read_text(encoding="utf-8"))[0],
     description="Cross-domain click prediction that learns which source rows help",
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

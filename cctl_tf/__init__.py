@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from cctl_tf.errors import UserError
 from cctl_tf.settings import Logs, Reading, Settings
-
-__version__ = "0.2.0"
+from cctl_tf.version import __version__
 
 # TensorFlow Recommenders runs on Keras 2 only, and TensorFlow reads this when it is first imported.
 os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
@@ -54,6 +53,7 @@ __all__ = [
     "Reading",
     "Settings",
     "UserError",
+    "__version__",
     "compare",
     "evaluate",
     "export",

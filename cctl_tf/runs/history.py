@@ -202,7 +202,7 @@ def _columns(
         is_counted = np.ones(len(rows), bool)
         if vocabulary and not vocabulary.hashed:
             is_given = rows[feature.staged].to_numpy(zero_copy_only=False) != ""
-            unknown = np.count_nonzero(cells[is_given] == 0) / max(np.count_nonzero(cells[is_given] >= 0), 1)
+            unknown = int(np.sum(cells[is_given] == 0)) / max(int(np.sum(cells[is_given] >= 0)), 1)
             is_counted = ~is_given | (cells > 0).any(axis=1)  # Unknown ids have their own figure.
         if feature.categories(vocabulary.size if vocabulary else 0) and is_counted.any():
             before, after = (np.maximum(feature.category(columns.read(own, feature.name)), 0) for own in (usual, batch))

@@ -9,7 +9,6 @@ import os
 import pyarrow as pa
 import tensorflow as tf
 
-import cctl_tf
 from cctl_tf import files
 from cctl_tf.dataset import catalogue
 from cctl_tf.features.columns import raw_tensors
@@ -17,6 +16,7 @@ from cctl_tf.serving.chosen import Chosen
 from cctl_tf.serving.retrieval import SHORTLIST, Catalogue
 from cctl_tf.serving.traced import Traced
 from cctl_tf.spec import TARGET
+from cctl_tf.version import __version__
 
 _QUICK_SHORTLIST = 512  # Every anchor scores these, and an update must be quick.
 _GRAPH_FILES = ("saved_model.pb", "assets.extra/tf_serving_warmup_requests")
@@ -81,7 +81,7 @@ class Contents:
     def graph_digest(self) -> str:
         """It is equal for the exports of one run that have the same graph. Sizes are constants in that graph."""
         shaping = [
-            cctl_tf.__version__,
+            __version__,
             tf.__version__,
             self._histories,
             self.manifest.vocabularies,

@@ -139,7 +139,7 @@ def _transitions(histories: Histories, degrees: np.ndarray, candidates: int, slo
     if not slots:
         return table
     entries = np.flatnonzero(histories.items < candidates).astype(np.int32)
-    earlier = entries[:, None] + np.arange(1, _LONGEST_GAP + 1, dtype=np.int32)
+    earlier: np.ndarray = entries[:, None] + np.arange(1, _LONGEST_GAP + 1, dtype=np.int32)
     is_own = np.pad(histories.users, (0, _LONGEST_GAP), constant_values=-1)[earlier] == histories.users[entries, None]
     weights = np.broadcast_to(np.float32(_GAP_DECAY) ** np.arange(1, _LONGEST_GAP + 1, dtype=np.float32), is_own.shape)
     starts = np.concatenate([[0], np.cumsum(is_own.sum(axis=1))])
