@@ -72,8 +72,9 @@ def write(db: sql.Database, data: Prepared, training: Mapping[str, str], earlier
         if domain in before and count < most:
             parts.append(_newest(db, before[domain], most - count, bool(manifest.task.time)))
         parts[0] = _newest(db, parts[0], most, bool(manifest.task.time))
+        without_key = f"SELECT COLUMNS(lambda name: name <> 'key') FROM ({sql.union(parts)})"
         with db.in_order():
-            manifest.kept_rows[domain] = db.save(sql.union(parts), data.kept_path(domain))
+            manifest.kept_rows[domain] = db.save(without_key, data.kept_path(domain))
 
 
 def _newest(db: sql.Database, query: str, most: int, timed: bool) -> str:
