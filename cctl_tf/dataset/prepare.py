@@ -150,7 +150,10 @@ def _split(
         known_repeats = earlier.manifest.users_repeat if earlier else None
         split = event_splits.split(db, staged, logs, carried, known_repeats, known_items)
     else:
-        split = splits.split(db, staged, logs, carried)
+        # After --refit, rows that are held out tonight would never train a network that is carried on.
+        trains_later = earlier and earlier.manifest.has_target and (recounts or not earlier.manifest.origin.refitted)
+        earlier_rows = kept.seen_rows(earlier.manifest, TARGET) if earlier and trains_later else 0
+        split = splits.split(db, staged, logs, carried, earlier_rows)
     return split if logs.target else launch.stand_in(db, split, staged, logs)
 
 

@@ -20,6 +20,7 @@ _SAMPLE_ROWS = 2_000_000  # Times enough to cut a log exactly where it is smalle
 _GROUP = f"nullif({events.GROUP}, '')"
 _SHARES = (0.8, 0.9)  # The shares of the rows that come before validation and before the test.
 _SHARES_WITH_TEST = (0.9,)  # The same where --test is given, so that only validation rows are cut off.
+_LEAST_TRAINING_SHARE = 0.3  # Of a night's rows. They show its click rate, and what is new in it.
 _HASH_BUCKETS = 10  # Untimed rows are dealt into this many, of which each split takes its share.
 _LARGEST_GROUP = 0.05  # As a share of all rows. A larger group would be half of a held-out split.
 _MOST_MOVED = 0.25  # The share of the held-out rows that may go to an earlier split to stay with their groups.
@@ -52,11 +53,14 @@ def sample_times(db: sql.Database, query: str) -> np.ndarray:
     return np.sort(db.table(f"SELECT time FROM ({sql.even_sample(db, query, _SAMPLE_ROWS)})")["time"].to_numpy())
 
 
-def split(db: sql.Database, staged: Staged, logs: Logs, carried: dict[str, str] | None = None) -> Splits:
+def split(
+    db: sql.Database, staged: Staged, logs: Logs, carried: dict[str, str] | None = None, earlier_rows: int = 0
+) -> Splits:
     """Splits the staged rows, and deletes those that repeat an event of another log.
 
     Args:
         carried: For each domain, a query of staged rows that an earlier run held out. They now train.
+        earlier_rows: In a warm start, the target rows of the runs before. More of today's are then held out.
     """
     check_disjoint_files(logs)
     if not carried and not logs.stream:  # A night's rows, or a stream's sample, may happen to be of one class.
@@ -72,7 +76,7 @@ def split(db: sql.Database, staged: Staged, logs: Logs, carried: dict[str, str] 
     folding = {TARGET: _folding(db, repeats, logs, TARGET, rows[TARGET])}
     keys = {TARGET: _key(db, folding[TARGET], TARGET, rows[TARGET])}
     if not logs.valid:
-        rows |= _cut(db, rows[TARGET], keys[TARGET], logs, staged.notes)
+        rows |= _cut(db, rows[TARGET], keys[TARGET], logs, staged.notes, earlier_rows)
         held_out = sql.union(rows[role] for role in HELD_OUT if role in rows)
         with_held_out = repeats.drop_held_out(rows[TARGET], held_out)
     rows |= sampling.align(db, rows, logs, staged.notes)
@@ -198,19 +202,23 @@ def start_of(held_out_times: np.ndarray) -> float:
     return float(held_out_times[np.searchsorted(held_out_times, earliest_plausible)])
 
 
-def _cut(db: sql.Database, target: str, key: str, logs: Logs, notes: list[str]) -> dict[str, str]:
+def _cut(db: sql.Database, target: str, key: str, logs: Logs, notes: list[str], earlier_rows: int) -> dict[str, str]:
     """Cuts the target into training, validation and test rows, by time or else by hash. Returns a query of each.
 
     The shares are 80/10/10, or 90/10 where test rows were given. Rows with one time, key or group stay together.
+    With `earlier_rows`, as many rows are held out as if those were among them, and validation takes the further ones.
     """
     total = db.count(target)
-    shares = _SHARES_WITH_TEST if logs.test else _SHARES
+    training, *others = _SHARES_WITH_TEST if logs.test else _SHARES
+    # The last hours of one night are too few, and too soon after its training rows, to stand for the day to come.
+    held_out = (1 - training) * (1 + earlier_rows / max(total, 1))
+    shares = (max(round(1 - held_out, 1), _LEAST_TRAINING_SHARE), *others)
     if logs.time and total:
         cuts = _times_at(db, target, shares, logs)
         order = _time_of_group(db, target, cuts) if logs.group else "time"
         keeps_groups = order != "time"
     else:
-        cuts = [_HASH_BUCKETS * share for share in shares]
+        cuts = [float(round(_HASH_BUCKETS * share)) for share in shares]
         keeps_groups = bool(logs.group) and _groups_are_small(db, target)
         hashed = _by_group(key) if keeps_groups else f"hash({key})"
         order = f"{hashed} % {_HASH_BUCKETS}"
