@@ -47,9 +47,9 @@ def ids(data):
 
 def test_rows_histories_and_statistics_carry_on_and_stale_ids_expire(days, yesterday, small_logs, tmp_path):
     old = yesterday.data()
-    assert prepare(days[1], tmp_path / "all", SETTINGS.preparation, old).manifest.splits["target"].rows == 1500 + 800
+    assert prepare(days[1], tmp_path / "all", SETTINGS.preparation, old).manifest.splits["target"].rows == 1500 + 600
     new = prepare(days[1], tmp_path / "new", dataclasses.replace(SETTINGS.preparation, kept_rows=0), old)
-    assert new.manifest.splits["target"].rows == 800 + 300  # With yesterday's held-out rows.
+    assert new.manifest.splits["target"].rows == 600 + 300  # With yesterday's held-out rows.
     assert {"gone", "new"} <= set(ids(new)) and "new" not in ids(old)
     expiring = dataclasses.replace(SETTINGS.preparation, expire_after=1)
     assert "gone" not in ids(prepare(days[1], tmp_path / "expired", expiring, old))
@@ -65,7 +65,7 @@ def test_rows_histories_and_statistics_carry_on_and_stale_ids_expire(days, yeste
             np.testing.assert_array_equal(ranker.embeddings.vectors[now], stored[was])
     assert sums[ids(new).index("gone"), 0] == 1 and sums[:, 0].sum() == 1200
 
-    rows = read_csv(days[0].target) + read_csv(days[1].target)[:800]
+    rows = read_csv(days[0].target) + read_csv(days[1].target)[:600]
     items = ["", *new.vocabulary("target-1")["id"].to_pylist()]
     for user, history in list(zip(ids(new), new.history("target"), strict=True))[1:]:
         clicked = [row["item_id"] for row in rows if row["user_id"] == user and row["click"] == "1"]

@@ -1,5 +1,6 @@
 """Hourly updates and nightly runs, by the manual's schedule, on simulated news whose appeal fades."""
 
+import dataclasses
 import json
 import os
 import re
@@ -17,8 +18,10 @@ from sklearn.metrics import roc_auc_score
 
 import cctl_tf
 from cctl_tf import Logs, UserError
+from cctl_tf.dataset.continuing import Counted
 from cctl_tf.runs.folder import Run
 from cctl_tf.runs.ledger import Ledger
+from cctl_tf.settings import Preparation
 
 pytestmark = pytest.mark.slow
 COLUMNS = {"label": "click", "time": "time", "user": "user_id", "item": "item_id", "shared": "user_id,item_id"}
@@ -200,3 +203,54 @@ def test_the_manuals_schedule_survives_kills(tmp_path, monkeypatch, capsys):
     assert day3["columns"]["user_id"]["drift"] > 0.25 > day2["columns"]["user_id"]["drift"]
     assert day2["pooled_gain"]["error"] < max(day1["gain"]["error"], day2["gain"]["error"])
     assert (tmp_path / "runs/history.html").read_text().count("<svg") == 6
+
+
+def counted_by_an_update(folder, rows, logs):
+    """What an update would leave of some target rows."""
+    staged = cctl_tf.prepare(dataclasses.replace(logs, target=rows, valid=period(30).assign(n=1)), folder)
+    return [Counted("target", staged.kept_path("target"), None)]
+
+
+def all_rows(data):
+    splits = data.manifest.splits
+    return data.manifest.seen_rows["target"] + splits["valid"].rows + splits["test"].rows
+
+
+@pytest.mark.parametrize("kept_rows", [0, 100, 10**6])
+def test_a_night_that_starts_late_counts_the_next_days_rows_once(tmp_path, kept_rows):
+    logs, preparation = Logs(target=periods(range(4)), **COLUMNS), Preparation(kept_rows=kept_rows)
+    first = cctl_tf.prepare(logs, tmp_path / "1", preparation)
+    updates = counted_by_an_update(tmp_path / "u", periods(range(4, 15)), logs)
+    second = cctl_tf.prepare(
+        dataclasses.replace(logs, target=periods(range(4, 8))), tmp_path / "2", preparation, first, updates
+    )
+    third = cctl_tf.prepare(
+        dataclasses.replace(logs, target=periods(range(8, 17))), tmp_path / "3", preparation, second
+    )
+    assert (all_rows(second), all_rows(third)) == pytest.approx((15 * 600, 17 * 600), abs=2)
+
+
+@pytest.mark.parametrize("flags", [{"impressions": "n"}, {"time": ""}, {"time": "", "impressions": "n"}], ids=str)
+def test_counts_and_untimed_rows_that_an_update_had_are_learnt_once(tmp_path, flags):
+    def rows(number):
+        impressions = 2 if "impressions" in flags else 1
+        return period(number).assign(n=impressions, item_id=lambda own: own.item_id % 9)
+
+    logs = Logs(target=rows(0), **COLUMNS | flags)
+    first = cctl_tf.prepare(logs, tmp_path / "1")
+    updates = counted_by_an_update(tmp_path / "u", pd.concat([rows(1), rows(2)]), logs)
+    second = cctl_tf.prepare(dataclasses.replace(logs, target=rows(1)), tmp_path / "2", None, first, updates)
+    given = pd.concat(map(rows, range(3)))
+    assert all_rows(second) == len(given) + given.click.sum() * ("impressions" in flags)
+
+
+def test_a_run_with_no_target_offers_the_items_of_its_updates_and_not_what_was_just_had(tmp_path):
+    def events(numbers):
+        return periods(numbers).query("click == 1").drop_duplicates(["user_id", "item_id"])
+
+    logs = Logs(source=events(range(4)), events=True, **COLUMNS | {"label": ""})
+    cctl_tf.train(logs, run := tmp_path / "run", quick("pooled", "Schedule.passes=1"))
+    cctl_tf.update(run, source=(new := events([9])))
+    cctl_tf.recommend(run, new[["user_id"]].drop_duplicates(), output=tmp_path / "top.parquet", top=200)
+    top = pd.read_parquet(tmp_path / "top.parquet").astype({"item_id": int})
+    assert set(new.item_id) <= set(top.item_id) and top.merge(new, on=["user_id", "item_id"]).empty

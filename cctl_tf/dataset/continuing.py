@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cctl_tf.dataset import kept, origin, sketch, staging
+from cctl_tf.dataset import counted, kept, origin, staging
+from cctl_tf.dataset.counted import LATE_SHARE, share_learnt
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.repeats import Repeats
@@ -18,7 +19,6 @@ from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, Task, domain_of
 
 # A change in any of these would change the meaning of what the earlier model has learnt.
 _FIXED_SETTINGS = ("Logs.label", "Logs.label_threshold", "Logs.negative_rate", "Logs.list_separator", "Logs.events")
-LATE_SHARE = 0.1  # The share of a log that may have arrived late, and so be older than rows that were learnt.
 _NEWEST_QUANTILE = 0.98  # Stands for the newest learnt time, as the very newest rows may have had a wrong clock.
 _SAMPLE_ROWS = 100_000  # Enough to estimate that quantile.
 
@@ -39,11 +39,15 @@ def can_recount(logs: Logs, preparation: Preparation, earlier: Manifest) -> bool
     return bool(logs.target and preparation.kept_rows and not preparation.expire_after) and kept.are_all(earlier)
 
 
-def add_counted(db: sql.Database, staged: Staged, logs: Logs, earlier: Manifest, updates: Sequence[Counted]) -> None:
-    """Adds to today's rows those that updates have counted into the earlier run, unless today's logs have them."""
+def add_counted(db: sql.Database, staged: Staged, logs: Logs, earlier: Manifest, updates: Sequence[Counted]) -> bool:
+    """Adds to today's rows those that updates have counted into the earlier run, unless today's logs have them.
+
+    Returns whether it has added any.
+    """
     if updates and logs.stream:
         staged.notes.append("Of the rows that updates have counted, --stream learns only those in today's files.")
-        return
+        return False
+    added = 0
     for domain in DOMAINS:
         queries = [
             kept.read(db, part.path, logs.task(), earlier.columns[domain]) for part in updates if part.domain == domain
@@ -51,9 +55,20 @@ def add_counted(db: sql.Database, staged: Staged, logs: Logs, earlier: Manifest,
         if not queries:
             continue
         todays = sql.union(query for role, query in staged.rows.items() if domain_of(role) == domain)
-        Repeats(db, staged, logs).drop_repeats(domain, todays, staging.add_carried(db, domain, sql.union(queries)))
+        Repeats(db, staged, logs).drop_same(domain, todays, staging.add_carried(db, domain, sql.union(queries)))
         if count := staging.promote_carried(db, domain):
             staged.notes.append(f"{count:,} {domain} rows that updates have counted are learnt with today's.")
+            added += count
+            if logs.impressions:
+                staging.pair_counts(db, domain, staged.columns[domain])
+    return bool(added)
+
+
+def drop_learnt_early(db: sql.Database, staged: Staged, logs: Logs, earlier: Prepared) -> None:
+    """A run that started late has learnt from updates the first rows of the next day's logs. They count once."""
+    if earlier.manifest.has_updated_rows:
+        for domain in DOMAINS:
+            counted.drop(db, staged, logs, earlier, domain)
 
 
 def check_same_task(staged: Staged, today: origin.Origin, earlier: Manifest) -> None:
@@ -112,14 +127,6 @@ def _share_older(db: sql.Database, query: str, earlier: Prepared, domain: str) -
         return 0.0
     newest = float(np.quantile(learnt_times, _NEWEST_QUANTILE, method="lower"))
     return db.row(f"SELECT avg((time < {newest!r}::DOUBLE)::INT) FROM ({query})")[0] or 0
-
-
-def share_learnt(db: sql.Database, query: str, earlier: Manifest) -> float:
-    """The share of some staged target rows that the earlier run trained on, as estimated by its sketch."""
-    features = earlier.columns[TARGET].inputs
-    timed = bool(earlier.task.time)
-    fingerprints = [sketch.fingerprints(rows, features, timed) for rows in db.batches(query, _SAMPLE_ROWS)]
-    return earlier.trained_on.share_seen(np.concatenate(fingerprints))
 
 
 def held_out(db: sql.Database, data: Prepared, task: Task) -> dict[str, str]:

@@ -5,12 +5,13 @@ Its ids that are not shared get a prefix, which no id of the new surface will ha
 """
 
 import dataclasses
+import functools
 
 from cctl_tf.dataset import prefixes
 from cctl_tf.dataset.splits import Splits
 from cctl_tf.dataset.staging import Staged
 from cctl_tf.errors import UserError
-from cctl_tf.features import Feature
+from cctl_tf.features.columns import Columns
 from cctl_tf.io import sql
 from cctl_tf.settings import Logs
 from cctl_tf.spec import HELD_OUT, SOURCE, TARGET, events_of, fold_name, quote_name
@@ -48,18 +49,19 @@ def move_to_target(db: sql.Database, staged: Staged, logs: Logs) -> None:
     )
 
 
+def as_stand_ins(query: str, columns: Columns, separator: str, is_blank: bool = False) -> str:
+    """A query of some source rows as the target's. With `is_blank`, they have no ids but the shared ones."""
+    cells = ["0 AS source"]
+    for feature in columns.logged:
+        if feature.vocabulary and not feature.shared:
+            prefixed = prefixes.add_in_sql(feature.staged, feature, [_PREFIX], "0", separator)
+            cells.append(f"{feature.blank if is_blank else prefixed} AS {feature.staged}")
+    return f"SELECT * REPLACE ({', '.join(cells)}) FROM ({query})"
+
+
 def stand_in(db: sql.Database, split: Splits, staged: Staged, logs: Logs) -> Splits:
     """From the splits of the moved rows to those of both domains."""
-    unshared = [feature for feature in staged.columns[TARGET].logged if feature.vocabulary and not feature.shared]
-
-    def cell(feature: Feature, is_blank: bool) -> str:
-        prefixed = prefixes.add_in_sql(feature.staged, feature, [_PREFIX], "0", logs.separator)
-        return f"{feature.blank if is_blank else prefixed} AS {feature.staged}"
-
-    def copy(query: str, is_blank: bool = False) -> str:
-        cells = [cell(feature, is_blank) for feature in unshared]
-        return f"SELECT * REPLACE ({', '.join([*cells, '0 AS source'])}) FROM ({query})"
-
+    copy = functools.partial(as_stand_ins, columns=staged.columns[TARGET], separator=logs.separator)
     rows = dict(split.rows)
     held_out = [role for role in HELD_OUT if role in rows]
     rows[SOURCE] = rows[TARGET]

@@ -58,6 +58,7 @@ class Manifest:
         recounts: Whether it is a warm start's, and its training rows are all those of the chain.
         new_since: In a warm start with times, the time from which the target's rows are new.
         earlier_rows: The target rows that it has kept of earlier runs. If it recounts, they come first.
+        has_updated_rows: Whether it has rows from updates that its own logs lack.
         bare_first_source: As in `Sources`.
     """
 
@@ -83,6 +84,7 @@ class Manifest:
     recounts: bool = False
     new_since: float | None = None
     earlier_rows: int = 0
+    has_updated_rows: bool = False
     bare_first_source: bool = False
 
     def to_dict(self) -> dict[str, Any]:

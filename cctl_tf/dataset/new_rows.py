@@ -1,13 +1,12 @@
 """Staging the rows that an update is given, less those that have been counted."""
 
 import dataclasses
-import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from cctl_tf.dataset import continuing, event_splits, kept, staging
+from cctl_tf.dataset import continuing, counted, event_splits, kept, staging
 from cctl_tf.dataset.manifest import Manifest
-from cctl_tf.dataset.opening import NO_FILES
+from cctl_tf.dataset.opening import NO_FILES, new_files
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.repeats import Repeats
 from cctl_tf.dataset.staging import Staged
@@ -38,8 +37,8 @@ def logs_of(manifest: Manifest, given: Mapping[str, Any], reading: Reading | Non
     reading = dataclasses.replace(flags.reading, **changed)
     for name in ("user_table", "item_table"):
         stored = getattr(flags.reading, name)
-        if name not in changed and os.path.basename(stored) == f"{name}.parquet" and not os.path.exists(stored):
-            raise UserError(f"the run's {name} was a frame; give it again in `reading`")
+        if stored and name not in changed and not new_files(stored, (), may_be_absent=True):
+            raise UserError(f"{stored}: the run's {name} is not there now; give --{name}, or in Python `reading`")
     return dataclasses.replace(
         flags,
         source=_sources(flags, manifest, given.get(SOURCE)),
@@ -94,60 +93,26 @@ def stage(
     staged = staging.stage(db, logs, skipped, manifest, is_update=True)
     if logs.events:
         event_splits.drop_blank_items(db, staged, logs)
-    repeats = Repeats(db, staged, logs)
-    learnt = _learnt_rows(db, data, refit_splits)
-    counted = {}
+    held_out = _refitted_rows(db, data, refit_splits)
+    earlier_rows = {}
     for domain in DOMAINS:
-        rows = staged.rows[domain]
-        (start,) = db.row(f"SELECT min(time) FROM ({rows})")
-        since = None if start is None else start - max(staged.precision[domain], 1)
-        updates = [part for part in earlier_updates if part.domain == domain and not part.ends_before(since)]
-        parts = learnt[domain] + [kept.read(db, part.path, manifest.task, manifest.columns[domain]) for part in updates]
-        counted[domain] = f"FROM ({rows}) WHERE false"
-        if parts:
-            counted[domain] = f"FROM ({sql.union(parts)})" + (f" WHERE time >= {since!r}" if since is not None else "")
-        if db.count(rows):
-            _drop_older_than_kept(db, staged, logs, data, domain)
-            if count := repeats.drop_repeats(domain, repeats.alike(domain, counted[domain], rows), rows):
-                staged.notes.append(f"{count:,} {domain} rows have been counted already, and were left out.")
+        since = counted.earliest(db, staged, domain)
+        paths = [part.path for part in earlier_updates if part.domain == domain and not part.ends_before(since)]
+        updated = [kept.read(db, path, manifest.task, manifest.columns[domain]) for path in paths]
+        earlier_rows[domain] = counted.drop(db, staged, logs, data, domain, held_out[domain] + updated)
     if db.count(staged.rows[SOURCE]):
-        repeats.drop_known_from_sources(manifest.links.sources, sql.union([staged.rows[TARGET], counted[TARGET]]))
+        target = sql.union([staged.rows[TARGET], earlier_rows[TARGET]])
+        Repeats(db, staged, logs).drop_known_from_sources(manifest.links.sources, target)
         if logs.source_events and not logs.events:
             event_splits.draw_for_sources(db, staged, logs)
     return staged
 
 
-def _learnt_rows(db: sql.Database, data: Prepared, refit_splits: Sequence[str] | None) -> dict[str, list[str]]:
-    """Queries of the rows that a run has counted, as far as it has kept them."""
-    task = data.manifest.task
-    learnt: dict[str, list[str]] = {domain: [] for domain in DOMAINS}
-    for domain, query in kept.rows(db, data, task).items():
-        learnt[domain].append(query)
-    if refit_splits is not None:
-        held_out = continuing.held_out(db, data, task)
-        is_logged = "label" if data.manifest.has_events else "true"
-        learnt[SOURCE].append(held_out[SOURCE])
-        learnt[TARGET] += [f"FROM ({held_out[split]}) WHERE {is_logged}" for split in refit_splits if split in held_out]
-    return learnt
-
-
-def _drop_older_than_kept(db: sql.Database, staged: Staged, logs: Logs, data: Prepared, domain: str) -> None:
-    """Rows of a time that the run trained on, but has kept none of, are taken to be repeats."""
-    manifest = data.manifest
-    rows = staged.rows[domain]
-    if manifest.kept_rows.get(domain) == kept.seen_rows(manifest, domain):
-        return
-    if domain == TARGET and not manifest.has_target:
-        return
-    if not logs.time:
-        share = continuing.share_learnt(db, rows, manifest) if domain == TARGET and not manifest.users_repeat else 0
-        if share > continuing.LATE_SHARE:
-            raise UserError(f"{logs.target}: the run has already learnt about {share:.0%} of these rows")
-        return
-    oldest = manifest.source_cut
-    if query := kept.rows(db, data, manifest.task).get(domain):
-        (oldest,) = db.row(f"SELECT min(time) FROM ({query})")
-    too_old = f"SELECT place FROM ({rows}) WHERE time < {oldest!r}::DOUBLE"
-    if oldest is not None and (count := db.count(too_old)):
-        staging.delete(db, domain, too_old)
-        staged.notes.append(f"{count:,} {domain} rows are from the time that the run trained on, and were left out.")
+def _refitted_rows(db: sql.Database, data: Prepared, refit_splits: Sequence[str] | None) -> dict[str, list[str]]:
+    """For each domain, queries of the held-out rows that a run's refit has counted."""
+    if refit_splits is None:
+        return {domain: [] for domain in DOMAINS}
+    held_out = continuing.held_out(db, data, data.manifest.task)
+    is_logged = "label" if data.manifest.has_events else "true"
+    target = [f"FROM ({held_out[split]}) WHERE {is_logged}" for split in refit_splits if split in held_out]
+    return {TARGET: target, SOURCE: [held_out[SOURCE]]}

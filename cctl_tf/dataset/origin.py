@@ -8,6 +8,7 @@ from typing import Any
 from cctl_tf import files
 from cctl_tf.dataset import opening
 from cctl_tf.errors import Note, Say, UserError
+from cctl_tf.io import readers
 from cctl_tf.settings import Logs, Preparation, bindings, from_dict, to_dict
 
 # The settings that name files.
@@ -80,6 +81,12 @@ class Origin:
             digests.append(self.identity[name].removeprefix("content "))
         return [digest for digest in digests if digest]
 
+    def has_trained_on(self, path: str, digest: str) -> bool:
+        """Takes the digest of the whole file. A stream's own digests are of less."""
+        if self.logs["stream"]:
+            digest = _digests([path], whole=False)[0][0]
+        return digest in self.trained_on()
+
     def learnt_paths(self) -> set[str]:
         """The paths of those of its files that an earlier run has learnt."""
         learnt = set(self.learnt)
@@ -91,7 +98,8 @@ def digests_of_logs(logs: Logs, say: Say) -> dict[str, str]:
     specs = [spec for spec in (*logs.source_specs, logs.target) if spec != opening.NO_FILES]
     by_spec = {spec: opening.new_files(spec, (), may_be_absent=True) for spec in specs}
     absent = [spec for spec, paths in by_spec.items() if not paths]
-    if len(absent) == len(by_spec):
+    is_there = any(files.gfile.exists(pattern) for spec in absent for pattern in readers.patterns(spec))
+    if len(absent) == len(by_spec) and not is_there:
         raise UserError(f"{' and '.join(absent)}: no such file")
     for spec in absent:
         say(Note(f"{spec} has no file."))

@@ -90,11 +90,13 @@ def _prepare(
         staged.notes.append(f"{len(learnt):,} of the files were learnt by an earlier run, and were skipped.")
     carried = None
     new_since = None
+    has_updated_rows = False
     recounts = bool(earlier and continuing.can_recount(logs, preparation, earlier.manifest))
     if earlier:
         continuing.check_same_task(staged, wanted, earlier.manifest)
+        continuing.drop_learnt_early(db, staged, logs, earlier)
         continuing.check_new_rows(db, staged, logs, earlier)
-        continuing.add_counted(db, staged, logs, earlier.manifest, updates)
+        has_updated_rows = continuing.add_counted(db, staged, logs, earlier.manifest, updates)
         carried = continuing.carried_rows(db, staged, logs, earlier, recounts)
         (new_since,) = db.row(f"SELECT quantile_disc(time, {_STRAY_SHARE}) FROM ({staged.rows[TARGET]})")
     split = _split(db, staged, logs, carried, earlier, recounts)
@@ -117,6 +119,7 @@ def _prepare(
         users_repeat=split.users_repeat,
         recounts=recounts,
         new_since=new_since,
+        has_updated_rows=has_updated_rows,
         earlier_rows=earlier.manifest.kept_rows.get(TARGET, 0) if earlier else 0,
         bare_first_source=staged.sources.bare_first,
     )

@@ -17,6 +17,7 @@ from cctl_tf.spec import SOURCE, TARGET
 
 _CHUNK_ROWS = 2**20  # Candidates are three numbers each, so this many take 24 MB.
 _SECONDS_PER_HOUR = 3600
+_NEARLY_ALL = 0.98  # Of a log of counts without times. Fewer of its rows may equal those of another by chance.
 
 
 class Repeats:
@@ -77,26 +78,54 @@ class Repeats:
 
     def drop_given_again(self, domain: str, carried: str, todays: str) -> None:
         """Deletes the rows that an earlier run held out and that today's logs have too."""
-        if count := self.drop_repeats(domain, todays, carried):
+        fields = self.fields(domain)
+        if self._logs.impressions:  # The two rows of a count differ in their label, and would pass for two visits.
+            count = self.drop_same(domain, todays, carried)
+        elif fields.features and self._db.count(carried):
+            count = self._delete(domain, linkage.identify(self._db, fields, todays, carried), todays, carried)
+        else:
+            count = 0
+        if count:
             self._staged.notes.append(
                 f"{count:,} {domain} rows that the earlier run held out are given again, and count once."
             )
 
-    def drop_repeats(self, domain: str, originals: str, rows: str) -> int:
-        """Deletes those of a domain's `rows` that repeat one of the `originals`, and returns their number."""
-        fields = self.fields(domain)
-        if not (fields.features and self._db.count(originals) and self._db.count(rows)):
-            return 0
-        return self._delete(domain, linkage.identify(self._db, fields, originals, rows), originals, rows)
+    def drop_same(self, domain: str, originals: str, rows: str) -> int:
+        """Deletes those `rows` that are the very `originals` read again, one for each. Returns their number.
 
-    def alike(self, domain: str, many: str, few: str) -> str:
-        """Sets aside those of `many` rows that one of a `few` could repeat, and returns a query of them."""
+        With exact times, labels do not count, as a click may arrive late. Without, rows may be equal by chance, so the
+        labels must be equal too, and must not show the rows to be separate visits.
+        """
+        db = self._db
         fields = self.fields(domain)
         if not fields.features:
-            return many
-        blocks = f"SELECT {fields.block} FROM ({few})"
-        self._db.run(f"CREATE TABLE alike_{domain} AS FROM ({many}) WHERE {fields.block} IN ({blocks})")
-        return f"FROM alike_{domain}"
+            return 0
+        has_exact_times = fields.precision is not None and fields.precision < _SECONDS_PER_HOUR
+        cells = [*fields.features, *fields.others, "source"]
+        if fields.precision is not None:
+            cells.append(f"floor(time / {max(fields.precision, 1)})")
+        if self._logs.impressions or not has_exact_times:
+            cells += ["label", "weight"] if self._logs.impressions else ["label"]
+        key = f"hash({', '.join(cells)})"
+        db.run(
+            f"CREATE OR REPLACE TABLE originals AS SELECT {key} AS key, count(*) AS n FROM ({originals})"
+            f" WHERE {key} IN (SELECT {key} FROM ({rows})) GROUP BY 1"
+        )
+        if not db.count("FROM originals"):
+            return 0
+        db.run(
+            f"CREATE OR REPLACE TABLE same AS SELECT place FROM (SELECT place, {key} AS key FROM ({rows}))"
+            " JOIN originals USING (key) QUALIFY row_number() OVER (PARTITION BY key ORDER BY place) <= n"
+        )
+        count = db.count("FROM same")
+        if self._logs.impressions:  # The labels of a count's two rows say nothing about visits.
+            are_same = fields.precision is not None or count >= _NEARLY_ALL * min(db.count(rows), db.count(originals))
+        else:
+            are_same = has_exact_times or bool(linkage.identify(db, fields, originals, rows))
+        if not are_same:
+            return 0
+        staging.delete(db, domain, "FROM same")
+        return count
 
     def drop_known_from_sources(self, identities: Sequence[Identity | None], target: str) -> None:
         """As `drop_from_sources`, by the identities that it found. A few new rows could not show them."""

@@ -161,4 +161,5 @@ def left_out(table: Table, keep: str, logs: Logs) -> list[str]:
     """Returns a note on the rows of a source's file that are in neither domain, if there are any."""
     is_target = in_domain(table, TARGET, logs) if logs.domain_column and table.find(logs.domain_column) else "false"
     rows = table.db.count(f"SELECT 1 {table.rows} WHERE NOT ({keep}) AND NOT {is_target} AND {table.filled}")
-    return [f"{rows:,} rows of {table.file.path} are in neither domain and were left out."] if rows else []
+    why = "are in neither domain" if logs.source_values else "are of a surface that only a warm start can add,"
+    return [f"{rows:,} rows of {table.file.path} {why} and were left out."] if rows else []

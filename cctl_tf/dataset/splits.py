@@ -84,7 +84,7 @@ def split(
     for domain, query in (carried or {}).items():
         earlier = staging.add_carried(db, domain, query)
         if logs.impressions:
-            staging.pair_carried_counts(db, domain, staged.columns[domain])
+            staging.pair_counts(db, domain, staged.columns[domain])
         repeats.drop_given_again(domain, earlier, todays_target if domain == TARGET else rows[SOURCE])
         rows[domain] = sql.union([earlier, rows[domain]])
     with_sources = repeats.drop_from_sources(rows[SOURCE], rows[TARGET], held_out)

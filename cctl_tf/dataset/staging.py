@@ -187,11 +187,13 @@ def add_carried(db: sql.Database, domain: str, query: str) -> str:
     return _rows_of(f"carried_{domain}")
 
 
-def pair_carried_counts(db: sql.Database, domain: str, columns: Columns) -> None:
-    """Gives the clicks and the non-clicks of a carried count one `place` again, as `trackers.split_counts` did."""
-    cells = ", ".join([*(feature.staged for feature in columns.logged), "time", "source"])
-    firsts = f"SELECT rowid AS number, min(rowid) OVER (PARTITION BY {cells}) AS first FROM carried_{domain}"
-    db.run(f"UPDATE carried_{domain} SET start = start + first - number FROM ({firsts}) WHERE rowid = number")
+def pair_counts(db: sql.Database, domain: str, columns: Columns) -> None:
+    """Gives the clicks and the non-clicks of each stored count one `place` again, as `trackers.split_counts` did."""
+    cells = ", ".join([*(feature.staged for feature in columns.logged), "time", "source", "details"])
+    for table, start in ((f"carried_{domain}", _CARRIED_START), (f"staged_{domain}", _MADE_START)):
+        firsts = f"SELECT rowid AS number, min(rowid) OVER (PARTITION BY {cells}) AS first"
+        firsts += f" FROM {table} WHERE start = {start}"
+        db.run(f"UPDATE {table} SET start = start + first - number FROM ({firsts}) WHERE rowid = number")
 
 
 def add_made(db: sql.Database, domain: str, query: str) -> int:

@@ -182,7 +182,7 @@ class Table:
         for key, is_unmatched in self._unmatched.items():
             (count,) = self.db.row(f"SELECT count(*) {self.rows} WHERE {is_unmatched} AND {keep}")
             if count:
-                notes.append(f"{count:,} {what} of {self.file.path} have a {key} that its table lacks.")
+                notes.append(f"{count:,} {what} of {self.file.path} have a value of {key} that its table lacks.")
         return notes
 
     @contextlib.contextmanager

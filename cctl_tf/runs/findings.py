@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cctl_tf.dataset.outcomes import codes
-from cctl_tf.dataset.records import Batch
+from cctl_tf.dataset.outcomes import codes, users
+from cctl_tf.dataset.records import NO_USER, Batch
 from cctl_tf.evaluation import intervals, metrics
 from cctl_tf.features.columns import Columns
 
@@ -26,6 +26,9 @@ _LEAST_INVERSION = 0.05  # Of lift. What was popular and has gone stale gives le
 _MOST_RATE_CHANGE = 2.0  # Weekends and holidays move a click rate by less.
 _MOST_BLANK_RISE = 0.3  # In the share of rows that lack a column
 _MOST_TOP_RISE = 0.5  # In the share of rows with one id. No campaign takes so much; "null" or "0" for a lost id does.
+_LEAST_ROWS = 300  # In fewer, one busy user may well be most of the rows.
+_MANY_ROWS = 5000
+_FEW_ROWS_TOP_SHARE = 0.4  # Counts as usual in fewer than those, so that it takes nine tenths to raise a finding.
 _UNRECORDED_TOP_SHARE = 0.25  # Formats 1 and 2 record none. Few logs have more in one user or item.
 _ROUNDING_SLACK = 1e-9  # Two shares of the same rows may differ by this in floats.
 
@@ -83,6 +86,21 @@ def in_columns(new: Shares, live: Shares, ids: Iterable[str], where: str) -> lis
         if share > live_share + _MOST_BLANK_RISE:
             findings.append(Finding(f"{name} is now empty in {share:.0%} of the {where}.", f"{BLANK} {name}"))
     return findings
+
+
+def in_staged(rows: pa.Table, columns: Columns, usual: Shares, where: str) -> list[Finding]:
+    """As `in_columns`. One busy user can be half of a quiet hour, so a column must be blank for many users too."""
+    if len(rows) < _LEAST_ROWS:
+        return []
+    shares = Shares.of_staged(columns, rows)
+    if len(rows) < _MANY_ROWS:
+        usual = usual._replace(top={name: max(usual.top.get(name, 0), _FEW_ROWS_TOP_SHARE) for name in shares.top})
+    user = users(rows, columns)
+    _, firsts = np.unique(user, return_index=True)
+    one_for_each_user = np.union1d(firsts, np.flatnonzero(user == NO_USER))
+    by_user = Shares.of_staged(columns, rows.take(one_for_each_user)).blank
+    shares = shares._replace(blank={name: min(share, by_user[name]) for name, share in shares.blank.items()})
+    return in_columns(shares, usual, columns.id_names.values(), f"{where} rows")
 
 
 def if_inverted(outcomes: metrics.Outcomes, score: np.ndarray, label: str) -> list[Finding]:

@@ -18,7 +18,8 @@ from cctl_tf.runs.findings import Finding
 from cctl_tf.runs.folder import Run
 from cctl_tf.serving.scoring import Description, Export
 from cctl_tf.settings import Serving
-from cctl_tf.spec import HELD_OUT, fold_name
+from cctl_tf.spec import HELD_OUT, TARGET, fold_name
+from cctl_tf.statistics.arrays import evenly
 from cctl_tf.storage.replayed import Replayed
 
 FORMAT: Final = 1  # Of the file of held-back changes
@@ -91,6 +92,7 @@ def check(run: Run, results: RunResults, serving: Serving, export: str, live: st
     descriptions = new_export.description, live_export.description
     new_shares, live_shares = (findings.Shares(own.blank_shares, own.top_shares) for own in descriptions)
     suspicions = findings.in_columns(new_shares, live_shares, live_export.description.ids.values(), "training rows")
+    suspicions += _in_own_splits(run, live_shares)
     for trial in trials:
         suspicions += trial.findings()
     faults = [finding for finding in suspicions if not finding.change]
@@ -113,6 +115,18 @@ def check(run: Run, results: RunResults, serving: Serving, export: str, live: st
             return Publication(None, f"{suspicions[0].text} {advice}")
         note += " Its logs differ from the live version's as those of the run before did, so that change has lasted."
     return Publication(export, note)
+
+
+def _in_own_splits(run: Run, live: findings.Shares) -> list[Finding]:
+    """Tests the columns of the newest rows, which the run itself held out and the export has learnt."""
+    data = run.data()
+    manifest = data.manifest
+    found = []
+    for split, where in (("valid", "validation"), ("test", "test")):
+        if manifest.timed and manifest.has_target and split in manifest.splits and not manifest.origin.logs[split]:
+            rows = data.raw_rows(split, evenly(manifest.splits[split].rows, _CHECKED_ROWS))
+            found += findings.in_staged(rows, manifest.columns[TARGET], live, where)
+    return found
 
 
 def _first_difference(new: Export, live: Export) -> str | None:

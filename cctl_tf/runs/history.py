@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from cctl_tf import files
 from cctl_tf.arguments import checked
-from cctl_tf.dataset import continuing, kept, outcomes, records, sketch
+from cctl_tf.dataset import continuing, counted, kept, outcomes, records, sketch
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.errors import Say, UserError
 from cctl_tf.evaluation import drift, metrics
@@ -161,7 +161,7 @@ def _unseen_rows(db: sql.Database, run: Run, live: Run) -> pa.Table:
     rows = db.table(sql.even_sample(db, query, _MEASURED_ROWS))
     learnt_rows = live.data(bool(live.results().refit)).manifest
     fingerprints = sketch.fingerprints(rows, learnt_rows.columns[TARGET].inputs, manifest.timed)
-    return rows[:0] if learnt_rows.trained_on.share_seen(fingerprints) > continuing.LATE_SHARE else rows
+    return rows[:0] if learnt_rows.trained_on.share_seen(fingerprints) > counted.LATE_SHARE else rows
 
 
 def _measure(live: Run, rows: pa.Table) -> tuple[dict[str, Any], dict[str, dict[str, float | None]]]:

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from cctl_tf import files
 from cctl_tf.arguments import checked
-from cctl_tf.dataset import further, new_rows, origin
+from cctl_tf.dataset import further, launch, new_rows, origin
 from cctl_tf.errors import Note, Say, UserError, silent
 from cctl_tf.io import frames, sql
 from cctl_tf.report.results import Publication
@@ -95,7 +95,8 @@ def _update(run: Run, ledger: Ledger, logs: Logs, force: bool, say: Say) -> Entr
     digests = origin.digests_of_logs(logs, say)
     held_back = {digest for entry in ledger.entries if entry.held_back for digest in entry.files}
     known = {digest for entry in ledger.entries if not entry.held_back for digest in entry.files}
-    known.update(run.data(run.goes_on_from_refit).manifest.origin.trained_on())
+    trained = run.data(run.goes_on_from_refit).manifest.origin
+    known.update(digest for path, digest in digests.items() if trained.has_trained_on(path, digest))
     broken = [] if force else [path for path, digest in digests.items() if digest in held_back - known]
     if broken:
         say(Note(f"{len(broken):,} of the files were held back before, and were skipped; --force counts them."))
@@ -181,6 +182,10 @@ def _serving(run: Run) -> Serving:
 
 def _count(db: sql.Database, run: Run, before: Stage, queries: dict[str, str], after: Stage) -> None:
     settings = run.settings()
+    manifest = before.data.manifest
+    if not manifest.has_target:
+        stand_ins = launch.as_stand_ins(queries[SOURCE], manifest.columns[TARGET], manifest.list_separator)
+        queries = queries | {TARGET: sql.union([queries[TARGET], stand_ins])}
     data = further.write(db, before.data, queries, after.data_folder, settings.preparation, is_update=True)
     for name in run.results().served_models:
         earlier = refit.earlier_model(run, name, before)

@@ -21,9 +21,6 @@ from cctl_tf.spec import SOURCE, TARGET
 from cctl_tf.statistics import logistic
 from cctl_tf.statistics.arrays import evenly
 
-_LEAST_ROWS = 300  # In fewer, one busy user may well be most of the rows.
-_MANY_ROWS = 5000
-_FEW_ROWS_TOP_SHARE = 0.4  # Counts as usual in fewer than those, so that it takes nine tenths to raise a finding.
 _CHECKED_ROWS = 20_000  # They give a share to within 1%.
 _PRIOR_ROWS = 20.0  # Shrinks the click rate of an item or a user with few rows.
 _WHERE = "new"
@@ -43,7 +40,7 @@ def check_target(rows: pa.Table, live: Chosen, description: Description) -> Chec
     encoder = data.encoder(TARGET, [feature for feature in columns if feature.served])
     batch = {name: cells.numpy() for name, cells in encoder(raw_tensors(rows, columns.inputs)).items()}
     scores = in_chunks(live.in_graph, batch, ("ids", "numbers"))
-    found = _in_columns(rows, data, TARGET, Shares(description.blank_shares, description.top_shares))
+    found = findings.in_staged(rows, columns, Shares(description.blank_shares, description.top_shares), _WHERE)
     if manifest.has_events or not manifest.has_target:  # There is no click rate, or no figure of this surface's.
         return Checked(found, scores[:, 0])
 
@@ -67,7 +64,7 @@ def check_source(rows: pa.Table, data: Prepared) -> list[Finding]:
     sample = data.records(SOURCE).read(0)  # A uniform sample
     found = []
     if len(manifest.sources) == 1:  # Otherwise the shares follow which sources have rows.
-        found = _in_columns(rows, data, SOURCE, Shares.of(columns, sample))
+        found = findings.in_staged(rows, columns, Shares.of(columns, sample), _WHERE)
     if manifest.has_events or manifest.origin.flags.source_events:
         return _of_source(found)
 
@@ -105,22 +102,6 @@ def _outcomes(rows: pa.Table, data: Prepared, domain: str) -> records.Batch:
         "weight": rows["weight"].to_numpy(),
         "user": outcomes.users(rows, data.manifest.columns[domain]),
     }
-
-
-def _in_columns(rows: pa.Table, data: Prepared, domain: str, usual: Shares) -> list[Finding]:
-    """One busy user can be half of a quiet hour, so a column must also be blank for many of the users."""
-    if len(rows) < _LEAST_ROWS:
-        return []
-    columns = data.manifest.columns[domain]
-    shares = Shares.of_staged(columns, rows)
-    if len(rows) < _MANY_ROWS:
-        usual = usual._replace(top={name: max(usual.top.get(name, 0), _FEW_ROWS_TOP_SHARE) for name in shares.top})
-    user = outcomes.users(rows, columns)
-    _, firsts = np.unique(user, return_index=True)
-    one_for_each_user = np.union1d(firsts, np.flatnonzero(user == records.NO_USER))
-    by_user = Shares.of_staged(columns, rows.take(one_for_each_user)).blank
-    shares = shares._replace(blank={name: min(share, by_user[name]) for name, share in shares.blank.items()})
-    return findings.in_columns(shares, usual, columns.id_names.values(), f"{_WHERE} rows")
 
 
 def _by_other_users(rows: pa.Table, data: Prepared, labelled: metrics.Outcomes) -> np.ndarray:
