@@ -104,3 +104,11 @@ def test_another_column_that_goes_blank_is_a_change_and_one_that_always_was_is_n
     new, live = Shares({"price": 0.9, "coupon": 0.95}, {}), Shares({"price": 0.1, "coupon": 0.9}, {})
     found = findings.in_columns(new, live, [], "rows")
     assert [finding.change for finding in found] == ["blank price"]
+
+
+@pytest.mark.parametrize(
+    ("expected", "is_first", "is_found"), [(15, True, True), (15, False, False), (40, False, True)]
+)
+def test_a_rare_further_label_may_have_no_clicks(expected, is_first, is_found):
+    outcomes = Outcomes(np.zeros(1000), np.ones(1000), np.arange(1000))
+    assert bool(findings.in_click_rate(outcomes, np.full(1000, expected / 1000), "buy", "test", is_first)) == is_found

@@ -70,14 +70,15 @@ def write(db: sql.Database, data: Prepared, training: Mapping[str, str], earlier
             continue
         parts = [training[domain]]
         if domain in before and count < most:
-            parts.append(_newest(db, before[domain], most - count, bool(manifest.task.time)))
-        parts[0] = _newest(db, parts[0], most, bool(manifest.task.time))
+            parts.append(newest(db, before[domain], most - count, bool(manifest.task.time)))
+        parts[0] = newest(db, parts[0], most, bool(manifest.task.time))
         without_key = f"SELECT COLUMNS(lambda name: name <> 'key') FROM ({sql.union(parts)})"
         with db.in_order():
             manifest.kept_rows[domain] = db.save(without_key, data.kept_path(domain))
 
 
-def _newest(db: sql.Database, query: str, most: int, timed: bool) -> str:
+def newest(db: sql.Database, query: str, most: int, timed: bool) -> str:
+    """A query of about `most` of some staged rows: the newest or, without times, an even sample."""
     count = db.count(query)
     if count <= most:
         return query

@@ -1,4 +1,4 @@
-"""What the report's charts show, scaled for the page's SVG. None holds a user's text, which stays in the tables."""
+"""What the report's charts show, scaled for the page's SVG."""
 
 import dataclasses
 import math
@@ -18,6 +18,7 @@ _ROUND_MULTIPLES = (1, 2, 5, 10)
 _LEAST_INTERVALS = 3  # The power of ten fits into the axis at least this many times.
 _MOST_INTERVALS = 4.5  # So an axis has five ticks at most.
 _DIGITS = 9  # Rounding to these hides the error of floats, as in 0.30000000000000004.
+_TICK_CHARACTERS = 5  # Of a name. They hold the month and the day of a date.
 _MONTH_AND_DAY = slice(5, 10)  # Of "2026-01-31T00:00:00"
 
 
@@ -79,12 +80,13 @@ def _chart(
     return Chart(x_label, y_label, scaled, x_ticks, y_ticks, [(x_position(x), y_position(y)) for x, y in band])
 
 
-def over_numbers(
-    x_label: str, y_label: str, lines: Mapping[str, Points], y_covers: Sequence[float], band: Points
+def over_names(
+    names: Sequence[str], y_label: str, lines: Mapping[str, Points], y_covers: Sequence[float], band: Points
 ) -> Chart:
-    """A chart of a few points at whole numbers."""
-    chart = _chart(x_label, y_label, lines, y_covers, band=band)
-    ticks = {label: position for label, position in chart.x_ticks.items() if "." not in label}
+    """A chart of a few points, whose x is an index into `names`. A long name is shown by its end."""
+    chart = _chart("", y_label, lines, y_covers, band=band)
+    whole = {int(label.replace(",", "")): position for label, position in chart.x_ticks.items() if "." not in label}
+    ticks = {names[index][-_TICK_CHARACTERS:]: position for index, position in whole.items()}
     return dataclasses.replace(chart, x_ticks=ticks, has_dots=True)
 
 

@@ -119,7 +119,8 @@ def drifting(nights: Sequence[Night]) -> Verdict:
     if signs:
         return Verdict("Yes.", f"On the rows of {latest['name']}, {'; '.join(signs)}.")
     return Verdict(
-        "No.", f"On the rows of {latest['name']} its AUC is {figures['auc']:.4f}, and nothing has moved far."
+        "No.",
+        f"On the rows of {latest['name']} its AUC is {figures['auc']:.4f}, and nothing has moved more than usual.",
     )
 
 
@@ -142,7 +143,7 @@ def summary(nights: Sequence[Night]) -> str:
 
 def _draw(nights: Sequence[Night]) -> dict[str, Chart]:
     def points(value: Callable[[Night], float | None]) -> charts.Points:
-        return [(number, y) for number, night in enumerate(nights, 1) if (y := value(night)) is not None]
+        return [(number, y) for number, night in enumerate(nights) if (y := value(night)) is not None]
 
     def field(key: str, name: str) -> charts.Points:
         return points(lambda night: (night[key] or {}).get(name))
@@ -159,10 +160,11 @@ def _draw(nights: Sequence[Night]) -> dict[str, Chart]:
         "unknown": ("unknown share", {"": worst("unknown")}, [0]),
     }
     band = [*field("pooled_gain", "low"), *reversed(field("pooled_gain", "high"))]
+    names = [night["name"] for night in nights]
     drawn = {}
     for name, (y_label, lines, y_covers) in wanted.items():
         if lines := {legend: own for legend, own in lines.items() if own}:
-            drawn[name] = charts.over_numbers("night", y_label, lines, y_covers, band if name == "gain" else ())
+            drawn[name] = charts.over_names(names, y_label, lines, y_covers, band if name == "gain" else ())
     return drawn
 
 

@@ -24,6 +24,7 @@ _SURE_ERRORS = 3.0  # Standard errors, which chance exceeds in one direction abo
 _LEARNT_ERRORS = 2.5  # Standard errors of lift, which a model of scrambled labels reaches on one night in 160
 _LEAST_INVERSION = 0.05  # Of lift. What was popular and has gone stale gives less.
 _MOST_RATE_CHANGE = 2.0  # Weekends and holidays move a click rate by less.
+_LEAST_FURTHER_CLICKS = 30  # A label after the first, such as a purchase, may be rare and come in bursts.
 _MOST_BLANK_RISE = 0.3  # In the share of rows that lack a column
 _MOST_TOP_RISE = 0.5  # In the share of rows with one id. No campaign takes so much; "null" or "0" for a lost id does.
 _LEAST_ROWS = 300  # In fewer, one busy user may well be most of the rows.
@@ -153,7 +154,9 @@ def in_ranking(
     return []
 
 
-def in_click_rate(outcomes: metrics.Outcomes, live: np.ndarray, label: str, where: str) -> list[Finding]:
+def in_click_rate(
+    outcomes: metrics.Outcomes, live: np.ndarray, label: str, where: str, is_first: bool = True
+) -> list[Finding]:
     """Finds far more clicks, or far fewer, than the live version expects. The arguments are as for `in_ranking`.
 
     The clicks are taken as a Poisson count, whose logarithm has a standard error of about 1 / √count. One click is
@@ -164,6 +167,8 @@ def in_click_rate(outcomes: metrics.Outcomes, live: np.ndarray, label: str, wher
     expected = float(np.sum(outcomes.weight * live))
     observed = float(np.sum(outcomes.weight * outcomes.label))
     click_weight = observed / metrics.count_clicks(outcomes)[0] if observed else float(outcomes.weight.mean())
+    if not is_first and max(expected, observed) < _LEAST_FURTHER_CLICKS * click_weight:
+        return []
     log_ratio = math.log((observed + click_weight) / (expected + click_weight))
     log_error = 1 / math.sqrt(max(expected, observed) / click_weight + 1)
     if abs(log_ratio) <= math.log(_MOST_RATE_CHANGE) + _SURE_ERRORS * log_error:

@@ -41,6 +41,7 @@ class _Trial:
         new: The new model's scores before any refit, when it had not learnt these rows.
         refitted: The new model's scores after its refit, if it had one.
         live_auc: What the live version had on held-out rows of its own, if it records that.
+        is_first: Whether it is the first label.
     """
 
     label: str
@@ -50,10 +51,11 @@ class _Trial:
     new: np.ndarray
     refitted: np.ndarray | None
     live_auc: float | None
+    is_first: bool
 
     def findings(self) -> list[Finding]:
         ranking = findings.in_ranking(self.outcomes, self.new, self.live, self.live_auc, self.label, self.where)
-        return ranking + findings.in_click_rate(self.outcomes, self.live, self.label, self.where)
+        return ranking + findings.in_click_rate(self.outcomes, self.live, self.label, self.where, self.is_first)
 
 
 def compare(outcomes: metrics.Outcomes, new: np.ndarray, live: np.ndarray) -> tuple[bool, str]:
@@ -196,6 +198,7 @@ def _trials(rows: records.Batch, new: Description, live: Description) -> list[_T
                 new=selected["new"][:, new_index],
                 refitted=selected["refitted"][:, new_index] if "refitted" in selected else None,
                 live_auc=live.least_auc(label, "test" if where == "test" else "valid"),
+                is_first=not live_index,
             )
             trials.append(trial)
     return trials

@@ -96,9 +96,9 @@ def _night(run: Run, live: Run | None) -> dict[str, Any]:
         night["note"] = results.publication.note
     if live and _reads_alike(live, run):
         with sql.Database() as db:
-            rows = _unseen_rows(db, run, live)
-        if len(rows):
-            night["figures"], night["columns"] = _measure(live, rows)
+            rows, count = _unseen_rows(db, run, live)
+            if len(rows):
+                night["figures"], night["columns"] = _measure(live, rows, _newest_rows(db, live, count))
     return night
 
 
@@ -143,8 +143,8 @@ def _reads_alike(live: Run, run: Run) -> bool:
     return inputs[0] <= inputs[1] and old.task.labels[0] == new.task.labels[0] and new.has_target
 
 
-def _unseen_rows(db: sql.Database, run: Run, live: Run) -> pa.Table:
-    """A sample of the run's staged target rows that the live model had not learnt when it was trained."""
+def _unseen_rows(db: sql.Database, run: Run, live: Run) -> tuple[pa.Table, int]:
+    """A sample of the run's staged target rows that the live model had not learnt in training, and their number."""
     data = run.data()
     manifest = data.manifest
     before = live.data()
@@ -161,10 +161,22 @@ def _unseen_rows(db: sql.Database, run: Run, live: Run) -> pa.Table:
     rows = db.table(sql.even_sample(db, query, _MEASURED_ROWS))
     learnt_rows = live.data(bool(live.results().refit)).manifest
     fingerprints = sketch.fingerprints(rows, learnt_rows.columns[TARGET].inputs, manifest.timed)
-    return rows[:0] if learnt_rows.trained_on.share_seen(fingerprints) > counted.LATE_SHARE else rows
+    is_seen = learnt_rows.trained_on.share_seen(fingerprints) > counted.LATE_SHARE
+    return rows[:0] if is_seen else rows, db.count(query)
 
 
-def _measure(live: Run, rows: pa.Table) -> tuple[dict[str, Any], dict[str, dict[str, float | None]]]:
+def _newest_rows(db: sql.Database, run: Run, count: int) -> pa.Table:
+    """A sample of a run's last `count` target rows. A whole night's have the same hours of the day as the next one's."""
+    data = run.data()
+    task = data.manifest.task
+    parts = [continuing.held_out(db, data, task)[TARGET], kept.rows(db, data, task).get(TARGET)]
+    newest = kept.newest(db, sql.union(filter(None, parts)), count, data.manifest.timed)
+    return db.table(sql.even_sample(db, newest, _MEASURED_ROWS))
+
+
+def _measure(
+    live: Run, rows: pa.Table, usual_rows: pa.Table
+) -> tuple[dict[str, Any], dict[str, dict[str, float | None]]]:
     """The live model's figures on some staged rows, before any update, and what has become of each of its inputs."""
     results = live.results()
     stage = live.stage(bool(results.refit))
@@ -183,9 +195,7 @@ def _measure(live: Run, rows: pa.Table) -> tuple[dict[str, Any], dict[str, dict[
         float(np.average(labelled.label, weights=labelled.weight)) if labelled.weight.any() else None
     )
 
-    # The rows that the live model held out are its newest, and so the best guide to what is usual.
-    held_out = files.read_parquet(live.data().held_out_path("valid"))[:_MEASURED_ROWS]
-    usual = {name: cells.numpy() for name, cells in encoder(raw_tensors(held_out, columns.inputs)).items()}
+    usual = {name: cells.numpy() for name, cells in encoder(raw_tensors(usual_rows, columns.inputs)).items()}
     return figures, _columns(stage.data.manifest, usual, batch, rows)
 
 

@@ -50,7 +50,7 @@ def check_target(rows: pa.Table, live: Chosen, description: Description) -> Chec
         own_auc = description.least_auc(label, "valid")
         by_item = _by_other_users(rows, data, labelled)
         found += findings.in_ranking(labelled, by_item, scores[:, number], own_auc, label, _WHERE)
-        found += findings.in_click_rate(labelled, scores[:, number], label, _WHERE)
+        found += findings.in_click_rate(labelled, scores[:, number], label, _WHERE, is_first=not number)
     return Checked(found, scores[:, 0])
 
 

@@ -64,9 +64,7 @@ def decide(job: Job, earlier: Earlier, today: Loaded, distrusted: Sequence[Segme
         if key == ENCODINGS:
             encodings = encodings_of({key: declared})
             with_priors = dataclasses.replace(encodings, priors=encodings.partial_fit(logs, folds).priors)
-            if not is_kept:
-                with_priors = with_priors.partial_fit(old.logs, folds)
-            statistics[key] = with_priors.with_sums_of(encodings_of(carried))
+            statistics[key] = with_priors.partial_fit(old.logs, folds).with_sums_of(encodings_of(carried))
             continue
         continued = next(filter(None, map(declared.going_on_from, holding)), None)
         statistics[key] = continued or _filled(declared, evidence(declared.whole_columns), old, folds)

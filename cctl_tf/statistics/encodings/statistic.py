@@ -17,13 +17,13 @@ from cctl_tf.statistics.encodings.sums import (
     CLICKS,
     EFFECT,
     FEATURES,
-    HESSIAN,
     ROWS,
     SUMS,
     Priors,
     Sums,
     add_borrowed,
     totals,
+    with_new_prior,
 )
 from cctl_tf.statistics.folds import Folds, OutOfFold
 from cctl_tf.statistics.pairs import PAIR_BASE, pair_indexes, pair_keys
@@ -33,6 +33,7 @@ from cctl_tf.statistics.schema import TARGET_DOMAIN, Schema
 TABLE = "encodings"
 _CHUNK_ROWS = 2**22  # The int64 keys of so many pairs take 32 MB.
 _SPARE_KEY = PAIR_BASE**2  # Keys from this on are no pairs, and only take up room.
+_COVERED_SHARE = 0.9  # Of a value's rows. An effect from so many is about as sure as one from all.
 _HIDDEN_SHARE = 0.03  # Enough rows to learn new ids from, and too few to blur the known ones
 
 
@@ -237,7 +238,8 @@ class TargetEncodings(Statistic):
     def with_sums_of(self, earlier: "TargetEncodings") -> Self:
         """With the sums of an `earlier` one wherever that has the same encoding. The priors stay this one's.
 
-        An effect is Σ evidence / (H + 1/v), so it is shrunk anew for its prior's variance v.
+        A value of which this one has counted nearly all rows keeps this one's effect and graph prior. Those come from
+        today's priors and from one graph of all those rows, where the earlier ones come from a graph of each night.
         """
         arrays = {name: array for name, array in self.arrays.items() if name != TABLE}
         encodings = list(self.encodings)
@@ -252,13 +254,13 @@ class TargetEncodings(Statistic):
                 encodings[number] = dataclasses.replace(encoding, pairs=len(earlier.pairs[old_number]))
             for block in (block for block in self._counted_blocks() if block.encoding == number):
                 old_block = block._replace(encoding=old_number)
-                arrays.pop(sums_name(block), None)
+                own = arrays.pop(sums_name(block), None)
                 if sums_name(old_block) in earlier.arrays:
-                    sums = earlier.arrays[sums_name(old_block)].copy()
-                    old, new = (
-                        1 / priors.variance for priors in (earlier.priors[old_block.name], self.priors[block.name])
-                    )
-                    sums[:, EFFECT] *= (sums[:, HESSIAN] + old) / (sums[:, HESSIAN] + new)
+                    variances = earlier.priors[old_block.name].variance, self.priors[block.name].variance
+                    sums = with_new_prior(earlier.arrays[sums_name(old_block)], *variances)
+                    if own is not None and not encoding.is_cross:
+                        is_covered = own[:, ROWS] >= _COVERED_SHARE * sums[:, ROWS]
+                        sums[is_covered, EFFECT:] = own[is_covered, EFFECT:]
                     arrays[sums_name(block)] = sums
         return dataclasses.replace(self, encodings=encodings, arrays=arrays, has_fixed_pairs=False)
 

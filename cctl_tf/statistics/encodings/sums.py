@@ -162,6 +162,13 @@ class Sums:
         return values
 
 
+def with_new_prior(sums: np.ndarray, old_variance: float, new_variance: float) -> np.ndarray:
+    """A copy of stored sums, [values, len(SUMS)], whose effects, Σ evidence / (H + 1/v), are shrunk for another v."""
+    sums = sums.copy()
+    sums[:, EFFECT] *= (sums[:, HESSIAN] + 1 / old_variance) / (sums[:, HESSIAN] + 1 / new_variance)
+    return sums
+
+
 def totals(tables: Iterable[np.ndarray]) -> tuple[float, float]:
     """The clicks and the rows that some encodings of one domain have counted. Each has counted every row."""
     table = next(iter(tables), None)
