@@ -166,7 +166,7 @@ def _unseen_rows(db: sql.Database, run: Run, live: Run) -> tuple[pa.Table, int]:
 
 
 def _newest_rows(db: sql.Database, run: Run, count: int) -> pa.Table:
-    """A sample of a run's last `count` target rows. A whole night's have the same hours of the day as the next one's."""
+    """A sample of a run's last `count` target rows: a whole night's span the same hours as the next one's."""
     data = run.data()
     task = data.manifest.task
     parts = [continuing.held_out(db, data, task)[TARGET], kept.rows(db, data, task).get(TARGET)]
