@@ -45,7 +45,7 @@ SIZES = {
 STATISTICAL = ["choice", "content", "deciding", "encodings", "events", "evidence", "gate", "labels", "launch", "leaks", "nightly", "scores", "screening", "signals", "transfer"]
 
 # These take minutes, in code of our own that the other tests also run. CI runs them on one set of libraries only.
-LONG = ["distribution", "docs", "extending", "python", "resume", "retraining", "streaming"]
+LONG = ["accelerators", "distribution", "docs", "extending", "python", "resume", "retraining", "streaming"]
 
 [
     pytest_test(

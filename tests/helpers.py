@@ -109,6 +109,22 @@ def coin_flips(rows, seed, day=0, days=10, users=4000, signal=0.0):
     return pd.DataFrame({"user": np.char.add("u", user.astype(str)), "item": item, "time": time, "click": click})
 
 
+TOPICS = {
+    "en": ["football match", "tax reform", "pasta recipe", "film review"],
+    "zh": ["足球比赛", "税收改革", "面条做法", "电影评论"],
+}
+
+
+def readers(rows, seed, day, language):
+    """Each user clicks on one topic, and every row shows an item that no other row does."""
+    random = np.random.default_rng(seed)
+    user, topic = random.integers(100, size=rows), random.integers(4, size=rows)
+    click = random.random(rows) < np.where(user % 4 == topic, 0.7, 0.1)
+    item, time = np.arange(rows) + 10**6 * seed, START + day * DAY + random.integers(5 * DAY, size=rows)
+    title = [f"{TOPICS[language][one]} {n % 7}" for one, n in zip(topic, item, strict=True)]
+    return pd.DataFrame({"user": user, "item": item, "title": title, "time": time, "click": click.astype(int)})
+
+
 def write_logs(folder, frames, **flags):
     """Saves a frame for each of "source", "target", "valid" and "test" that is given."""
     folder.mkdir(exist_ok=True)

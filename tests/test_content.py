@@ -5,27 +5,12 @@ import dataclasses
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import DAY, START, coin_flips, quick, write_logs
+from helpers import DAY, TOPICS, coin_flips, quick, readers, write_logs
 
 import cctl_tf
 from cctl_tf.dataset.simulator import Simulation
 
 pytestmark = pytest.mark.slow
-
-TOPICS = {
-    "en": ["football match", "tax reform", "pasta recipe", "film review"],
-    "zh": ["足球比赛", "税收改革", "面条做法", "电影评论"],
-}
-
-
-def readers(rows, seed, day, language):
-    """Each user clicks on one topic, and every row shows an item that no other row does."""
-    random = np.random.default_rng(seed)
-    user, topic = random.integers(100, size=rows), random.integers(4, size=rows)
-    click = random.random(rows) < np.where(user % 4 == topic, 0.7, 0.1)
-    item, time = np.arange(rows) + 10**6 * seed, START + day * DAY + random.integers(5 * DAY, size=rows)
-    title = [f"{TOPICS[language][one]} {n % 7}" for one, n in zip(topic, item, strict=True)]
-    return pd.DataFrame({"user": user, "item": item, "title": title, "time": time, "click": click.astype(int)})
 
 
 @pytest.mark.parametrize("language", TOPICS)

@@ -48,7 +48,8 @@ class Levels:
         self._forward = trainer.everywhere(forward)
 
     def _measure(self, priors: list[Level], negative_rate: float) -> list[Level]:
-        logits = np.asarray(self._forward(self._sample))
+        inputs = {name: self._sample[name] for name in records.TRAINING_COLUMNS}  # A TPU takes no float64 times.
+        logits = np.asarray(self._forward(inputs))
         return [
             measure_level(Outcomes.of(self._sample, label, negative_rate), logits[:, label], prior)
             for label, prior in enumerate(priors)
