@@ -2,11 +2,15 @@
 
 import contextlib
 import dataclasses
+import errno
+import functools
 import json
 import os
+import pathlib
 import re
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,11 +27,37 @@ LOCK = ".lock"  # The file by which a process claims a folder.
 PARTIAL = ".partial"  # The suffix of what is still being written.
 # Readers take a folder to be complete once it has one of these files, so they are moved or copied last.
 _COMPLETION_MARKERS = ("manifest.json", "saved_model.pb")
+# How mounts say that they cannot rename a folder; gcsfuse says EMFILE. A full disk must not be taken for one.
+_RENAME_REFUSALS = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV, errno.EMFILE)
 _MAGIC_BYTES = 8  # Every format and compression that is recognised shows within this many leading bytes.
 
 
 def is_remote(path: str) -> bool:
     return "://" in path
+
+
+@functools.cache
+def _can_rename_folders(folder: str) -> bool:
+    """Tries it, since nothing else tells a mounted bucket from a disk."""
+    with tempfile.TemporaryDirectory(PARTIAL, ".", folder, ignore_cleanup_errors=True) as probe:
+        before = pathlib.Path(probe, "before")
+        before.mkdir()
+        (before / "file").touch()  # Some mounts rename a folder only while it is empty.
+        try:
+            before.rename(before.with_name("after"))
+        except OSError as error:
+            return error.errno not in _RENAME_REFUSALS
+    return True
+
+
+def is_mounted_bucket(folder: str) -> bool:
+    """Whether a local folder, which is to be written in, is on a mount that cannot rename, as those of S3 and GCS."""
+    return not is_remote(folder) and os.path.isdir(folder) and not _can_rename_folders(os.path.abspath(folder))
+
+
+def is_object_store(folder: str) -> bool:
+    """Whether a folder is in a bucket, by URL or mounted. There is no lock there, and a write may be cut short."""
+    return is_remote(folder) or is_mounted_bucket(folder)
 
 
 def check_scheme(path: str) -> None:
@@ -53,6 +83,20 @@ def entries(folder: str) -> list[str]:
     return sorted(name for name in names if name not in (LOCK, "lost+found") and not name.endswith(PARTIAL))
 
 
+def checksum(folder: str) -> int:
+    """A CRC-32 of the names of all that is in a folder, and of the content of its JSON files, which alone change."""
+    parts = []
+    for name in entries(folder):
+        path = os.path.join(folder, name)
+        parts.append(name.encode())
+        if name.endswith(".json"):
+            with gfile.GFile(path, "rb") as file:
+                parts.append(file.read())
+        elif "." not in name:  # It may be a folder. Asking of each file would be slow in an object store.
+            parts.append(str(checksum(path)).encode())
+    return zlib.crc32(b"/".join(parts))
+
+
 def _entries_with_markers_last(folder: str) -> list[str]:
     return sorted(entries(folder), key=lambda name: name in _COMPLETION_MARKERS)
 
@@ -61,9 +105,33 @@ def _entries_with_markers_last(folder: str) -> list[str]:
 def replacing(path: str) -> Iterator[str]:
     """Yields a local path to write a file or folder at, and moves that to `path` if the block raises nothing."""
     check_scheme(path)
-    replace = _replacing_remote if is_remote(path) else _replacing_local
+    if is_remote(path):
+        replace = _replacing_remote
+    elif is_mounted_bucket(_work_folder(path)):
+        replace = _replacing_mounted
+    else:
+        replace = _replacing_local
     with replace(path) as partial:
         yield partial
+
+
+def _work_folder(path: str) -> str:
+    """The folder in which a local path gets written: itself if it is one, or else its parent, which is made."""
+    final = os.path.realpath(path)
+    gfile.makedirs(os.path.dirname(final))
+    return final if os.path.isdir(final) else os.path.dirname(final)
+
+
+@contextlib.contextmanager
+def _replacing_mounted(path: str) -> Iterator[str]:
+    """Writes on a local disk, and then copies to the mount, the completion marker last."""
+    with tempfile.TemporaryDirectory(prefix="cctl-tf-") as scratch:
+        partial = os.path.join(scratch, os.path.basename(os.path.realpath(path)))
+        yield partial
+        if os.path.isdir(partial):
+            copy_folder(partial, path)
+        else:
+            gfile.copy(partial, path, overwrite=True)
 
 
 @contextlib.contextmanager
@@ -98,9 +166,8 @@ def _replacing_local(path: str) -> Iterator[str]:
     the working folder.
     """
     final = os.path.realpath(path)
-    parent, name = os.path.split(final.rstrip("/"))
-    gfile.makedirs(parent)
-    work_folder = final if os.path.isdir(final) else parent
+    name = os.path.basename(final)
+    work_folder = _work_folder(path)
     partial = os.path.join(work_folder, f".{name}{PARTIAL}")
     lock = os.path.join(work_folder, f".{name}{LOCK}{PARTIAL}")
     with contextlib.ExitStack() as after_release, _holding(lock, path):
@@ -195,10 +262,10 @@ def check_folder(folder: str) -> None:
 
 @contextlib.contextmanager
 def locked(folder: str, seconds: float = 0) -> Iterator[None]:
-    """Keeps other processes out of a local folder, and waits so long for one to leave. Remote paths have no lock."""
+    """Keeps other processes out of a local folder, and waits so long for one to leave. A bucket has no lock."""
     check_folder(folder)
     gfile.makedirs(folder)
-    if is_remote(folder):
+    if is_object_store(folder):
         yield
         return
     with _holding(os.path.join(folder, LOCK), folder, seconds):

@@ -1,6 +1,7 @@
 """Training straight from tf.Example files."""
 
 import dataclasses
+import hashlib
 
 import numpy as np
 import pandas as pd
@@ -8,10 +9,12 @@ import pytest
 from helpers import coin_flips, column, ids_only, in_order, quick, read_csv, write_examples
 
 import cctl_tf
-from cctl_tf import UserError
+from cctl_tf import UserError, files
 from cctl_tf.dataset import opening, records, stream_repeats, streaming
+from cctl_tf.dataset.origin import Origin
 from cctl_tf.evaluation import metrics
 from cctl_tf.runs.folder import Run
+from cctl_tf.settings import Preparation
 from cctl_tf.storage.bundles import Stored
 from cctl_tf.storage.checkpoints import Checkpoints
 from cctl_tf.training import fit
@@ -60,6 +63,42 @@ def test_a_stream_into_a_remote_folder_comes_close_to_a_prepared_run(logs, tmp_p
     assert found["data"]["splits"]["target"]["rows"] == pytest.approx(2000, rel=0.02)
     cctl_tf.predict("ram://runs/streamed", logs.valid, tmp_path / "scores.csv")
     assert len(column(tmp_path / "scores.csv", "score")) == 500
+
+
+@pytest.fixture
+def remote(logs, tmp_path):
+    """The target as forty remote files."""
+    rows = [{"user_id": n % 53, "item_id": str(n % 9), "click": n % 2} for n in range(1200)]
+    for shard in range(40):
+        path = write_examples(tmp_path / "part", rows[30 * shard : 30 * shard + 30])
+        files.gfile.copy(path, f"ram://{tmp_path.name}/part-{shard:02}.tfrecord")
+    return dataclasses.replace(logs, source="", context="", time="", target=f"ram://{tmp_path.name}/part-*")
+
+
+def test_remote_files_are_not_opened_to_tell_them_apart(remote, tmp_path, monkeypatch):
+    opened, opening_file = set(), files.gfile.GFile
+    monkeypatch.setattr(files.gfile, "GFile", lambda path, *mode: opened.add(path) or opening_file(path, *mode))
+    known = cctl_tf.prepare(remote, tmp_path / "data").manifest.origin
+    digests = known.files["Logs.target"]
+    assert len(set(digests.values())) == 40 and all(known.has_trained_on(path, "") for path in digests)
+    assert 0 < len(opened & digests.keys()) <= opening._STREAM_SAMPLE_FILES + 1  # And the largest, for its rows' size
+    cctl_tf.prepare(remote, tmp_path / "data")
+    files.gfile.copy(remote.valid, next(iter(digests)), overwrite=True)
+    with pytest.raises(UserError, match=r"holds other data: Logs\.target"):
+        cctl_tf.prepare(remote, tmp_path / "data")
+
+
+def test_remote_files_that_an_earlier_release_knew_by_their_first_bytes_are_still_recognised(remote, tmp_path):
+    def head_digest(path):
+        with files.gfile.GFile(path, "rb") as file:
+            return hashlib.sha256(str(file.size()).encode() + file.read(4096)).hexdigest()[:16]
+
+    path = remote.target.replace("*", "00.tfrecord")
+    stored = Origin(
+        {"stream": True}, {"Logs.source": "", "Logs.target": ""}, {"Logs.target": {path: head_digest(path)}}
+    )
+    assert Origin.of(remote, Preparation(), None, stored).files["Logs.target"][path] == head_digest(path)
+    assert Origin.of(remote, Preparation(), stored, None).learnt_paths() == {path} and stored.has_trained_on(path, "")
 
 
 def test_each_row_is_counted_once_even_if_the_job_is_resumed(logs, tmp_path):

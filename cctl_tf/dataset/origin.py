@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from cctl_tf import files
@@ -32,6 +33,8 @@ class Origin:
         files: For each such flag, the digest of each file.
         learnt: The digests of the files that earlier runs in its chain of warm starts have learnt.
         refitted: Whether its training rows are another folder's held-out rows.
+        by_url: Whether a stream's remote files are known by URL, size and time of change. In a chain of runs that
+            began before format 3 they are known by their first bytes, as local ones are.
     """
 
     logs: dict[str, Any]
@@ -39,10 +42,17 @@ class Origin:
     files: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
     learnt: list[str] = dataclasses.field(default_factory=list)
     refitted: bool = False
+    by_url: bool = False
 
     @classmethod
-    def of(cls, logs: Logs, preparation: Preparation, earlier: "Origin | None") -> "Origin":
-        """Digests the files that `logs` names. `earlier` is the origin of the data that a warm start goes on from."""
+    def of(cls, logs: Logs, preparation: Preparation, earlier: "Origin | None", stored: "Origin | None") -> "Origin":
+        """Digests the files that `logs` names.
+
+        Args:
+            earlier: The origin of the data that a warm start goes on from.
+            stored: The origin that this one is to be compared with.
+        """
+        by_url = all(other.by_url for other in (earlier, stored) if other)
         identity = bindings(logs) | bindings(preparation) | {"Logs.list_separator": logs.separator}
         learnt = set(earlier.trained_on() if earlier else ())
         by_file: dict[str, dict[str, str]] = {}
@@ -55,7 +65,7 @@ class Origin:
             by_file[name] = {}
             for spec in specs:
                 paths = opening.new_files(spec, (), may_be_absent=bool(earlier) and is_source)
-                file_digests, running_digests = _digests(paths, whole=not logs.stream)
+                file_digests, running_digests = _digests(paths, whole=not logs.stream, by_url=by_url)
                 by_file[name] |= zip(paths, file_digests, strict=True)
                 spec_digests += running_digests[-1:]
                 # Format 1 has only one digest for all the files of a flag, which matches a leading run of today's.
@@ -66,7 +76,7 @@ class Origin:
         if earlier:
             digest = hashlib.sha256(json.dumps(earlier.identity).encode())
             identity["--warm_start"] = digest.hexdigest()[:_DIGEST_CHARACTERS]
-        return cls(to_dict(logs), identity, by_file, sorted(learnt))
+        return cls(to_dict(logs), identity, by_file, sorted(learnt), by_url=by_url)
 
     @property
     def flags(self) -> Logs:
@@ -84,7 +94,7 @@ class Origin:
     def has_trained_on(self, path: str, digest: str) -> bool:
         """Takes the digest of the whole file. A stream's own digests are of less."""
         if self.logs["stream"]:
-            digest = _digests([path], whole=False)[0][0]
+            digest = _digests([path], whole=False, by_url=self.by_url)[0][0]
         return digest in self.trained_on()
 
     def learnt_paths(self) -> set[str]:
@@ -106,27 +116,36 @@ def digests_of_logs(logs: Logs, say: Say) -> dict[str, str]:
     return {path: _digests([path], whole=True)[0][0] for paths in by_spec.values() for path in paths}
 
 
-def _digests(paths: list[str], whole: bool) -> tuple[list[str], list[str]]:
-    """Returns the digest of each file, and that of all the files up to each.
-
-    They are of content, not of paths or times, so that logs fetched anew to another machine still match. Unless
-    `whole`, they cover only a file's size and first bytes.
-    """
+def _digests(paths: list[str], whole: bool, by_url: bool = False) -> tuple[list[str], list[str]]:
+    """Returns the digest of each file, and that of all the files up to each."""
     file_digests: list[str] = []
     running_digests = []
     running = hashlib.sha256()
     for path in paths:
         # The first file's digest is the running one, so its bytes need be hashed only once.
         hashers = [running, hashlib.sha256()] if file_digests else [running]
-        with files.gfile.GFile(path, "rb") as file:
-            chunk = str(files.gfile.stat(path).length).encode() + file.read(_HEAD_BYTES)
-            while chunk:
-                for hasher in hashers:
-                    hasher.update(chunk)
-                chunk = file.read(_READ_BYTES) if whole else b""
+        for chunk in _identifying_bytes(path, whole, by_url):
+            for hasher in hashers:
+                hasher.update(chunk)
         file_digests.append(hashers[-1].hexdigest()[:_DIGEST_CHARACTERS])
         running_digests.append(running.hexdigest()[:_DIGEST_CHARACTERS])
     return file_digests, running_digests
+
+
+def _identifying_bytes(path: str, whole: bool, by_url: bool) -> Iterator[bytes]:
+    """A file's size and content, so that logs fetched anew to another machine still match.
+
+    Unless `whole`, only its first bytes; and with `by_url` none of a remote file, where the least read fetches 64 MB.
+    """
+    status = files.gfile.stat(path)
+    yield str(status.length).encode()
+    if by_url and not whole and files.is_remote(path):
+        yield f" {status.mtime_nsec} {path}".encode()
+        return
+    with files.gfile.GFile(path, "rb") as file:
+        yield file.read(_HEAD_BYTES)
+        while whole and (chunk := file.read(_READ_BYTES)):
+            yield chunk
 
 
 def difference(stored: dict[str, Any], wanted: dict[str, Any]) -> str | None:

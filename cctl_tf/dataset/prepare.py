@@ -54,9 +54,10 @@ def prepare(
     preparation = preparation or Preparation()
     with frames.scratch() as scratch:
         logs = launch.with_defaults(scratch.logs(logs), earlier.manifest.origin.flags if earlier else None)
-        wanted = Origin.of(logs, preparation, earlier.manifest.origin if earlier else None)
-        if files.gfile.exists(os.path.join(folder, MANIFEST)):
-            if changed := origin.difference(Prepared(folder).manifest.origin.identity, wanted.identity):
+        stored = Prepared(folder).manifest.origin if files.gfile.exists(os.path.join(folder, MANIFEST)) else None
+        wanted = Origin.of(logs, preparation, earlier.manifest.origin if earlier else None, stored)
+        if stored:
+            if changed := origin.difference(stored.identity, wanted.identity):
                 raise UserError(f"{folder} holds other data: {changed}. Choose another --output_dir")
             return Prepared(folder)
         _check_empty(folder)
@@ -68,7 +69,7 @@ def prepare(
 
 def _check_empty(folder: str) -> None:
     entries = list(files.entries(folder))
-    if files.is_remote(folder):  # An upload to an object store may have been cut short, and can simply be made again.
+    if entries and files.is_object_store(folder):  # An upload may have been cut short, and can simply be made again.
         entries = [name for name in entries if not OWN_FILE.fullmatch(name)]
     if entries or (files.gfile.exists(folder) and not files.gfile.isdir(folder)):
         raise UserError(f"{folder} is not an empty folder. Choose another --output_dir")

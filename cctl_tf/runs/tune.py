@@ -59,8 +59,8 @@ def tune(
     run = Run(output_dir)
     given = settings or Settings()
     tell = say or silent
-    if trials < 1 or files.is_remote(run.folder):
-        raise UserError("tune needs at least one trial, and a local --output_dir")
+    if trials < 1:
+        raise UserError("tune needs at least one trial")
     check_settings(given)
     start = bindings(given)
     default = bindings(Settings())
@@ -92,6 +92,8 @@ def tune(
         gc.collect()
 
     with files.locked(run.folder):
+        if files.is_object_store(run.folder):  # The journal of trials is appended to.
+            raise UserError(f"{run.folder} is in a bucket; tune needs a local --output_dir")
         run.claim({"command": "tune"}, {"": given})
         take_data(run, logs, given)
         manifest = run.data().manifest

@@ -8,12 +8,14 @@ An array called `name` is stored in one of three ways:
 """
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from cctl_tf import files
 from cctl_tf.errors import UserError
 from cctl_tf.layers import tables
 from cctl_tf.migrations import checkpoints as migrations
@@ -27,6 +29,16 @@ def _chunk_prefix(prefix: str, name: str, number: int) -> str:
 
 
 def _save(prefix: str, tensors: Mapping[str, Any]) -> None:
+    folder, name = os.path.split(prefix)
+    if files.is_mounted_bucket(folder):  # TensorFlow would rename its files there.
+        with files.replacing(folder) as local:
+            os.mkdir(local)
+            _save_in_place(os.path.join(local, name), tensors)
+    else:
+        _save_in_place(prefix, tensors)
+
+
+def _save_in_place(prefix: str, tensors: Mapping[str, Any]) -> None:
     with tf.device("CPU"):
         values = [tf.convert_to_tensor(value) for value in tensors.values()]
         tf.raw_ops.SaveV2(
