@@ -20,7 +20,7 @@ from cctl_tf.dataset import records
 from cctl_tf.layers import tables
 from cctl_tf.layers.embeddings import Embeddings
 from cctl_tf.runs.folder import Run
-from cctl_tf.training import optimizers
+from cctl_tf.training import optimizers, strategies
 from cctl_tf.training.strategies import resolve
 
 pytestmark = pytest.mark.slow
@@ -55,6 +55,26 @@ def watching(function):
     return watched
 tables.read_rows, tables.write_rows = watching(tables.read_rows), watching(tables.write_rows)
 atexit.register(lambda: print("shards", sorted(shards), "rows", max(moved)))
+cctl_tf.cli.main.run()
+"""
+
+
+# In all but the chief, what was once found absent stays so until a second after it is first found to be there.
+CACHED_MISSES = """
+import json, os, time, cctl_tf.cli.main, cctl_tf.cli.runtime
+cctl_tf.cli.runtime.start_tensorflow()
+import tensorflow as tf
+gfile, missed, appeared = tf.io.gfile, set(), {}
+def is_hidden(path):
+    if not os.path.exists(path):
+        missed.add(path)
+    elif path in missed:
+        return time.monotonic() < appeared.setdefault(path, time.monotonic()) + 1
+    return False
+def opened(path, *mode, opening=gfile.GFile):
+    return opening(path + "-absent" * is_hidden(path), *mode)
+if json.loads(os.environ["TF_CONFIG"])["task"]["index"]:
+    gfile.exists, gfile.GFile = lambda path: not is_hidden(path) and os.path.exists(path), opened
 cctl_tf.cli.main.run()
 """
 
@@ -171,6 +191,23 @@ def test_two_workers_resume_after_one_is_killed_and_match_one(data, alone, tmp_p
     assert tasks["worker0"][0] == 0 and "Resuming from step" in tasks["worker0"][1], tasks
     assert_ends_quietly(tasks["worker1"])
     assert_matches(run, alone)
+
+
+@needs_namespace
+def test_a_worker_waits_for_files_that_its_mount_remembers_as_absent(data, alone, tmp_path):
+    tasks = cluster({"worker": 2}, train(data, tmp_path), binary=[sys.executable, "-c", CACHED_MISSES])
+    assert_ends_quietly(tasks["worker1"])
+    assert Run(tmp_path).checkpoints("model", refit=True).progress().finished
+    assert_matches(Run(tmp_path), alone)
+
+
+def test_a_worker_that_never_sees_the_chiefs_files_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(strategies, "_CACHE_SECONDS", 0)
+    worker = strategies.Devices("single")
+    worker.is_chief, worker.workers = False, 2
+    (tmp_path / "run.json").write_text("{}")
+    with pytest.raises(UserError, match="must be on storage that all workers share"):
+        worker.on_chief(lambda: None, str(tmp_path))
 
 
 @needs_namespace

@@ -54,7 +54,7 @@ def train_embeddings(run: Run, splits: list[str], devices: Devices, show_progres
         checkpoints = run.checkpoints(name, refit=True)
         if not (splits and earlier.layout.architecture.learns_ids) and not _is_half_trained(run, name):
             continue
-        devices.on_chief(lambda: prepare(run, splits))
+        devices.on_chief(lambda: prepare(run, splits), run.folder)
         schedule = dataclasses.replace(settings.schedule, passes=1, evaluations=1)
         optimizer = dataclasses.replace(settings.optimizer, dense_rate=0.0)
         job = Job(

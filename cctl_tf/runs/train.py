@@ -75,7 +75,7 @@ def train(
 
     with contextlib.ExitStack() as lock:
         # 1. Prepare: read and split the logs, and write them as records.
-        devices.on_chief(lambda: _claim_and_prepare(run, logs, settings, refit, earlier_run, lock))
+        devices.on_chief(lambda: _claim_and_prepare(run, logs, settings, refit, earlier_run, lock), run.folder)
         if run.finished:
             advice = " To publish it now, use `cctl-tf export`." if export_dir else ""
             tell(f"{run.folder} is already finished; nothing was changed.{advice}")

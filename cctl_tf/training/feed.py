@@ -31,7 +31,7 @@ class Feed:
         if not windows:
             return rows
         checkpoints = self._job.checkpoints
-        self._devices.on_chief(lambda: windows.count_through(window))
+        self._devices.on_chief(lambda: windows.count_through(window), checkpoints.folder)
         self._trainer.load_statistics(checkpoints.statistics(rows.layout))
         pool = checkpoints.stream_position().pool
         # The sample's rows stand in for a domain that has had none yet.

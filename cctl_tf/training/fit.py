@@ -41,7 +41,7 @@ def set_up(job: Job, devices: Devices) -> tuple[Trainer, Plan]:
 
 def _fit_statistics_on_chief(job: Job, devices: Devices) -> None:
     """The chief stores the statistics beside the checkpoints, where every worker then reads them."""
-    devices.on_chief(lambda: fit_statistics(job, trains_here=not devices.asynchronous))
+    devices.on_chief(lambda: fit_statistics(job, trains_here=not devices.asynchronous), job.checkpoints.folder)
 
 
 def _build_trainer(job: Job, devices: Devices, saved: Progress | None) -> tuple[Trainer, Plan]:

@@ -5,20 +5,25 @@ gradients, and apply the same update to their own copy of the variables. Syncs a
 replica, and so need no exchange. With parameter servers the chief reads, and sends each worker its steps.
 """
 
+import contextlib
 import functools
 import json
 import os
 import signal
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from cctl_tf import files
 from cctl_tf.errors import UserError, nearest
 from cctl_tf.settings import STRATEGIES
 
 _LEAST_SHARD_ROWS = 2**16  # A smaller shard is not worth a request to another parameter server.
+_CACHE_SECONDS = 150  # NFS, and Mountpoint and gcsfuse with their caches on, keep what they know for about a minute.
+_POLL_SECONDS = 0.5  # Each look lists the run folder.
 
 
 def _cluster() -> tuple[dict[str, list[str]], dict[str, Any]]:
@@ -157,8 +162,8 @@ class Devices:
         self._coordinator.join()
         return list(self._coordinator.fetch(results))
 
-    def on_chief(self, task: Callable[[], object]) -> None:
-        """The chief does the task while other workers wait. If it fails, they all do."""
+    def on_chief(self, task: Callable[[], object], folder: str) -> None:
+        """The chief does the task while other workers wait, until they see `folder` as it does. If it fails, all do."""
         failed = True
         try:
             if self.is_chief:
@@ -168,6 +173,30 @@ class Devices:
             failed = self.agree([failed])[0] > 0
         if failed:
             raise UserError("the chief worker stopped with an error; see its output")
+        if self.workers > 1:
+            self._await_same_files(folder)
+
+    def _await_same_files(self, folder: str) -> None:
+        """Network file systems remember for a while that a file was absent, and what it held."""
+        chiefs = self._from_chief(files.checksum(folder) if self.is_chief else 0)
+        deadline = time.monotonic() + _CACHE_SECONDS
+        while True:
+            is_behind = True
+            with contextlib.suppress(tf.errors.OpError):  # A file may be listed before it can be opened.
+                is_behind = not self.is_chief and files.checksum(folder) != chiefs
+            share_behind, share_late = self.agree([is_behind, time.monotonic() > deadline])
+            if not share_behind:
+                return
+            if share_late:
+                raise UserError(
+                    f"{folder}: after {_CACHE_SECONDS} seconds, a worker still does not see the files that the chief "
+                    "wrote. The run folder must be on storage that all workers share"
+                )
+            time.sleep(_POLL_SECONDS)
+
+    def _from_chief(self, number: int) -> int:
+        """Takes the chief's number, and 0 from each other worker. Returns the chief's to all."""
+        return round(self.agree([number])[0] * self.workers)
 
     def agree(self, values: Sequence[float]) -> np.ndarray:
         """Returns the mean of `values` over all workers, so that they take each decision alike. It is a barrier too."""
