@@ -441,7 +441,7 @@ class Settings(_Checked):
     """How to train."""
 
     method: str = "cctl"
-    seed: int = _option(0, "One seed gives one result.", most=2**30)
+    seed: int = _option(0, "On CPUs, one seed gives one result.", most=2**30)
     preparation: Preparation = dataclasses.field(default_factory=Preparation)
     network: Network = dataclasses.field(default_factory=Network)
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)

@@ -63,7 +63,8 @@ def add_gin(parser: argparse.ArgumentParser) -> None:
 
 def add_method(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--method", help="cctl (the default), paper, target_only, pooled or finetune.")
-    parser.add_argument("--seed", type=int, default=argparse.SUPPRESS, help="One seed gives one result. 0 by default.")
+    seed_help = "On CPUs, one seed gives one result. 0 by default."
+    parser.add_argument("--seed", type=int, default=argparse.SUPPRESS, help=seed_help)
 
 
 def add_model(parser: argparse.ArgumentParser, rows: str, output: str | None = None) -> None:
