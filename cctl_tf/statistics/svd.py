@@ -2,12 +2,13 @@
 
 SciPy's `svds` iterates until it converges, which is slow on the flat spectra of click logs. Here a subspace that is
 near the leading one does as well.
+
+`scipy.linalg` is avoided: its BLAS has other threads than NumPy's, and a loop over both takes three times as long.
 """
 
 from typing import TypeAlias
 
 import numpy as np
-import scipy.linalg
 import scipy.sparse
 
 Matrix: TypeAlias = scipy.sparse.csr_array | np.ndarray
@@ -20,7 +21,7 @@ _FLAT_ITERATIONS = 6  # Close singular values part slowly. With 3, factors of sp
 
 def orthonormal(columns: np.ndarray) -> np.ndarray:
     """An orthonormal basis of the columns of [n, k], with columns near 0 beyond their rank. It is faster than a QR."""
-    eigenvalues, eigenvectors = scipy.linalg.eigh((columns.T @ columns).astype(float))
+    eigenvalues, eigenvectors = np.linalg.eigh((columns.T @ columns).astype(float))
     lengths = np.sqrt(np.maximum(eigenvalues, max(_LEAST_EIGENVALUE * eigenvalues[-1], 1e-30)))
     return columns @ (eigenvectors / lengths).astype(np.float32)
 
@@ -39,7 +40,7 @@ def leading_subspaces(matrix: Matrix, rank: int, iterations: int) -> tuple[np.nd
 
 def _principal_axes(projected: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The first `count` right singular vectors of a tall [n, k], as [k, at most count], and their singular values."""
-    eigenvalues, rotation = scipy.linalg.eigh((projected.T @ projected).astype(float))
+    eigenvalues, rotation = np.linalg.eigh((projected.T @ projected).astype(float))
     leading = np.flatnonzero(eigenvalues > _LEAST_EIGENVALUE * max(eigenvalues[-1], 1e-9))[::-1][:count]
     return rotation[:, leading].astype(np.float32), np.sqrt(eigenvalues[leading]).astype(np.float32)
 
