@@ -10,7 +10,7 @@ from common import cctl, header, row, write_timed
 
 
 def measure(name: str, flags: list[str], run: Path) -> None:
-    timed = cctl("train", *flags, f"--output_dir={run}", "--verbosity=0")
+    timed = cctl("train", *flags, f"--output_dir={run}", "--norefit", "--verbosity=0")
     expected = float(re.findall(r"will need about ([\d.]+) GB", timed.log)[0])
     row(name, f"{timed.seconds:.0f}", f"{timed.gigabytes:.1f}", f"{expected:.1f}")
     shutil.rmtree(run)
