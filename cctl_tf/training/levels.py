@@ -48,7 +48,7 @@ class Levels:
         self._forward = trainer.everywhere(forward)
 
     def _measure(self, priors: list[Level], negative_rate: float) -> list[Level]:
-        inputs = {name: self._sample[name] for name in records.TRAINING_COLUMNS}  # A TPU takes no float64 times.
+        inputs = {name: cells for name, cells in self._sample.items() if name != "time"}  # A TPU has no float64.
         logits = np.asarray(self._forward(inputs))
         return [
             measure_level(Outcomes.of(self._sample, label, negative_rate), logits[:, label], prior)
