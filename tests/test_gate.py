@@ -34,7 +34,8 @@ def night(folder, name, rows, warm=True, time="time", **options):
 def test_a_night_of_new_items_is_published_with_held_out_figures_alone(tmp_path):
     night(tmp_path, 0, day(0, new_items=True), refit=True)
     found = night(tmp_path, 1, rows := day(1, new_items=True), refit=True)
-    live = cctl_tf.evaluate(tmp_path / "served" / "1", rows[4800:7200])["auc"]
+    valid = rows[rows.time.between(rows.time[4800], rows.time[7200], inclusive="left")]
+    live = cctl_tf.evaluate(tmp_path / "served" / "1", valid)["auc"]
     assert (
         found["published"]
         and found["note"].count("AUC") == 1
