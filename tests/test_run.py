@@ -125,14 +125,15 @@ def test_the_run_folder(run, logs):
 
 def test_a_finished_run_is_left_alone_and_another_is_refused(run, logs, tmp_path):
     before, said = snapshot(run), []
-    cctl_tf.train(logs, run, SETTINGS, say=said.append)
+    cctl_tf.train(logs, run, SETTINGS, refit=False, say=said.append)
     assert "already finished" in said[0]
+    with pytest.raises(UserError, match="holds another run: --norefit was True"):
+        cctl_tf.train(logs, run, SETTINGS)
     with pytest.raises(UserError, match=r"holds another run: Settings.seed was 0 and is now 1"):
-        cctl_tf.train(logs, run, dataclasses.replace(SETTINGS, seed=1))
+        cctl_tf.train(logs, run, dataclasses.replace(SETTINGS, seed=1), refit=False)
+    fewer = write_csv(tmp_path / "t.csv", read_csv(logs.target)[1:])
     with pytest.raises(UserError, match=r"holds other data: Logs.target"):
-        cctl_tf.train(
-            dataclasses.replace(logs, target=write_csv(tmp_path / "t.csv", read_csv(logs.target)[1:])), run, SETTINGS
-        )
+        cctl_tf.train(dataclasses.replace(logs, target=fewer), run, SETTINGS, refit=False)
     with pytest.raises(UserError, match="neither empty nor a run folder"):
         cctl_tf.train(logs, tmp_path, SETTINGS)
     assert snapshot(run) == before
