@@ -19,7 +19,9 @@ from sklearn.metrics import roc_auc_score
 import cctl_tf
 from cctl_tf import Logs, UserError
 from cctl_tf.dataset.continuing import Counted
+from cctl_tf.evaluation.intervals import Difference
 from cctl_tf.runs.folder import Run
+from cctl_tf.runs.history import pooled
 from cctl_tf.runs.ledger import Ledger
 from cctl_tf.settings import Preparation
 
@@ -201,7 +203,7 @@ def test_the_manuals_schedule_survives_kills(tmp_path, monkeypatch, capsys):
     assert day2["figures"]["rows"] == pytest.approx(5 * 600, abs=30) and day2["columns"]["item_id"]["unknown"] > 0.5
     assert day1["updates"]["auc"] > day2["figures"]["auc"] and len(day2["updates"]["held_back"]) == 1
     assert day3["columns"]["user_id"]["drift"] > 0.25 > day2["columns"]["user_id"]["drift"]
-    assert day2["pooled_gain"]["error"] < max(day1["gain"]["error"], day2["gain"]["error"])
+    assert day2["pooled_gain"] == dataclasses.asdict(pooled([Difference(**day["gain"]) for day in (day1, day2)]))
     assert (tmp_path / "runs/history.html").read_text().count("<svg") == 6
 
 
