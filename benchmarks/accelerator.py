@@ -65,14 +65,17 @@ def run(path: Path) -> list[object]:
     import jax.extend.backend
 
     stored = np.load(path)
-    module = str(stored["module"])
-    parameters = re.search(r"func\.func (?:public )?@main\((.*?)\) ->", module)[1].split("%arg")[1:]
-    aliases = [re.search(r"tf\.aliasing_output = (\d+)", parameter) for parameter in parameters]
-    output_of = {number: int(alias[1]) for number, alias in enumerate(aliases) if alias}
+    # StableHLO has no copy, and jaxlib takes nothing else. A conversion to the same type is one.
+    module = str(stored["module"]).replace("mhlo.copy", "stablehlo.convert")
+    count = sum(name.startswith("before") for name in stored)
+    numbers = [number for number in range(count) if stored[f"before {number}"].size]  # Empty ones are no parameters.
+    before, after = ([stored[f"{when} {number}"] for number in numbers] for when in ("before", "after"))
+    aliases = re.findall(r"parameter_number = (\d+) : i64}, output_index = array<i64: (\d+)>", module)
+    output_of = {int(parameter): int(output) for parameter, output in aliases}  # The variables that a step changes
     device = jax.devices()[0]
     executable = jax.extend.backend.get_backend().compile_and_load(module, [device])
     with jax.enable_x64():
-        inputs = [jax.device_put(stored[f"before {number}"], device) for number in range(len(parameters))]
+        inputs = [jax.device_put(array, device) for array in before]
 
     def step() -> jax.Array:
         outputs = executable.execute(inputs)
@@ -81,8 +84,8 @@ def run(path: Path) -> list[object]:
         return outputs[0]
 
     figures_gap = np.abs(np.stack([step() for _ in range(_STEPS)]) - stored["figures"]).max()
-    moved = np.concatenate([(stored[f"after {n}"] - stored[f"before {n}"]).ravel() for n in output_of])
-    errors = np.concatenate([(np.asarray(inputs[n]) - stored[f"after {n}"]).ravel() for n in output_of])
+    moved = np.concatenate([(after[n] - before[n]).ravel() for n in output_of])
+    errors = np.concatenate([(np.asarray(inputs[n]) - after[n]).ravel() for n in output_of])
     start = time.perf_counter()
     jax.block_until_ready([step() for _ in range(_TIMED_STEPS)])
     seconds = (time.perf_counter() - start) / _TIMED_STEPS
