@@ -6,6 +6,8 @@ While they are all the rows that a chain of runs has trained on, a warm start co
 
 from collections.abc import Mapping
 
+import pyarrow.parquet as pq
+
 from cctl_tf import files
 from cctl_tf.dataset import staging
 from cctl_tf.dataset.manifest import Manifest
@@ -16,6 +18,7 @@ from cctl_tf.io import sql
 from cctl_tf.spec import DOMAINS, TARGET, Task, events_of
 
 _DEFAULTS = {"source": "0", "key": "place"}
+_GROUP_ROWS = 2**17  # About what DuckDB puts in a row group, which one of its threads reads
 _TIME_SAMPLE = 100_000  # Enough to find the time from which about so many rows are kept
 
 
@@ -73,8 +76,19 @@ def write(db: sql.Database, data: Prepared, training: Mapping[str, str], earlier
             parts.append(newest(db, before[domain], most - count, bool(manifest.task.time)))
         parts[0] = newest(db, parts[0], most, bool(manifest.task.time))
         without_key = f"SELECT COLUMNS(lambda name: name <> 'key') FROM ({sql.union(parts)})"
-        with db.in_order():
-            manifest.kept_rows[domain] = db.save(without_key, data.kept_path(domain))
+        manifest.kept_rows[domain] = _save(db, without_key, data.kept_path(domain))
+
+
+def _save(db: sql.Database, query: str, path: str) -> int:
+    """Returns the rows written. DuckDB's own writer would cut row groups differently from run to run."""
+    count = 0
+    with db.in_order():
+        batches = db.batches(query, _GROUP_ROWS)
+        with pq.ParquetWriter(path, batches.schema) as writer:
+            for batch in batches:
+                writer.write_batch(batch)
+                count += len(batch)
+    return count
 
 
 def newest(db: sql.Database, query: str, most: int, timed: bool) -> str:
