@@ -43,8 +43,9 @@ setup(
     extras_require={
         "gpu": ["tensorflow[and-cuda]"],
         "tpu": ["tensorflow==2.20.*", "cloud-tpu-client"],  # docs/scaling.md has the step that follows
+        "ray": ["ray>=2.61"],
         "tune": ["optuna>=4"],
-        "test": ["hypothesis", "optuna>=4", "pandas", "polars", "pytest", "pytest-xdist", "scikit-learn"],
+        "test": ["hypothesis", "optuna>=4", "pandas", "polars", "pytest", "pytest-xdist", "ray>=2.61", "scikit-learn"],
         "lint": ["import-linter", "mypy", "ruff"],
         "benchmarks": ["implicit", "keras>=3", "lightgbm", "pandas", "scikit-learn", "torch", "torch-rechub>=0.9"],
     },

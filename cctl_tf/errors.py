@@ -1,5 +1,6 @@
 """Errors that the user can put right, and notes on the input that do not stop a run."""
 
+import collections
 import difflib
 from collections.abc import Callable, Iterable
 
@@ -24,6 +25,10 @@ class NoRows(UserError):
     """A file is empty or absent. Callers catch this where that is allowed, as for one file among many."""
 
 
+class ClusterError(UserError):
+    """The cluster could not run a task. The job's work so far is kept, for the same command to go on from."""
+
+
 class Note(str):
     """A remark on the input, rather than a result. The command line prints it to the error stream."""
 
@@ -31,6 +36,13 @@ class Note(str):
         # The text may quote the input, whose control characters must not reach a terminal.
         printable = "".join(character if character.isprintable() else "?" for character in text)
         return super().__new__(cls, f"Note: {printable}")
+
+
+class Tally(collections.Counter[str]):
+    """Numbers of rows, each under the rest of the sentence that reports it. Those of a file's pieces add up."""
+
+    def notes(self) -> list[str]:
+        return [f"{count:,} {text}" for text, count in self.items() if count]
 
 
 class Preempted(Exception):

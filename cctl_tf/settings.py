@@ -33,7 +33,6 @@ _EXCLUSIVE = {
     "source_events": ("source_clicks",),
     "positive": ("label_threshold", "impressions"),
     "impressions": ("label_threshold", *_CLICK_FILES),
-    "stream": ("update_every", "events", "source_events", "positive", "impressions", *_CLICK_FILES),
 }
 
 
@@ -187,7 +186,9 @@ class Logs(_Checked):
         None, "The same for --valid. By default 1 or --negative_rate, as its click rate shows.", above=0, most=1
     )
     test_negative_rate: float | None = _option(None, "The same for --test.", above=0, most=1)
-    stream: bool = _option(False, "Train straight from tf.Example TFRecords, with hashed ids and no preparing pass.")
+    stream: bool = _option(
+        False, "Read the logs only once: tell files apart by their size and start, not all their bytes."
+    )
     reading: Reading = dataclasses.field(default_factory=Reading)
     source_column: str = _option("", "A column of the source whose values are sources of their own.")
     group: str = _option("", "The column that says which rows were shown together, such as a request id.")
@@ -224,8 +225,8 @@ class Logs(_Checked):
         """What the fields declare, once they are seen to fit together."""
         if not self.gives("target") and (self.domain_column or not self.source_specs):
             raise UserError("--target is required, unless --source is given alone for a surface with no logs yet")
-        if not self.gives("target") and (self.gives("valid") or self.gives("test") or self.stream):
-            raise UserError("--valid, --test and --stream need --target")
+        if not self.gives("target") and (self.gives("valid") or self.gives("test")):
+            raise UserError("--valid and --test need --target")
         self._check_labelling()
         if self.update_seconds and not self.time:
             raise UserError("--update_every needs --time")
@@ -235,11 +236,6 @@ class Logs(_Checked):
             raise UserError(f"{len(self.source_specs)} sources are given; the limit is {MAX_SOURCES}")
         if self.source_column and len(self.source_specs) > 1:
             raise UserError("--source_column splits one --source; separate its files with commas")
-        if self.stream and not self.gives("valid"):
-            raise UserError("--stream needs --valid")
-        joins = any(is_frame(table) or table for table in (self.reading.user_table, self.reading.item_table))
-        if self.stream and (self.domain_column or self.source_column or joins):
-            raise UserError("--stream cannot split a log by --domain_column or --source_column, or join tables")
         columns = declare((self.user, self.item, self.context), self.shared, self.training_only)
         labels = tuple(parse_names(self.label)) or (self._unnamed_label(columns),)
         slices = tuple(parse_names(self.slices))
@@ -321,11 +317,12 @@ class Preparation(_Checked):
         least=1,
         most=1000,
     )
-    hash_buckets: int = _option(
-        2**18, "Embedding rows of a hashed column. With --stream the default grows with the ids.", least=2, most=2**30
-    )
+    hash_buckets: int = _option(2**18, "Embedding rows of a hashed column.", least=2, most=2**30)
     expire_after: int = _option(0, "In warm starts, forget an id unseen in this many runs in a row. 0 never does.")
     kept_rows: int = _option(2_000_000, "The newest rows of each domain that a run keeps for the next warm start.")
+    partition_rows: int = _option(
+        4_000_000, "Logs of at least twice so many rows are split by user into partitions of about this size.", least=1
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -425,7 +422,7 @@ class Schedule(_Checked):
         10, "Stop after this many evaluations with no new best, or twice as many with embedded ids. 0 never does."
     )
     checkpoint_seconds: float = _option(120.0, "The time between checkpoints, besides those of a new best.")
-    window_rows: int = _option(0, "With --stream, the rows that are read and counted before training goes on.")
+    window_rows: int = _option(0, "The rows that one task counts, in whole partitions. 0 means partition_rows.")
     xla: bool = _option(False, "Compile the step with XLA. A TPU always does.")
 
 

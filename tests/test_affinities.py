@@ -106,7 +106,7 @@ def test_a_row_reads_neither_its_own_fold_nor_its_users_future():
     for user, own_fold in zip(users, fold, strict=True):
         cutoff = target.time[(users == user) & (fold == own_fold)].min()
         earlier.append(len(set(target.columns["item"][(users == user) & (target.time < cutoff)])))
-    np.testing.assert_array_equal(np.round(np.expm1(2 * before.column(0).astype(float))), earlier)
+    np.testing.assert_array_equal(np.round(np.expm1(2 * before[:][:, 0].astype(float))), earlier)
 
 
 def test_parts_merge_and_remap_to_one_fit():
@@ -130,10 +130,12 @@ def event_log(users, items, times=None):
 def test_double_logging_is_no_repeating():
     users, items = np.arange(300) // 5, np.arange(300) % 7
     twice = np.tile(users, 2), np.tile(items, 2)
-    assert not event_logs.users_repeat(event_log(*twice))
-    assert not event_logs.users_repeat(event_log(*twice, np.repeat([0, 5], 300)))
-    assert event_logs.users_repeat(event_log(*twice, np.repeat([0, 86_400], 300)))
-    assert event_logs.users_repeat(event_log(users, np.random.default_rng(0).integers(2, size=300)))
+    assert not event_logs.users_repeat([event_logs.Repetition.of(event_log(*twice))])
+    assert not event_logs.users_repeat([event_logs.Repetition.of(event_log(*twice, np.repeat([0, 5], 300)))])
+    assert event_logs.users_repeat([event_logs.Repetition.of(event_log(*twice, np.repeat([0, 86_400], 300)))])
+    assert event_logs.users_repeat(
+        [event_logs.Repetition.of(event_log(users, np.random.default_rng(0).integers(2, size=300)))]
+    )
 
 
 @settings(max_examples=30, deadline=None, derandomize=True)

@@ -13,7 +13,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cctl_tf
-from cctl_tf.dataset import records, stream_repeats, streaming
 from cctl_tf.dataset.events import MOST_REPEATS, Events, Identity
 
 pytestmark = pytest.mark.slow
@@ -94,12 +93,7 @@ def prepare(folder, frames, flags, earlier=None):
 
 
 def trained_on(data, domain):
-    if not data.manifest.streams:
-        return numbers(in_order(data, domain)["label"][:, 1:])
-    (stream,) = streaming.of_domain(data.manifest, domain)
-    return numbers(
-        records.concatenate(list(stream_repeats.sound_chunks(data, domain, stream, 0, True)))["label"][:, 1:]
-    )
+    return numbers(in_order(data, domain)["label"][:, 1:])
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -13,7 +13,7 @@ from helpers import DAY, START, coin_flips, in_order, quick
 import cctl_tf
 from cctl_tf import Logs, UserError
 from cctl_tf.dataset import records, writing
-from cctl_tf.training import counting_on, statistics
+from cctl_tf.training import counter, out_of_fold
 from cctl_tf.training.job import Job
 
 pytestmark = pytest.mark.slow
@@ -52,8 +52,10 @@ def test_logs_of_many_shards_need_few_open_files_and_are_sampled_over_their_whol
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     job = Job(data, quick("target_only"), None, "")
-    training = counting_on.load_rows(data, job.settings).logs
-    sizes = np.bincount(statistics.choose_folds(job, training).fold(training[0].position, training[0].time))
+    training = counter.load_rows(data, job.settings).logs
+    sizes = np.bincount(
+        out_of_fold.choose_folds(job, counter.time_samples(training)).fold(training[0].position, training[0].time)
+    )
     assert sizes.max() < 0.25 * sizes.sum()
     assert np.ptp(training[0].sample(100).time) > 70 * DAY
 

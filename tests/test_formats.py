@@ -3,6 +3,7 @@
 format-1.tar.gz is a refitted run on simulated logs, with those logs and the scores and weights that it gave them.
 format-1-other.tar.gz has the other kinds of column, a source in two files, and a run that was interrupted.
 format-2.tar.gz has a refitted run with two labels and a text, a run that exported its control, and a prepared stream.
+format-2-stream.tar.gz has a streamed run that was killed in its first window, and its logs.
 """
 
 import json
@@ -97,8 +98,16 @@ def test_a_run_that_chose_its_control_exports_it_again():
 def test_a_prepared_stream_trains():
     settings = cctl_tf.load_settings("pooled", gin_params=["Schedule.passes=1", "Preparation.hash_buckets=1000"])
     cctl_tf.train("stream", "next", settings)
-    counted = tf.train.load_variable("next/checkpoints/model/window-0", "sums/0/0/0")[:, 0].sum()
+    counted = tf.train.load_variable("next/checkpoints/model/statistics", "sums/0/0/0")[:, 0].sum()
     assert counted == 400  # Its files also hold 20 repeats of validation rows.
+
+
+@pytest.mark.parametrize("stored", ["format-2-stream"], indirect=True)
+def test_an_interrupted_stream_resumes_with_all_its_rows_counted(tmp_path):
+    assert command("train", "--gin_file=unfinished/config.gin", "--output_dir=unfinished") == 0
+    found = json.loads((tmp_path / "unfinished/metrics.json").read_text())
+    assert found["resumed_from_step"] > 0 and found["valid_auc"] > 0.7
+    assert tf.train.load_variable("unfinished/checkpoints/model/statistics", "sums/0/0/0")[:, 0].sum() > 590
 
 
 @both_formats

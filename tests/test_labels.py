@@ -7,7 +7,6 @@ from helpers import coin_flips, in_order, quick, write_examples
 
 import cctl_tf
 from cctl_tf import Logs, UserError
-from cctl_tf.dataset import opening
 
 pytestmark = pytest.mark.slow
 
@@ -18,15 +17,11 @@ def rated(rows, seed):
     return coin_flips(rows, seed, signal=1).assign(stars=np.random.default_rng(seed).integers(1, 6, rows))
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_only_labels_after_the_first_may_be_empty(stream, tmp_path, monkeypatch):
-    monkeypatch.setattr(opening, "STREAM_SAMPLE_ROWS", 300)  # The stream itself must find it.
+def test_only_labels_after_the_first_may_be_empty(tmp_path):
     rows = coin_flips(600, 0).assign(buy=lambda rows: rows.click).to_dict("records")
     rows[1]["buy"] = rows[500]["click"] = None
     valid = coin_flips(200, 1).assign(buy=0)
-    logs = Logs(
-        target=write_examples(tmp_path / "t.tfrecord", rows), valid=valid, label="click,buy", stream=stream, **IDS
-    )
+    logs = Logs(target=write_examples(tmp_path / "t.tfrecord", rows), valid=valid, label="click,buy", **IDS)
     with pytest.raises(UserError, match=r"t.tfrecord, row 501, column 'click'"):
         cctl_tf.train(logs, tmp_path / "run", TARGET_ONLY)
 

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from cctl_tf import Logs, UserError, prepare
 from cctl_tf.dataset import prefixes, records, shuffling
 from cctl_tf.dataset.prepared import Prepared
-from cctl_tf.dataset.stream_outcomes import OutcomeReader
 from cctl_tf.features.base import staged_name
 from cctl_tf.features.clicks import Clicks
 from cctl_tf.features.kinds.history import HISTORY
@@ -139,7 +138,7 @@ def test_shuffled_passes_cover_every_row_and_can_start_anywhere(tmp_path, monkey
         "numbers": np.ones((50, 0)),
         "label": np.ones((50, 1)),
     }
-    split = records.write(str(tmp_path / "r"), [batch], 50, labels=1)
+    split = records.split_of([records.write(str(tmp_path / "r"), [batch], records.deal_shards([50])[0], labels=1)])
     stored = records.Records(str(tmp_path / "r"), split.shards, {"ids": 1, "numbers": 0, "label": 1})
 
     def read(start, seed=0):
@@ -202,32 +201,18 @@ def test_preparing_twice_gives_the_same_bytes_where_keys_need_a_join(tmp_path):
 
 @pytest.mark.parametrize("separator", ["|", " ", "\t", "::", "\\"])
 @pytest.mark.parametrize("prefix", ["shop/", r"a\1.(é'/"])
-def test_prepared_logs_and_streams_give_ids_the_same_prefixes(prefix, separator):
+def test_a_prefix_goes_before_each_id_and_can_be_removed(prefix, separator):
     cells = [cell.replace("|", separator) for cell in ("", "7", "a|b", "|é||shop/c")]
     listed = [cell and separator.join(prefix + part for part in cell.split(separator)) for cell in cells]
     expected = {Id: [cell and prefix + cell for cell in cells], Sequence: listed, Text: cells}
     with sql.Database() as db:
         for kind, prefixed in expected.items():
             feature = kind("column")
-            streamed = prefixes.add_in_tensorflow(tf.constant(cells), feature, prefix, separator)
-            assert [cell.decode() for cell in streamed.numpy()] == prefixed
             added = prefixes.add_in_sql("cell", feature, ["other/", prefix], "source", separator)
             removed = prefixes.remove_in_sql(added, feature, prefix, separator)
             rows = ", ".join(f"({sql.text(cell)}, 1)" for cell in cells)
             staged = db.run(f"SELECT {added}, {removed} FROM (VALUES {rows}) log(cell, source)")
             assert staged == list(zip(prefixed, cells, strict=True))
-
-
-def test_a_streams_labels_weights_and_times_are_read_as_a_prepared_logs_are():
-    task = Logs(target="t.csv", user="u", item="i", label="click,stars", weight="w", time="t").task()
-    labels = np.array([[1, 4], [0, 3.5], [1, np.nan], [2, 5], [np.nan, 5], [0, np.inf]])
-    weights = np.array([1, 0, -1, np.nan, np.inf, 2])
-    times = np.array([1.7e9, 1.7e12, 1.7e15, 1.7e18, np.nan, np.inf])
-    with sql.Database() as db:
-        read = OutcomeReader(db, task, [None, 4.0], has_first_label=True, is_timed=True).read(labels, weights, times)
-    np.testing.assert_array_equal(read.labels[:3], [[1, 1], [0, 0], [1, np.nan]])
-    np.testing.assert_array_equal(read.times[:4], [1.7e9] * 4)
-    assert [np.flatnonzero(is_bad).tolist() for is_bad in read.faults.values()] == [[3, 4], [5], [2, 3, 4], [4, 5]]
 
 
 def test_positions_stay_below_one_as_float32():

@@ -42,7 +42,6 @@ def test_a_sequence_lists_the_item_id_unless_told_otherwise():
         ({"context": ",".join(f"c{n}" for n in range(1000))}, "the limit is 1000"),
         ({"domain_column": "d"}, "go together"),
         ({"source_names": "x=y"}, "renames 'x'"),
-        ({"stream": True}, "needs --valid"),
         ({"negative_rate": 0.0}, "above 0 and at most 1"),
     ],
 )

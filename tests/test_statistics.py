@@ -196,7 +196,7 @@ def test_a_view_has_the_earlier_folds_or_all_the_others(count, timed):
 
 def test_features_on_paper():
     sums = Sums({0: np.zeros((len(SUMS), 3), np.float32)}, {0: Priors(variance=1, spread=0.5)}, click_rate=0.5)
-    sums.add({0: np.array([1, 1, 1, 1, 2, 0])}, observations([1, 1, 1, 0, 0, 1]), {})
+    sums.assign(sums.touched_by({0: np.array([1, 1, 1, 1, 2, 0])}, observations([1, 1, 1, 0, 0, 1]), {}))
     assert sums.feature(0, "lift") == pytest.approx([0, np.arcsinh((3 - 2) / (1 + 2)), np.arcsinh(-0.5 / (0.25 + 2))])
     assert sums.feature(0, "count") == pytest.approx([0, np.log(5) / 4, np.log(2) / 4])
     assert sums.feature(0, "effect") == pytest.approx([0, 1 / (1 + 1), -0.5 / (0.25 + 1)])

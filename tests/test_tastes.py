@@ -172,6 +172,11 @@ def purchases(count, seed):
     return rows_of(users, items + is_event * ((users + items) % 2), is_event, seed)
 
 
+def likeness(both, logs):
+    tastes, outputs = Tastes(both, WHOLE).fit_transform(logs, Folds(4))
+    return [output[:][:, tastes.likeness_columns] for output in outputs]
+
+
 @pytest.mark.parametrize("was_distrusted", [False, True])
 @pytest.mark.parametrize("is_inverted", [False, True])
 def test_a_whole_source_is_judged_by_its_likeness_to_clicks(is_inverted, was_distrusted):
@@ -179,14 +184,14 @@ def test_a_whole_source_is_judged_by_its_likeness_to_clicks(is_inverted, was_dis
     logs = [purchases(16_000, 0), dataclasses.replace(source, label=abs(is_inverted - source.label))]
     model = screening.TargetModel.fit(schema(), logs[0])
     whole = screening.Segment([], [], 0.01, certain=True)
-    counted = [Tastes(schema(), WHOLE).fit_transform(logs, Folds(4))]
+    counted = likeness(schema(), logs)
     segments = screening.screen_whole(schema(), logs, model, [whole] * was_distrusted, counted)
     assert segments == [whole] * is_inverted
 
 
 def judged_whole(logs):
     both = dataclasses.replace(schema(), sources=len(logs) - 1)
-    counted = [Tastes(both, WHOLE).fit_transform(logs, Folds(4))]
+    counted = likeness(both, logs)
     return screening.screen_whole(both, logs, screening.TargetModel.fit(both, logs[0]), [], counted)
 
 
@@ -210,8 +215,8 @@ def rated(count, seed):
 def test_a_source_whose_effects_agree_is_trusted_although_likeness_tells_nothing_of_it():
     both = schema(("user", "item"))
     logs = [rated(8000, 0), rated(24_000, 1)]
-    tastes, (of_target, of_source) = Tastes(both, WHOLE).fit_transform(logs, Folds(4))
-    counted = [(tastes, [of_target, np.random.default_rng(0).permutation(of_source[:])])]
+    of_target, of_source = likeness(both, logs)
+    counted = [of_target, np.random.default_rng(0).permutation(of_source)]
     assert screening.screen_whole(both, logs, screening.TargetModel.fit(both, logs[0]), [], counted) == []
 
 
@@ -220,5 +225,5 @@ def test_inverted_ratings_stay_distrusted_although_their_tastes_agree():
     source = rated(24_000, 1)
     logs = [rated(8000, 0), dataclasses.replace(source, label=1 - source.label)]
     whole = screening.Segment([], [], 0.01, certain=True)
-    counted = [Tastes(both, WHOLE).fit_transform(logs, Folds(4))]
+    counted = likeness(both, logs)
     assert screening.screen_whole(both, logs, screening.TargetModel.fit(both, logs[0]), [whole], counted) == [whole]

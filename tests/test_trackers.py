@@ -98,9 +98,10 @@ def test_a_click_belongs_to_the_latest_impression_within_a_week(rows):
     item = Id("item", "item")
     with sql.Database() as db:
         values = ", ".join(
-            f"('{name}', {day * 86_400}::DOUBLE, {click}, NULL::VARCHAR, 0)" for name, day, click in rows
+            f"('{name}', {day * 86_400}::DOUBLE, {click}, NULL::VARCHAR, {number})"
+            for number, (name, day, click) in enumerate(rows)
         )
-        db.run(f'CREATE TABLE log AS FROM (VALUES {values}) log({item.staged}, time, label, "group", start)')
+        db.run(f'CREATE TABLE log AS FROM (VALUES {values}) log({item.staged}, time, label, "group", number)')
         joined = trackers.Joiner(db, Logs(time="time"), ("click",), {"item": item}, ["log"]).join_click_rows()
         labels = {
             (name, time // 86_400): label for name, time, label in db.run(f"SELECT {item.staged}, time, label FROM log")

@@ -53,6 +53,10 @@ def add_logs(parser: argparse.ArgumentParser, prepared: bool = True) -> None:
         parser.add_argument("--prepared", metavar="DIR", help="A folder that `prepare` wrote, in place of the logs.")
 
 
+def add_cluster(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cluster", metavar="ADDRESS", help="A Ray cluster to prepare and count on, or auto.")
+
+
 def add_gin(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("settings")
     group.add_argument(

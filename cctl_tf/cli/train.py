@@ -28,6 +28,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"One of {', '.join(STRATEGIES)}. auto follows TF_CONFIG and the devices found.",
     )
+    shared.add_cluster(parser)
     shared.add_logs(parser)
     shared.add_gin(parser)
 
@@ -40,6 +41,6 @@ def run(flags: argparse.Namespace) -> int:
     from cctl_tf.training.strategies import serve_if_told_to
 
     serve_if_told_to(flags.strategy)
-    options = {name: getattr(flags, name) for name in ("warm_start", "refit", "export_dir", "strategy")}
+    options = {name: getattr(flags, name) for name in ("warm_start", "refit", "export_dir", "strategy", "cluster")}
     metrics = cctl_tf.train(data, flags.output_dir, settings, say=say, **options)
     return 0 if metrics.get("published", True) else HELD_BACK

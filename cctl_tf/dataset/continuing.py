@@ -44,19 +44,15 @@ def add_counted(db: sql.Database, staged: Staged, logs: Logs, earlier: Manifest,
 
     Returns whether it has added any.
     """
-    if updates and logs.stream:
-        staged.notes.append("Of the rows that updates have counted, --stream learns only those in today's files.")
-        return False
     added = 0
     for domain in DOMAINS:
-        queries = [
-            kept.read(db, part.path, logs.task(), earlier.columns[domain]) for part in updates if part.domain == domain
-        ]
-        if not queries:
+        paths = [part.path for part in updates if part.domain == domain]
+        if not paths:
             continue
         todays = sql.union(query for role, query in staged.rows.items() if domain_of(role) == domain)
-        Repeats(db, staged, logs).drop_same(domain, todays, staging.add_carried(db, domain, sql.union(queries)))
-        if count := staging.promote_carried(db, domain):
+        updated = staging.add_carried(db, staged, domain, kept.read(db, paths, earlier, logs.task(), domain))
+        Repeats(db, staged, logs).drop_same(domain, todays, updated)
+        if count := staging.promote_carried(db, staged, domain):
             staged.notes.append(f"{count:,} {domain} rows that updates have counted are learnt with today's.")
             added += count
             if logs.impressions:
@@ -126,17 +122,25 @@ def _share_older(db: sql.Database, query: str, earlier: Prepared, domain: str) -
     if len(learnt_times) < 1 / (1 - _NEWEST_QUANTILE):  # Then one wrong clock would decide.
         return 0.0
     newest = float(np.quantile(learnt_times, _NEWEST_QUANTILE, method="lower"))
-    return db.row(f"SELECT avg((time < {newest!r}::DOUBLE)::INT) FROM ({query})")[0] or 0
+    return db.count(f"FROM ({query}) WHERE time < {newest!r}::DOUBLE") / max(db.count(query), 1)
 
 
 def held_out(db: sql.Database, data: Prepared, task: Task) -> dict[str, str]:
     """Returns queries of the staged rows that were not trained on: of each domain, and of each held-out split."""
     manifest = data.manifest
     rows = {
-        split: kept.read(db, data.held_out_path(split), task, manifest.columns[domain_of(split)])
-        for split in manifest.splits.keys() & {SOURCE, *HELD_OUT}
+        split: kept.read(db, data.held_out_paths(split), manifest, task, domain_of(split), first=int(split == "test"))
+        for split in (SOURCE, *HELD_OUT)
+        if split in manifest.splits
     }
     return rows | {TARGET: " UNION ALL ".join(rows[split] for split in HELD_OUT if split in rows)}
+
+
+def most_carried_rows(earlier: Prepared) -> int:
+    """The rows that `carried_rows` may give."""
+    manifest = earlier.manifest
+    held_out_splits = set() if manifest.origin.refitted else manifest.splits.keys() & {SOURCE, *HELD_OUT}
+    return sum(map(earlier.held_out_rows, held_out_splits)) + sum(manifest.kept_rows.values())
 
 
 def carried_rows(db: sql.Database, staged: Staged, logs: Logs, earlier: Prepared, recounts: bool) -> dict[str, str]:

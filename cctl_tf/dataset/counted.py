@@ -20,15 +20,21 @@ _BATCH_ROWS = 100_000  # That are in memory at once
 
 def share_learnt(db: sql.Database, query: str, earlier: Manifest) -> float:
     """The share of some staged target rows that the earlier run trained on, as estimated by its sketch."""
-    features = earlier.columns[TARGET].inputs
-    timed = bool(earlier.task.time)
-    fingerprints = [sketch.fingerprints(rows, features, timed) for rows in db.batches(query, _BATCH_ROWS)]
-    return earlier.trained_on.share_seen(np.concatenate([np.zeros(0, np.int64), *fingerprints]))
+    return earlier.trained_on.share_seen(np.concatenate(db.apply(_sketch_rows, query, earlier)))
+
+
+def _sketch_rows(db: sql.Database, query: str, earlier: Manifest) -> np.ndarray:
+    """Those of the rows' fingerprints that the earlier sketch can look up."""
+    parts = [np.zeros(0, np.int64)]
+    for rows in db.batches(query, _BATCH_ROWS):
+        fingerprints = sketch.fingerprints(rows, earlier.columns[TARGET].inputs, bool(earlier.task.time))
+        parts.append(fingerprints[fingerprints < earlier.trained_on.limit])
+    return np.concatenate(parts)
 
 
 def earliest(db: sql.Database, staged: Staged, domain: str) -> float | None:
     """No row from before this time can be one of a domain's staged rows. None without times, or without rows."""
-    (start,) = db.row(f"SELECT min(time) FROM ({staged.rows[domain]})")
+    start, _ = sql.time_span(db, staged.rows[domain])
     return None if start is None else start - max(staged.precision[domain], 1)
 
 
@@ -64,7 +70,7 @@ def _drop_older_than_kept(
         if share > LATE_SHARE:
             raise UserError(f"{logs.target}: the run has already learnt about {share:.0%} of these rows")
         return
-    oldest = db.row(f"SELECT min(time) FROM ({kept_rows})")[0] if kept_rows else manifest.source_cut
+    oldest = sql.time_span(db, kept_rows)[0] if kept_rows else manifest.source_cut
     too_old = f"SELECT place FROM ({rows}) WHERE time < {oldest!r}::DOUBLE"
     if oldest is not None and (count := db.count(too_old)):
         staging.delete(db, domain, too_old)

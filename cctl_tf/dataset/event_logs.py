@@ -6,6 +6,7 @@ and each is in a fold of its own, so a view lacks at most one of them. A *unit* 
 """
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -64,13 +65,34 @@ def pair_keys(users: np.ndarray, items: np.ndarray) -> np.ndarray:
     return mix(np.zeros_like(users), [users, items])
 
 
-def users_repeat(log: EventLog) -> bool:
+class Repetition(NamedTuple):
+    """How often some users come back to items. Those of partitions add up.
+
+    Attributes:
+        twice, thrice: The pairs of a user and an item with at least so many visits.
+        timed: The events that have a time.
+    """
+
+    visits: int
+    pairs: int
+    twice: int
+    thrice: int
+    timed: int
+
+    @classmethod
+    def of(cls, log: EventLog) -> "Repetition":
+        _, first_rows = np.unique(log.units(repeats=True), return_index=True)
+        _, visits = np.unique(log.pairs[first_rows], return_counts=True)
+        twice, thrice, timed = (int(np.count_nonzero(counted)) for counted in (visits > 1, visits > 2, log.time))
+        return cls(len(first_rows), len(visits), twice, thrice, timed)
+
+
+def users_repeat(partitions: Iterable[Repetition]) -> bool:
     """Whether users often come back to an item, as to a song and unlike to a book."""
-    _, first_rows = np.unique(log.units(repeats=True), return_index=True)
-    _, visits = np.unique(log.pairs[first_rows], return_counts=True)
-    if len(first_rows) - len(visits) <= _LEAST_REPEATS * len(first_rows):
+    total = Repetition(*map(sum, zip(*partitions, strict=True)))
+    if total.visits - total.pairs <= _LEAST_REPEATS * total.visits:
         return False
-    return bool(log.time.any() or np.count_nonzero(visits > 2) >= _LEAST_THIRDS * np.count_nonzero(visits > 1))
+    return bool(total.timed or total.thrice >= _LEAST_THIRDS * total.twice)
 
 
 class _Units(NamedTuple):
@@ -99,10 +121,11 @@ class _Units(NamedTuple):
         return cls(rows, np.arange(len(rows)) - np.searchsorted(users, users), of_row)
 
 
-def hold_out(log: EventLog, repeats: bool, splits: int, has_other_history: bool) -> np.ndarray:
+def hold_out(log: EventLog, repeats: bool, splits: int, has_other_history: bool, partitions: int = 1) -> np.ndarray:
     """Holds out the latest event of some users, with any others of the same time.
 
-    Users who have an earlier event are taken first, unless all may have one in a source.
+    Users who have an earlier event are taken first, unless all may have one in a source. The log may be one
+    of so many `partitions`, which each hold out their share.
 
     Returns:
         For each row, 0 if it trains, and otherwise the number of its held-out split, from 1.
@@ -112,7 +135,7 @@ def hold_out(log: EventLog, repeats: bool, splits: int, has_other_history: bool)
     latest = units.row[units.rank == 0]
     is_latest = log.time[units.row] == log.time[latest][user] if log.time.any() else units.rank == 0
     has_history = np.bincount(user, ~is_latest) > 0
-    size = min(math.ceil(_HELD_OUT_SHARE * len(latest)), _MOST_HELD_OUT_USERS)
+    size = math.ceil(min(_HELD_OUT_SHARE * len(latest), _MOST_HELD_OUT_USERS / partitions))
     chosen = np.argsort(~(has_history | has_other_history), kind="stable")[: splits * size]
     split_of_user = np.zeros(len(latest), np.uint8)
     split_of_user[chosen] = 1 + np.arange(len(chosen)) % splits
@@ -132,8 +155,14 @@ class Queries(NamedTuple):
     discount: np.ndarray
 
 
-def choose_queries(log: EventLog, repeats: bool, most: int, folds: int = QUERY_FOLDS) -> Queries:
-    """About `most` queries at most, in the first `folds`. Where there are plenty, it uses fewer folds."""
+def choose_queries(
+    log: EventLog, repeats: bool, most: int, folds: int = QUERY_FOLDS, elsewhere: np.ndarray | None = None
+) -> Queries:
+    """About `most` queries at most, in the first `folds`. Where there are plenty, it uses fewer folds.
+
+    Args:
+        elsewhere: The hashes of the items that have events in other partitions too.
+    """
     units = _Units.of(log, repeats)
     user = log.user[units.row]
     fold = (units.rank + (user % np.uint64(QUERY_FOLDS)).astype(int)) % QUERY_FOLDS
@@ -149,7 +178,10 @@ def choose_queries(log: EventLog, repeats: bool, most: int, folds: int = QUERY_F
 
     _, item, item_units = np.unique(log.item[units.row], return_inverse=True, return_counts=True)
     in_fold = np.bincount(item * FOLDS + fold)[item * FOLDS + fold]
-    discount = np.where(in_fold == item_units[item], np.bincount(fold)[fold] / max(len(fold), 1), 1.0)
+    looks_new = in_fold == item_units[item]
+    if elsewhere is not None:
+        looks_new &= ~np.isin(log.item[units.row], elsewhere)
+    discount = np.where(looks_new, np.bincount(fold)[fold] / max(len(fold), 1), 1.0)
 
     key = (fold.astype(np.uint64) * np.uint64(2**64 // FOLDS))[units.of_row] + log.place % np.uint64(2**60)
     is_query_row = np.zeros(len(key), bool)

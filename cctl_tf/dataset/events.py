@@ -1,4 +1,4 @@
-"""The one rule for when two rows are the same event, for prepared logs and streams alike.
+"""The one rule for when two rows are the same event.
 
 Two rows are one event if they agree in an `Identity`'s columns, and their times differ by one of its lags. Which
 columns and lags those are depends on the logs: `dataset.linkage` works that out for each two that are compared. Where

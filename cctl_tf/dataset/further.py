@@ -8,13 +8,13 @@ import os
 from collections.abc import Collection, Mapping
 
 from cctl_tf import files
-from cctl_tf.dataset import catalogue, continuing, event_splits
+from cctl_tf.dataset import building, catalogue, continuing, event_splits
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.prepared import MANIFEST, Prepared
 from cctl_tf.dataset.writing import Writer
 from cctl_tf.io import sql
 from cctl_tf.settings import Preparation
-from cctl_tf.spec import DOMAINS, TARGET
+from cctl_tf.spec import DOMAINS, SOURCE, TARGET
 
 
 def write(
@@ -46,8 +46,8 @@ def write(
         known_items = catalogue.as_events(db, earlier)
         rows |= event_splits.Sampler(db, manifest.columns, manifest.users_repeat, known_items).rows(events, folds=1)
     data = Prepared(folder, manifest)
-    writer = Writer(db, data, preparation, earlier, is_update)
-    writer.write(rows, {split: rows[split] for split in rows.keys() & {"valid"}}, [], {})
+    Writer(db, data, preparation, earlier, is_update).write(rows, "", [], {})
+    data.write_manifest()
     return data
 
 
@@ -65,6 +65,7 @@ def of_held_out(
 def prepare_refit(data: Prepared, splits: Collection[str], folder: str, preparation: Preparation) -> Prepared:
     """As `of_held_out`, whole or not at all, unless that has been done."""
     if not files.gfile.exists(os.path.join(folder, MANIFEST)):
-        with sql.Database() as db, files.replacing(folder) as partial:
+        rows = sum(map(data.held_out_rows, data.manifest.splits.keys() & {SOURCE, *splits}))
+        with building.building(folder, rows, preparation.partition_rows, sorted(splits)) as (db, partial):
             of_held_out(db, data, splits, partial, preparation)
     return Prepared(folder)

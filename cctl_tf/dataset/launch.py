@@ -40,8 +40,8 @@ def move_to_target(db: sql.Database, staged: Staged, logs: Logs) -> None:
             f"with --events and no --target, only the sources' items are known; add {item.name} to --shared"
         )
     for table in ("staged", "carried"):
-        db.run(f"CREATE OR REPLACE TABLE {table}_{TARGET} AS FROM {table}_{SOURCE}")
-    db.run(f"DELETE FROM staged_{SOURCE}")
+        db.create(f"{table}_{TARGET}", f"FROM {table}_{SOURCE}")
+    db.create(f"staged_{SOURCE}", f"FROM staged_{SOURCE} LIMIT 0")
     staged.precision[TARGET] = staged.precision[SOURCE]
     shared = ", ".join(feature.name for feature in staged.columns[TARGET] if feature.shared)
     staged.notes.append(

@@ -78,6 +78,14 @@ class Fields:
         user, item = self.ids
         return f"CASE WHEN {user} = '' OR {item} = '' THEN {everything} ELSE hash({user}, {item}) END"
 
+    def together(self, db: sql.Database, query: str) -> str:
+        """Moves rows with one `key` into one partition, unless they are there because it includes their ids."""
+        return query if self.ids else db.together(query, "key")
+
+    def returned(self, db: sql.Database, query: str) -> str:
+        """Undoes `together`, for rows that have the number of their partition as `home`."""
+        return query if self.ids else db.together(query, "home")
+
     @property
     def same_time(self) -> list[list[float]]:
         """The lags of rows whose times may be one, given how they are rounded."""
@@ -115,7 +123,8 @@ def identify(db: sql.Database, fields: Fields, originals: str, others: str | Non
     """
     pairs, within_logs = _sample_pairs(db, fields, originals, others)
     has_lags = others and fields.precision is not None and len(pairs.block)
-    span = db.row(f"SELECT max(time) - min(time) FROM ({originals})")[0] if has_lags else 0.0
+    earliest, latest = sql.time_span(db, originals) if has_lags else (None, None)
+    span = (latest or 0.0) - (earliest or 0.0)
     copies = _find_copies(pairs, fields, span, is_one_log=others is None)
     if copies:
         return copies
@@ -133,7 +142,7 @@ def identify(db: sql.Database, fields: Fields, originals: str, others: str | Non
 def _common_label(db: sql.Database, fields: Fields, queries: list[str]) -> str:
     """The staged name of the first label that every query has observed, or else of the last label."""
     for name in fields.labels[:-1]:
-        if all(db.run(f"SELECT 1 FROM ({query}) WHERE {name} NOT NULL LIMIT 1") for query in queries):
+        if all(db.has_rows(f"FROM ({query}) WHERE {name} NOT NULL") for query in queries):
             return name
     return fields.labels[-1]
 
@@ -149,20 +158,25 @@ def _sample_blocks(db: sql.Database, fields: Fields, originals: str, others: str
     queries = [originals, others] if others else [originals]
     label_name = _common_label(db, fields, queries)
     logs = [f"SELECT *, {fields.block} AS block FROM ({query}) WHERE {label_name} NOT NULL" for query in queries]
-    sampled = f"SELECT block FROM ({logs[0]}) WHERE block % {stride} = 0"
-    blocks = f"{sampled} UNION ALL SELECT block FROM ({logs[1]}) WHERE block IN ({sampled})" if others else sampled
+    sampled = f"SELECT block, count(*) AS n FROM ({logs[0]}) WHERE block % {stride} = 0 GROUP BY block"
+    db.broadcast("sampled_blocks", db.gather(sampled))
+    sizes = "FROM sampled_blocks"
+    if others:
+        in_sample = f"block % {stride} = 0 AND block IN (SELECT block FROM sampled_blocks)"
+        sizes += f" UNION ALL {db.gather(f'SELECT block, count(*) FROM ({logs[1]}) WHERE {in_sample} GROUP BY block')}"
     budget = min(_MOST_PAIRS, _MOST_CELLS // len(columns))
-    db.run(
-        f"CREATE OR REPLACE TEMP TABLE blocks AS SELECT block FROM (SELECT block, count(*) AS n FROM ({blocks})"
-        f" GROUP BY block HAVING n > 1) QUALIFY sum(n * (n - 1) // 2) OVER (ORDER BY n, block) <= {budget}"
+    db.broadcast(
+        "compared_blocks",
+        f"SELECT block FROM (SELECT block, sum(n) AS total FROM ({sizes}) GROUP BY block HAVING total > 1)"
+        f" QUALIFY sum(total * (total - 1) // 2) OVER (ORDER BY total, block) <= {budget}",
     )
     cells = ", ".join(f"(hash({column}) >> 32)::UINTEGER AS cell{index}" for index, column in enumerate(columns))
     selected = " UNION ALL ".join(
         f"SELECT block, {side} AS side, {label_name} AS label, coalesce(time, 0) AS time, place, {cells} FROM ({log})"
-        " WHERE block IN (FROM blocks)"
+        " WHERE block IN (FROM compared_blocks)"
         for side, log in enumerate(logs)
     )
-    return db.table(f"FROM ({selected}) ORDER BY block, side, time, place")
+    return db.table(f"FROM ({db.gather(selected)}) ORDER BY block, side, time, place")
 
 
 def _sample_pairs(db: sql.Database, fields: Fields, originals: str, others: str | None) -> tuple[_Pairs, _Pairs]:

@@ -25,6 +25,7 @@ class Split:
         rates: The weighted mean of each label, where it was observed.
         mean_weight: Training divides row weights by this, so that their scale does not weaken the prior.
         shards: The rows in each record file.
+        partitions: The partition that each record file is of. Empty where there is only one.
     """
 
     rows: int
@@ -32,6 +33,7 @@ class Split:
     rates: list[float]
     mean_weight: float
     shards: list[int]
+    partitions: list[int] = dataclasses.field(default_factory=list)
 
     @property
     def rate(self) -> float:
@@ -47,9 +49,9 @@ class Manifest:
         source_column: The column whose values the sources are, if any.
         tidy_ids: Whether the logs spelt ids as " 7" or "7.0", so that requests may too.
         source_cut: The time from which source rows are left out.
-        streams: With --stream, the files of each domain, as `streaming.Stream`s.
+        streams: Formats 1 and 2 prepared only a sample under --stream. Such data lists each log's "files" here.
         trained_on: A sketch of the target's training rows, those of earlier runs included.
-        links: How the logs repeat each other. A stream's later rows are held to what its sample showed.
+        links: How the logs repeat each other. An update's rows are held to that.
         clock_offsets: The seconds that were added to each source's times, because it keeps another clock.
         thresholds: The thresholds that make labels binary, under "target" and under each source's number.
         click_rows: The logs, named likewise, in which each click is a row of its own after its impression.
@@ -60,6 +62,7 @@ class Manifest:
         earlier_rows: The target rows that it has kept of earlier runs. If it recounts, they come first.
         has_updated_rows: Whether it has rows from updates that its own logs lack.
         bare_first_source: As in `Sources`.
+        partitions: Into how many its training rows are split, by user.
     """
 
     origin: Origin
@@ -86,6 +89,7 @@ class Manifest:
     earlier_rows: int = 0
     has_updated_rows: bool = False
     bare_first_source: bool = False
+    partitions: int = 1
 
     def to_dict(self) -> dict[str, Any]:
         values: dict[str, Any] = dataclasses.asdict(self) | {"format": FORMAT}
@@ -119,11 +123,6 @@ class Manifest:
     @property
     def source_names(self) -> Sources:
         return Sources([source.name for source in self.sources], self.source_column, self.bare_first_source)
-
-    @property
-    def streamed(self) -> bool:
-        """Whether the run was started with --stream. It is also true of its refit, although that has no `streams`."""
-        return bool(self.origin.logs["stream"])
 
     @property
     def has_events(self) -> bool:

@@ -98,7 +98,7 @@ def stage(
     for domain in DOMAINS:
         since = counted.earliest(db, staged, domain)
         paths = [part.path for part in earlier_updates if part.domain == domain and not part.ends_before(since)]
-        updated = [kept.read(db, path, manifest.task, manifest.columns[domain]) for path in paths]
+        updated = [kept.read(db, paths, manifest, manifest.task, domain)] if paths else []
         earlier_rows[domain] = counted.drop(db, staged, logs, data, domain, held_out[domain] + updated)
     if db.count(staged.rows[SOURCE]):
         target = sql.union([staged.rows[TARGET], earlier_rows[TARGET]])

@@ -44,7 +44,7 @@ class Drawer:
         item_id = self.columns.ids["item"].staged
         pool = db.table(f"SELECT place, hash({item_id}) AS item, source, n FROM ({self.items}) ORDER BY place")
         places, items, sources, amounts = (column.to_numpy() for column in pool.columns)
-        random = np.random.default_rng(list(name.encode()))
+        random = np.random.default_rng([*name.encode(), *[db.partition] * bool(db.partition)])
         parts = []
         for source in np.intersect1d(log.source, sources):
             rows = np.flatnonzero(log.source == source).repeat(count)
@@ -55,11 +55,11 @@ class Drawer:
         if not parts:
             return events
         event, item, weight = map(np.concatenate, zip(*parts, strict=True))
-        table = event_logs.register(db, name, event=event, item=item, weight=weight, number=np.arange(len(event)))
+        table = event_logs.register(db, name, event=event, item=item, weight=weight, draw=np.arange(len(event)))
 
         of_item = [feature.staged for feature in self.columns.logged if feature.token == "item"]
         replaced = [f"item.{column} AS {column}" for column in of_item]
-        replaced += ["false AS label", "event.weight * drawn.weight AS weight", "hash(event.place, number) AS place"]
+        replaced += ["false AS label", "event.weight * drawn.weight AS weight", "hash(event.place, draw) AS place"]
         db.run(
             f"CREATE TABLE {name}_rows AS FROM ({events}) UNION ALL BY NAME"
             f" SELECT event.* REPLACE ({', '.join(replaced)}) FROM {table} drawn"

@@ -2,10 +2,9 @@
 
 import contextlib
 import dataclasses
-import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
-from cctl_tf import files
 from cctl_tf.errors import NoRows, UserError
 from cctl_tf.features import columns
 from cctl_tf.features.columns import Columns
@@ -15,8 +14,18 @@ from cctl_tf.settings import Logs
 from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, Task, fold_name
 
 NO_FILES = "\0"  # In place of a path, for a log of which an update has no rows
-STREAM_SAMPLE_ROWS = 2**17  # The rows of a stream that are staged: enough to fit features to, and read in seconds.
-_STREAM_SAMPLE_FILES = 8  # They come from this many files, so that one odd file does not decide.
+
+
+class Log(NamedTuple):
+    """The files of one flag.
+
+    Attributes:
+        role: "target", "valid", "test", "source", "target_clicks" or "source_clicks".
+        source: The number of a --source.
+    """
+
+    role: str
+    source: int = 0
 
 
 @dataclasses.dataclass
@@ -24,18 +33,20 @@ class Opened:
     """A run's files.
 
     Attributes:
-        target: The tables of "target", and of "valid" and "test" if they are given.
-        sources: Those of each --source.
-        clicks: Those of each domain's clicks, where they are logged apart.
+        joined: For each log, the keys of the user and item tables that are joined to it.
     """
 
-    target: dict[str, list[Table]]
-    sources: list[list[Table]]
-    notes: list[str]
-    clicks: dict[str, list[Table]] = dataclasses.field(default_factory=dict)
+    logs: dict[Log, list[Table]] = dataclasses.field(default_factory=dict)
+    joined: dict[Log, list[str]] = dataclasses.field(default_factory=dict)
+    notes: list[str] = dataclasses.field(default_factory=list)
 
-    def tables(self, domain: str) -> list[Table]:
-        return self.target[TARGET] if domain == TARGET else [table for parts in self.sources for table in parts]
+    @property
+    def sources(self) -> list[list[Table]]:
+        """The tables of each --source."""
+        return [of_log for log, of_log in self.logs.items() if log.role == SOURCE]
+
+    def tables(self, role: str) -> list[Table]:
+        return [table for log, of_log in self.logs.items() if log.role == role for table in of_log]
 
     @property
     def first(self) -> Table:
@@ -56,56 +67,52 @@ def new_files(spec: str, learnt: Collection[str], may_be_absent: bool) -> list[s
     return [path for path in dict.fromkeys(paths) if path not in learnt]
 
 
-def open_logs(db: sql.Database, logs: Logs, learnt: Collection[str], may_be_empty: Collection[str]) -> Opened:
-    """Opens all files but the `learnt` ones, and joins the user and item tables. Some domains `may_be_empty`."""
-    task = logs.task()
-    wanted = logs.wanted_names()
-    joins = tables.load_joins(db, logs.reading, columns.id_columns(task.columns), wanted)
-
-    def read(spec: str, role: str) -> list[readers.File]:
-        optional = role in may_be_empty
-        paths = new_files(spec, learnt, optional)
-        if not paths and not optional:
+def list_logs(logs: Logs, learnt: Collection[str], may_be_empty: Collection[str]) -> dict[Log, list[str]]:
+    """The paths of each log, but for the `learnt` ones. Some domains `may_be_empty`."""
+    specs = {Log(role): getattr(logs, role) for role in (TARGET, *HELD_OUT) if getattr(logs, role)}
+    specs |= {Log(SOURCE, number): spec for number, spec in enumerate(logs.source_specs)}
+    paths: dict[Log, list[str]] = {Log(TARGET): []}
+    for log, spec in specs.items():
+        paths[log] = new_files(spec, learnt, may_be_absent=log.role in may_be_empty)
+        if not paths[log] and log.role not in may_be_empty:
             raise UserError(f"{spec}: the earlier run has already learnt these same files; a warm start needs new ones")
-        limit = None
-        if logs.stream and role in DOMAINS and paths:
-            paths = stream_sample(paths, logs)
-            limit = STREAM_SAMPLE_ROWS // len(paths)
-        return tables.open_all(db, paths, logs.reading, wanted, limit, optional)
+    for role in map(clicks_of, DOMAINS):
+        if spec := getattr(logs, role):
+            paths[Log(role)] = new_files(spec, (), may_be_absent=bool(may_be_empty))
+    return paths
 
-    roles = [role for role in (TARGET, *HELD_OUT) if getattr(logs, role)]
-    target = {role: [Table(db, file, joins) for file in read(getattr(logs, role), role)] for role in roles}
-    target.setdefault(TARGET, [])
-    opened = Opened(target, [], [])
-    for domain, renames in ((TARGET, {}), (SOURCE, logs.renames())):
-        if spec := getattr(logs, f"{domain}_clicks"):
-            optional = bool(may_be_empty)
-            click_files = tables.open_all(db, new_files(spec, (), optional), logs.reading, wanted, None, optional)
-            opened.clicks[domain] = [Table(db, file, (), renames) for file in click_files]
-    for spec in logs.source_specs:
-        source_files = read(spec, SOURCE)
-        unjoined = [Table(db, file, (), logs.renames()) for file in source_files]
-        source_joins = []
-        for join in joins:
-            if spec != logs.target and _collides(join.key, target[TARGET], unjoined, task):
-                opened.notes.append(
-                    f"The table on {join.key} was joined to the target alone, as the source has the same ids and they "
-                    f"are not --shared. If they mean the same thing in both, add {join.key} to --shared."
-                )
-            else:
-                source_joins.append(join)
-        opened.sources.append([Table(db, file, source_joins, logs.renames()) for file in source_files])
+
+def clicks_of(domain: str) -> str:
+    """The role, and the flag, of a domain's clicks where they are logged apart."""
+    return f"{domain}_clicks"
+
+
+def load_joins(db: sql.Database, logs: Logs) -> list[tables.Join]:
+    return tables.load_joins(db, logs.reading, columns.id_columns(logs.task().columns), logs.wanted_names())
+
+
+def open_logs(db: sql.Database, logs: Logs, paths: Mapping[Log, list[str]], may_be_empty: Collection[str]) -> Opened:
+    """Opens the files that `list_logs` gave, and joins the user and item tables."""
+    joins = load_joins(db, logs)
+    opened = Opened()
+    for log, of_log in paths.items():
+        has_clicks = log.role in map(clicks_of, DOMAINS)
+        optional = bool(may_be_empty) if has_clicks else log.role in may_be_empty
+        log_files = tables.open_all(db, of_log, logs.reading, logs.wanted_names(), optional)
+        renames = logs.renames() if log.role.startswith(SOURCE) else {}
+        own_joins = [] if has_clicks else list(joins)
+        if log.role == SOURCE and log_files and logs.source_specs[log.source] != logs.target:
+            unjoined = [Table(db, file, (), renames) for file in log_files]
+            for join in joins:
+                if _collides(join.key, opened.tables(TARGET), unjoined, logs.task()):
+                    own_joins.remove(join)
+                    opened.notes.append(
+                        f"The table on {join.key} was joined to the target alone, as the source has the same ids and "
+                        f"they are not --shared. If they mean the same thing in both, add {join.key} to --shared."
+                    )
+        opened.logs[log] = [Table(db, file, own_joins, renames) for file in log_files]
+        opened.joined[log] = [join.key for join in own_joins]
     return opened
-
-
-def stream_sample(paths: list[str], logs: Logs) -> list[str]:
-    """Returns a few of a stream's files, evenly spaced among those that are not empty. All must be TFRecords."""
-    for path in paths:
-        if readers.format_of(path, logs.reading) != "tfrecord":
-            raise UserError(f"{path}: --stream reads only TFRecords; if this is one, give --format=tfrecord")
-    paths = [path for path in paths if files.gfile.stat(path).length] or paths
-    stride = math.ceil(len(paths) / _STREAM_SAMPLE_FILES)
-    return paths[::stride]
 
 
 def _collides(key: str, target: list[Table], source: list[Table], task: Task) -> bool:

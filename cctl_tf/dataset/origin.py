@@ -3,14 +3,15 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from cctl_tf import files
 from cctl_tf.dataset import opening
-from cctl_tf.errors import Note, Say, UserError
+from cctl_tf.errors import ClusterError, Note, Say, UserError
 from cctl_tf.io import readers
 from cctl_tf.settings import Logs, Preparation, bindings, from_dict, to_dict
+from cctl_tf.tasks import pools
 
 # The settings that name files.
 _TRAINING_PATHS = ("Logs.source", "Logs.target")
@@ -19,7 +20,8 @@ _JOINED_PATHS = ("Reading.user_table", "Reading.item_table", "Logs.target_clicks
 _PATHS = (*_TRAINING_PATHS, *_HELD_OUT_PATHS, *_JOINED_PATHS)
 # Digests are stored, so the first two of these must not change.
 _DIGEST_CHARACTERS = 16  # 64 bits, which no two files share by accident.
-_HEAD_BYTES = 2**12  # All that is read of a stream's file, as reading it whole would be a pass over the data.
+_HEAD_BYTES = 2**12  # All that --stream reads of a file for its digest.
+_DIGESTS = 3
 _READ_BYTES = 2**22  # Few large reads suit an object store.
 
 
@@ -33,8 +35,8 @@ class Origin:
         files: For each such flag, the digest of each file.
         learnt: The digests of the files that earlier runs in its chain of warm starts have learnt.
         refitted: Whether its training rows are another folder's held-out rows.
-        by_url: Whether a stream's remote files are known by URL, size and time of change. In a chain of runs that
-            began before format 3 they are known by their first bytes, as local ones are.
+        digests: How files were digested. From 3 on, each by itself, so that it can be done in parallel; and under
+            --stream, remote ones by their URL. A chain of runs keeps the way of its first.
     """
 
     logs: dict[str, Any]
@@ -42,7 +44,7 @@ class Origin:
     files: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
     learnt: list[str] = dataclasses.field(default_factory=list)
     refitted: bool = False
-    by_url: bool = False
+    digests: int = 2
 
     @classmethod
     def of(cls, logs: Logs, preparation: Preparation, earlier: "Origin | None", stored: "Origin | None") -> "Origin":
@@ -52,7 +54,7 @@ class Origin:
             earlier: The origin of the data that a warm start goes on from.
             stored: The origin that this one is to be compared with.
         """
-        by_url = all(other.by_url for other in (earlier, stored) if other)
+        way = min([_DIGESTS, *(other.digests for other in (earlier, stored) if other)])
         identity = bindings(logs) | bindings(preparation) | {"Logs.list_separator": logs.separator}
         learnt = set(earlier.trained_on() if earlier else ())
         by_file: dict[str, dict[str, str]] = {}
@@ -65,7 +67,7 @@ class Origin:
             by_file[name] = {}
             for spec in specs:
                 paths = opening.new_files(spec, (), may_be_absent=bool(earlier) and is_source)
-                file_digests, running_digests = _digests(paths, whole=not logs.stream, by_url=by_url)
+                file_digests, running_digests = _digests(paths, whole=not logs.stream, way=way)
                 by_file[name] |= zip(paths, file_digests, strict=True)
                 spec_digests += running_digests[-1:]
                 # Format 1 has only one digest for all the files of a flag, which matches a leading run of today's.
@@ -76,7 +78,7 @@ class Origin:
         if earlier:
             digest = hashlib.sha256(json.dumps(earlier.identity).encode())
             identity["--warm_start"] = digest.hexdigest()[:_DIGEST_CHARACTERS]
-        return cls(to_dict(logs), identity, by_file, sorted(learnt), by_url=by_url)
+        return cls(to_dict(logs), identity, by_file, sorted(learnt), digests=way)
 
     @property
     def flags(self) -> Logs:
@@ -91,11 +93,12 @@ class Origin:
             digests.append(self.identity[name].removeprefix("content "))
         return [digest for digest in digests if digest]
 
-    def has_trained_on(self, path: str, digest: str) -> bool:
-        """Takes the digest of the whole file. A stream's own digests are of less."""
+    def trained_paths(self, digests: Mapping[str, str]) -> list[str]:
+        """Those of some files that it has trained on. Takes the digests of their whole content."""
         if self.logs["stream"]:
-            digest = _digests([path], whole=False, by_url=self.by_url)[0][0]
-        return digest in self.trained_on()
+            digests = dict(zip(digests, _digests(list(digests), whole=False, way=self.digests)[0], strict=True))
+        trained = set(self.trained_on())
+        return [path for path, digest in digests.items() if digest in trained]
 
     def learnt_paths(self) -> set[str]:
         """The paths of those of its files that an earlier run has learnt."""
@@ -113,18 +116,37 @@ def digests_of_logs(logs: Logs, say: Say) -> dict[str, str]:
         raise UserError(f"{' and '.join(absent)}: no such file")
     for spec in absent:
         say(Note(f"{spec} has no file."))
-    return {path: _digests([path], whole=True)[0][0] for paths in by_spec.values() for path in paths}
+    return {path: _digest(path, whole=True) for paths in by_spec.values() for path in paths}
 
 
-def _digests(paths: list[str], whole: bool, by_url: bool = False) -> tuple[list[str], list[str]]:
-    """Returns the digest of each file, and that of all the files up to each."""
+def _digest(path: str, whole: bool) -> str:
+    if not files.gfile.exists(path):
+        raise ClusterError(f"{path}: no such file on a node of the cluster; mount the logs at one path on every node")
+    hasher = hashlib.sha256()
+    for chunk in _identifying_bytes(path, whole, by_url=True):
+        hasher.update(chunk)
+    return hasher.hexdigest()[:_DIGEST_CHARACTERS]
+
+
+def _digests(paths: list[str], whole: bool, way: int) -> tuple[list[str], list[str]]:
+    """Returns the digest of each file, and digests of runs of files from the first, of which the last is of all."""
+    if way < _DIGESTS:
+        return _running_digests(paths, whole)
+    digests = list(pools.current().map("identify files", _digest, paths, whole))
+    if len(digests) < 2:
+        return digests, digests
+    return digests, [hashlib.sha256("".join(digests).encode()).hexdigest()[:_DIGEST_CHARACTERS]]
+
+
+def _running_digests(paths: list[str], whole: bool) -> tuple[list[str], list[str]]:
+    """The digest of each file, and that of all the files up to each."""
     file_digests: list[str] = []
     running_digests = []
     running = hashlib.sha256()
     for path in paths:
         # The first file's digest is the running one, so its bytes need be hashed only once.
         hashers = [running, hashlib.sha256()] if file_digests else [running]
-        for chunk in _identifying_bytes(path, whole, by_url):
+        for chunk in _identifying_bytes(path, whole, by_url=False):
             for hasher in hashers:
                 hasher.update(chunk)
         file_digests.append(hashers[-1].hexdigest()[:_DIGEST_CHARACTERS])

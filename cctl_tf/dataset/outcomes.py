@@ -42,11 +42,6 @@ def staged_types(task: Task) -> dict[str, str]:
     return clicks | ratings | others | slices
 
 
-def is_weighted(parts: Iterable[Table], logs: Logs) -> bool:
-    """Whether any of the files has the weight column. All of them then need it."""
-    return bool(logs.weight) and any(table.find(logs.weight) for table in parts)
-
-
 def parse(
     table: Table,
     task: Task,
@@ -133,10 +128,13 @@ def users(rows: pa.RecordBatch, columns: Columns) -> np.ndarray:
 
 def rates(db: sql.Database, query: str, count: int) -> dict[int, tuple[int, list[float | None]]]:
     """For each source's number, returns its rows and the weighted mean of each label (None if never observed)."""
-    weighted_means = ", ".join(
-        f"sum(weight * {label}::INT) / nullif(sum(weight * ({label} NOT NULL)::INT), 0)" for label in label_names(count)
-    )
+    sums = ["count(*) AS n"]
+    means = []
+    for label in label_names(count):
+        sums += [f"sum(weight * {label}::INT) AS {label}", f"sum(weight * ({label} NOT NULL)::INT) AS {label}_weight"]
+        means.append(f"sum({label}) / nullif(sum({label}_weight), 0)")
+    parts = db.gather(f"SELECT source, {', '.join(sums)} FROM ({query}) GROUP BY source")
     totals = {}
-    for source, rows, *means in db.run(f"SELECT source, count(*), {weighted_means} FROM ({query}) GROUP BY source"):
-        totals[source] = rows, [None if mean is None else round(mean, _RATE_DECIMALS) for mean in means]
+    for source, rows, *values in db.run(f"SELECT source, sum(n), {', '.join(means)} FROM ({parts}) GROUP BY source"):
+        totals[source] = rows, [None if mean is None else round(mean, _RATE_DECIMALS) for mean in values]
     return totals

@@ -1,14 +1,10 @@
 """Keeping the ids of several sources apart, by putting the source's name before each: "7" becomes "shop/7".
 
-A feature says where its ids start, in `Feature.id_boundaries`. The rewrites made of that are RE2 patterns and their
-replacements, so DuckDB runs them on prepared logs and TensorFlow runs the same ones on streams. An empty cell holds no
-id, and stays empty.
+A feature says where its ids start, in `Feature.id_boundaries`. An empty cell holds no id, and stays empty.
 """
 
 import re
 from collections.abc import Sequence
-
-import tensorflow as tf
 
 from cctl_tf.features import Feature
 from cctl_tf.io import sql
@@ -29,17 +25,6 @@ def add_in_sql(value: str, feature: Feature, prefixes: Sequence[str], source: st
     for boundary in boundaries:
         prefixed = f"regexp_replace({prefixed}, {sql.text(boundary)}, [{replacements}][{source} + 1], 'g')"
     return f"CASE WHEN {value} = '' THEN '' ELSE {prefixed} END"
-
-
-def add_in_tensorflow(values: tf.Tensor, feature: Feature, prefix: str, separator: str) -> tf.Tensor:
-    """A request's column, [batch], with `prefix` before each id."""
-    boundaries = feature.id_boundaries(separator)
-    if not boundaries:
-        return values
-    prefixed = values
-    for boundary in boundaries:
-        prefixed = tf.strings.regex_replace(prefixed, boundary, _match_then(prefix))
-    return tf.where(values == "", "", prefixed)
 
 
 def remove_in_sql(value: str, feature: Feature, prefix: str, separator: str) -> str:

@@ -1,26 +1,30 @@
 """From raw logs to a folder of prepared data."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
 
 from cctl_tf import files
 from cctl_tf.arguments import checked
 from cctl_tf.dataset import (
+    building,
     catalogue,
     continuing,
     event_splits,
     further,
     kept,
     launch,
+    log_files,
     origin,
     splits,
     staging,
-    streaming,
 )
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.origin import Origin
-from cctl_tf.dataset.prepared import MANIFEST, OWN_FILE, Prepared
+from cctl_tf.dataset.prepared import MANIFEST, Prepared
 from cctl_tf.dataset.writing import Writer
 from cctl_tf.errors import UserError
 from cctl_tf.features import Fitting
@@ -29,8 +33,10 @@ from cctl_tf.features.kinds import history
 from cctl_tf.io import frames, sql
 from cctl_tf.settings import Logs, Preparation
 from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, Source, events_of, kept_of
+from cctl_tf.tasks import pools, work
 
 _STRAY_SHARE = 0.01  # Of a log's rows, which may have arrived late or have a wrong clock
+_FITTING_ROWS = 1_000_000  # Of each domain. With partitions, features are fitted to a sample of about this size.
 
 
 @checked
@@ -40,19 +46,22 @@ def prepare(
     preparation: Preparation | None = None,
     earlier: Prepared | None = None,
     updates: Sequence[continuing.Counted] = (),
+    *,
+    cluster: str | None = None,
 ) -> Prepared:
     """Prepares logs for training, unless the folder already holds just that.
 
     Args:
         earlier: The data of a run to go on from. Its ids and histories carry on, and its held-out rows now train.
         updates: The rows that updates have counted into that run. They join today's.
+        cluster: The address of a Ray cluster to prepare on.
 
     Raises:
         UserError: The logs cannot be read, or the folder holds something else.
     """
     folder = os.fspath(output_dir)
     preparation = preparation or Preparation()
-    with frames.scratch() as scratch:
+    with pools.using(cluster), scratch_for(folder) as scratch:
         logs = launch.with_defaults(scratch.logs(logs), earlier.manifest.origin.flags if earlier else None)
         stored = Prepared(folder).manifest.origin if files.gfile.exists(os.path.join(folder, MANIFEST)) else None
         wanted = Origin.of(logs, preparation, earlier.manifest.origin if earlier else None, stored)
@@ -60,19 +69,50 @@ def prepare(
             if changed := origin.difference(stored.identity, wanted.identity):
                 raise UserError(f"{folder} holds other data: {changed}. Choose another --output_dir")
             return Prepared(folder)
-        _check_empty(folder)
-        with sql.Database() as db, files.replacing(folder) as partial:
-            files.gfile.makedirs(partial)
-            _prepare(db, logs, wanted, preparation, earlier, updates, partial)
+        building.check_empty(folder)
+        _build(folder, logs, wanted, preparation, earlier, updates)
     return Prepared(folder)
 
 
-def _check_empty(folder: str) -> None:
-    entries = list(files.entries(folder))
-    if entries and files.is_object_store(folder):  # An upload may have been cut short, and can simply be made again.
-        entries = [name for name in entries if not OWN_FILE.fullmatch(name)]
-    if entries or (files.gfile.exists(folder) and not files.gfile.isdir(folder)):
-        raise UserError(f"{folder} is not an empty folder. Choose another --output_dir")
+@contextlib.contextmanager
+def scratch_for(folder: str) -> Iterator[frames.Scratch]:
+    """A scratch for the logs' frames. On a cluster it lies beside `folder`, so that the nodes can read them."""
+    work.check_folder(folder)
+    parent = None
+    if pools.current().is_cluster:
+        parent = os.path.dirname(os.path.abspath(folder))
+        os.makedirs(parent, exist_ok=True)
+    with frames.scratch(parent) as scratch:
+        yield scratch
+
+
+def complete_stream(sample: Prepared, preparation: Preparation, earlier: Prepared | None) -> Prepared:
+    """Formats 1 and 2 prepared only a sample under --stream. This prepares all rows in its place, with its buckets."""
+    manifest = sample.manifest
+    logs = manifest.origin.flags
+    specs = {domain: [",".join(log["files"]) for log in manifest.streams.get(domain, [])] for domain in DOMAINS}
+    if len(specs[SOURCE]) == len(logs.source_specs):
+        logs = dataclasses.replace(logs, source=specs[SOURCE] or "")
+    logs = dataclasses.replace(logs, target=specs[TARGET][0])
+    # Hard links may share its files with the folder that they came from, so they are replaced and not overwritten.
+    with files.replacing(sample.folder) as partial:
+        _build(partial, logs, manifest.origin, preparation, earlier, (), like=manifest)
+    return Prepared(sample.folder)
+
+
+def _build(
+    folder: str,
+    logs: Logs,
+    wanted: Origin,
+    preparation: Preparation,
+    earlier: Prepared | None,
+    updates: Sequence[continuing.Counted],
+    like: Manifest | None = None,
+) -> None:
+    paths = staging.list_files(logs, wanted.learnt_paths(), earlier.manifest if earlier else None)
+    rows = log_files.estimate_rows(paths) + (continuing.most_carried_rows(earlier) if earlier else 0)
+    with building.building(folder, rows, preparation.partition_rows, [wanted.identity, updates]) as (db, partial):
+        _prepare(db, logs, wanted, preparation, earlier, updates, like, partial)
 
 
 def _prepare(
@@ -82,9 +122,14 @@ def _prepare(
     preparation: Preparation,
     earlier: Prepared | None,
     updates: Sequence[continuing.Counted],
+    like: Manifest | None,
     folder: str,
 ) -> None:
-    """Stages the logs, splits them, fits the features to the training rows, and writes the folder."""
+    """Stages the logs, splits them, fits the features to the training rows, and writes the folder.
+
+    Args:
+        like: Data of the same logs, whose fitted features and hashed vocabularies are taken.
+    """
     learnt = wanted.learnt_paths()
     staged = staging.stage(db, logs, learnt, earlier.manifest if earlier else None)
     if learnt:
@@ -99,12 +144,14 @@ def _prepare(
         continuing.check_new_rows(db, staged, logs, earlier)
         has_updated_rows = continuing.add_counted(db, staged, logs, earlier.manifest, updates)
         carried = continuing.carried_rows(db, staged, logs, earlier, recounts)
-        (new_since,) = db.row(f"SELECT quantile_disc(time, {_STRAY_SHARE}) FROM ({staged.rows[TARGET]})")
+        if logs.time and len(times := splits.sample_times(db, staged.rows[TARGET])):
+            new_since = float(np.quantile(times, _STRAY_SHARE, method="inverted_cdf"))
     split = _split(db, staged, logs, carried, earlier, recounts)
     counted = None if recounts else earlier  # The data whose ids and histories carry on
-    columns = counted.manifest.columns if counted else _fit(db, staged, split, logs, preparation)
+    fitted = counted.manifest if counted else like
+    columns = fitted.columns if fitted else _fit(db, staged, split, logs, preparation)
 
-    has_untidy_ids = any(db.run(f"SELECT 1 FROM ({query}) WHERE untidy LIMIT 1") for query in staged.rows.values())
+    has_untidy_ids = any(db.has_rows(f"FROM ({query}) WHERE untidy") for query in staged.rows.values())
     manifest = Manifest(
         wanted,
         columns,
@@ -113,6 +160,7 @@ def _prepare(
         logs.separator,
         has_untidy_ids or bool(earlier and earlier.manifest.tidy_ids),
         split.source_cut,
+        vocabularies=dict(like.vocabularies) if like else {},
         links=split.links,
         clock_offsets=staged.clock_offsets,
         thresholds=staged.thresholds,
@@ -124,17 +172,15 @@ def _prepare(
         earlier_rows=earlier.manifest.kept_rows.get(TARGET, 0) if earlier else 0,
         bare_first_source=staged.sources.bare_first,
     )
-    if logs.stream:
-        manifest.streams = streaming.describe(logs, manifest, learnt, staged.rounded_up)
-    held_out = {name: query for name, query in split.rows.items() if name in HELD_OUT} | {SOURCE: split.withheld}
     data = Prepared(folder, manifest)
     rows = dict(split.rows)
     if counted and not logs.events:  # Their records let the model decide anew what to count.
         kept_rows = kept.rows(db, counted, manifest.task)
         rows |= {kept_of(domain): kept_rows.get(domain, f"FROM ({rows[domain]}) LIMIT 0") for domain in DOMAINS}
-    Writer(db, data, preparation, counted).write(rows, held_out, staged.notes, split.unkeyed)
+    Writer(db, data, preparation, counted).write(rows, split.withheld, staged.notes, split.unkeyed)
     if manifest.update_seconds:
         further.of_held_out(db, data, HELD_OUT, data.replay_path, dataclasses.replace(preparation, kept_rows=0))
+    data.write_manifest()
 
 
 def _split(
@@ -167,15 +213,24 @@ def _fit(
     """Fits each feature to the training rows, and derives the histories."""
     rows = split.rows | split.unkeyed
     rows = {domain: rows.get(events_of(domain), rows[domain]) for domain in DOMAINS}
-    fitted = {}
-    for domain, columns in staged.columns.items():
-        features = []
-        for feature in columns:
-            all_rows = {other: rows[other] for other in DOMAINS if staged.columns[other].get(feature.name)}
-            features.append(feature.fit(Fitting(db, rows[domain], all_rows, logs.separator, preparation)))
-        fitted[domain] = Columns(features, columns.id_names)
-    if logs.time and preparation.history_length and not (logs.stream or logs.events):
+    if db.partitions > 1:
+        rows = {domain: db.gather(sql.even_sample(db, query, _FITTING_ROWS)) for domain, query in rows.items()}
+    fitted = db.apply_once(_fit_features, staged.columns, rows, logs.separator, preparation)
+    if logs.time and preparation.history_length and not logs.events:
         derived = history.derive({domain: fitted[domain].ids for domain in DOMAINS}, preparation.history_length)
         for domain in DOMAINS:
             fitted[domain].features.extend(derived[domain])
+    return fitted
+
+
+def _fit_features(
+    db: sql.Database, columns: Mapping[str, Columns], rows: Mapping[str, str], separator: str, preparation: Preparation
+) -> dict[str, Columns]:
+    fitted = {}
+    for domain, declared in columns.items():
+        features = []
+        for feature in declared:
+            all_rows = {other: rows[other] for other in DOMAINS if columns[other].get(feature.name)}
+            features.append(feature.fit(Fitting(db, rows[domain], all_rows, separator, preparation)))
+        fitted[domain] = Columns(features, declared.id_names)
     return fitted

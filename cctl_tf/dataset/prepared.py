@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -15,12 +15,13 @@ from cctl_tf.errors import UserError
 from cctl_tf.features import Feature
 from cctl_tf.features.encoder import Encoder
 from cctl_tf.features.kinds.history import History
+from cctl_tf.spec import SOURCE, domain_of
 
 MANIFEST = "manifest.json"
 # The names of all other files in the folder.
 OWN_FILE = re.compile(
     r"(ids-.*|held-out-.*|kept-.*|catalogue)\.parquet|history-.*\.npy|replay"
-    r"|(source|target|valid|test)(-events|-kept)?-\d{5}\.tfrecord"
+    r"|(source|target|valid|test)(-events|-kept)?-\d{5,}\.tfrecord"
 )
 _STEERING_ROWS = 200_000  # They are scored after every round, and more would add time but little precision.
 
@@ -33,6 +34,7 @@ class Prepared:
         if manifest is None and not files.gfile.exists(self.path(MANIFEST)):
             raise UserError(f"{self.folder} holds no prepared data: it has no {MANIFEST}")
         self.manifest = manifest or Manifest.from_dict(files.read_json(self.path(MANIFEST), FORMAT))
+        self._partitions: Mapping[str, Collection[int]] = {}
 
     def __fspath__(self) -> str:
         return self.folder
@@ -51,13 +53,26 @@ class Prepared:
     def history_path(self, domain: str) -> str:
         return self.path(f"history-{domain}.npy")
 
-    def held_out_path(self, split: str) -> str:
-        """The file of staged rows that were not trained on, for warm starts to learn and for checks of exports."""
-        return self.path(f"held-out-{split}.parquet")
+    def held_out_path(self, split: str, partition: int = 0) -> str:
+        """A file of staged rows that were not trained on, for warm starts to learn and for checks of exports."""
+        return self.path(f"held-out-{split}-{partition}.parquet" if partition else f"held-out-{split}.parquet")
+
+    def held_out_paths(self, split: str) -> list[str]:
+        """The source has a file for each partition, and "valid" and "test" have one each."""
+        return [
+            self.held_out_path(split, number) for number in range(self.manifest.partitions if split == SOURCE else 1)
+        ]
 
     def held_out_rows(self, split: str) -> int:
-        with files.local_copy(self.held_out_path(split)) as path:
-            return int(pq.read_metadata(path).num_rows)
+        rows = 0
+        for stored in self.held_out_paths(split):
+            with files.local_copy(stored) as path:
+                rows += pq.read_metadata(path).num_rows
+        return rows
+
+    def write_manifest(self) -> None:
+        """It marks the folder as whole, so it comes last."""
+        files.write_json(self.path(MANIFEST), self.manifest.to_dict())
 
     def kept_path(self, domain: str) -> str:
         """See `dataset.kept`."""
@@ -69,7 +84,7 @@ class Prepared:
         return self.path("replay")
 
     def vocabulary(self, key: str, columns: list[str] | None = None) -> pa.Table:
-        """See `vocabulary.count_ids`. Of a hashed column, at most its commonest ids are kept."""
+        """See `vocabulary.ordered_ids`. Of a hashed column, at most its commonest ids are kept."""
         return files.read_parquet(self.vocabulary_path(key), columns)
 
     def earlier_indexes(self, key: str) -> np.ndarray:
@@ -85,15 +100,21 @@ class Prepared:
             return np.load(path)
 
     def encoder(
-        self, domain: str, features: Sequence[Feature] | None = None, histories: bool = True, with_source: bool = True
+        self,
+        domain: str,
+        features: Sequence[Feature] | None = None,
+        histories: bool = True,
+        with_source: bool = True,
+        subsets: Mapping[str, pa.Table] | None = None,
     ) -> Encoder:
         """Builds an encoder with the ids and histories that `features` need, by default all of the domain's.
 
         With `with_source=False`, ids that only the source has are left out, and so count as unknown.
+        `subsets` has, for some vocabularies, the `id` and the `index` of the only ids that are needed.
         """
         manifest = self.manifest
         features = manifest.columns[domain].features if features is None else features
-        ids = {}
+        ids: dict[str, pa.ChunkedArray | pa.Table] = dict(subsets or {})
         stored_histories = {}
         for feature in features:
             vocabulary = manifest.vocabularies.get(feature.vocabulary)
@@ -108,7 +129,19 @@ class Prepared:
         )
 
     def records(self, split: str) -> Records:
-        return Records(self.path(split), self.manifest.splits[split].shards, self.manifest.widths(split))
+        stored = self.manifest.splits[split]
+        numbers = list(range(len(stored.shards)))
+        if self._partitions and stored.partitions:
+            own = self._partitions[domain_of(split)]
+            numbers = [number for number in numbers if stored.partitions[number] in own]
+        shards = [stored.shards[number] for number in numbers]
+        return Records(self.path(split), numbers, shards, self.manifest.widths(split))
+
+    def subset(self, partitions: Mapping[str, Collection[int]]) -> "Prepared":
+        """The same data, whose training `records` are only those of some partitions of each domain."""
+        subset = Prepared(self.folder, self.manifest)
+        subset._partitions = partitions
+        return subset
 
     def sample(self, split: str, rows: int) -> Batch:
         return self.records(split).sample(rows)
@@ -120,7 +153,8 @@ class Prepared:
             return np.ones(len(training["row"]), bool)
         if manifest.new_since is not None:
             return np.asarray(training["time"]) >= manifest.new_since
-        return np.asarray(training["row"]) >= manifest.earlier_rows * (not manifest.has_events)
+        is_numbered_in_order = manifest.partitions == 1 and not manifest.has_events
+        return np.asarray(training["row"]) >= manifest.earlier_rows * is_numbered_in_order
 
     def steering_rows(self) -> Batch:
         """The validation rows that steer training: all, or a sample of very many."""
@@ -137,8 +171,3 @@ class Prepared:
                 parts.append(batch.take(ascending[in_batch] - start))
                 start += len(batch)
         return pa.Table.from_batches(parts).take(np.searchsorted(ascending, rows))
-
-    def training_rows(self, domain: str) -> int:
-        """The number of a domain's training rows. For streams it is an estimate."""
-        streams = self.manifest.streams.get(domain)
-        return sum(stream["rows"] for stream in streams) if streams else self.manifest.splits[domain].rows

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -26,7 +26,7 @@ COLUMNS = {
     "position": "<f4",  # A hash from 0 to 1, which gives the row's fold where there are no times.
     "user": "<i4",  # A hash of the user's id, known or not. Metrics group rows by it.
     "time": "<f8",
-    "row": "<i8",  # Its index in the split before shuffling.
+    "row": "<i8",  # Its index in the split before shuffling. Training rows in partitions have their staged `number`.
 }
 # What a model adds to each training row, in files of its own with one block for each shard.
 ADDED_COLUMNS = {"encodings": "<f2", "offset": "<f4"}
@@ -71,40 +71,81 @@ def _block(batch: Batch, types: Mapping[str, str]) -> bytes:
     return example.SerializeToString(deterministic=True)
 
 
-def write(prefix: str, batches: Iterable[Batch], rows: int, labels: int) -> Split:
-    """Writes about `rows` rows, and returns their totals.
+class Totals(NamedTuple):
+    """Of some rows that were written.
 
-    Each batch is dealt at random among all shards, so every shard is a uniform sample of the rows.
+    Attributes:
+        shards: The rows in each record file, by its number.
+        click_weights, observed_weights: For each label, the weight of its clicks, and of the rows that have it.
     """
-    shard_count = min(math.ceil(rows / _SHARD_ROWS), _MOST_SHARDS) or 1
-    shard_rows = np.zeros(shard_count, int)
+
+    shards: dict[int, int]
+    clicks: int
+    weight: float
+    click_weights: np.ndarray
+    observed_weights: np.ndarray
+
+
+def deal_shards(partition_rows: Sequence[int]) -> list[list[int]]:
+    """From each partition's rows to its record files' numbers. They take turns, so the first files are of many."""
+    counts = [min(math.ceil(rows / _SHARD_ROWS), _MOST_SHARDS) for rows in partition_rows]
+    counts[0] = counts[0] if any(counts) else 1
+    shards: list[list[int]] = [[] for _ in counts]
+    turns = (partition for turn in range(max(counts)) for partition, count in enumerate(counts) if turn < count)
+    for number, partition in enumerate(turns):
+        shards[partition].append(number)
+    return shards
+
+
+def write(prefix: str, batches: Iterable[Batch], shards: Sequence[int], labels: int) -> Totals:
+    """Deals each batch at random among the record files with these numbers, so each is a uniform sample of the rows."""
+    shard_rows = np.zeros(len(shards), int)
     random = np.random.default_rng(0)
     clicks = 0
     total_weight = 0.0
     click_weights = np.zeros(labels)
     observed_weights = np.zeros(labels)
     with contextlib.ExitStack() as stack:
-        writers = [stack.enter_context(tf.io.TFRecordWriter(shard_path(prefix, n))) for n in range(shard_count)]
+        writers = [stack.enter_context(tf.io.TFRecordWriter(shard_path(prefix, shard))) for shard in shards]
         for batch in batches:
             batch_rows = len(batch["label"])
-            batch = batch | {"row": shard_rows.sum() + np.arange(batch_rows)}
+            batch = {"row": shard_rows.sum() + np.arange(batch_rows)} | batch
             clicks += int(np.count_nonzero(batch["label"][:, 0] == 1))
             total_weight += float(np.sum(batch["weight"], dtype=float))
             for label in range(labels):
                 values, weights = observed(batch, label)
                 click_weights[label] += np.sum(values * weights, dtype=float)
                 observed_weights[label] += np.sum(weights, dtype=float)
-            blocks = np.array_split(random.permutation(batch_rows), shard_count)
+            blocks = np.array_split(random.permutation(batch_rows), len(shards))
             emptiest_first = np.argsort(shard_rows, kind="stable")  # The first blocks may be a row longer.
             for shard, block in zip(emptiest_first, blocks, strict=True):
                 writers[shard].write(_block({name: np.take(batch[name], block, axis=0) for name in COLUMNS}, COLUMNS))
                 shard_rows[shard] += len(block)
+    rows_by_shard = dict(zip(shards, shard_rows.tolist(), strict=True))
+    return Totals(rows_by_shard, clicks, total_weight, click_weights, observed_weights)
+
+
+def split_of(partitions: Sequence[Totals]) -> Split:
+    """Adds up what each partition has written."""
+    shards = sorted(
+        (shard, rows, partition) for partition, totals in enumerate(partitions) for shard, rows in totals.shards.items()
+    )
+    shard_rows = [rows for _, rows, _ in shards]
+    click_weights = np.sum([totals.click_weights for totals in partitions], axis=0)
+    observed_weights = np.sum([totals.observed_weights for totals in partitions], axis=0)
     rates = [
         float(clicked / weight) if weight else 0.0
         for clicked, weight in zip(click_weights, observed_weights, strict=True)
     ]
-    mean_weight = float(total_weight / shard_rows.sum()) if total_weight else 1.0
-    return Split(int(shard_rows.sum()), clicks, rates, mean_weight, shard_rows.tolist())
+    weight = sum(totals.weight for totals in partitions)
+    return Split(
+        rows=sum(shard_rows),
+        clicks=sum(totals.clicks for totals in partitions),
+        rates=rates,
+        mean_weight=weight / sum(shard_rows) if weight else 1.0,
+        shards=shard_rows,
+        partitions=[partition for *_, partition in shards] if len(partitions) > 1 else [],
+    )
 
 
 def write_added(prefix: str, shard: int, batch: Batch) -> None:
@@ -132,21 +173,23 @@ class Records:
     """The record files of one split.
 
     Attributes:
-        shards: The rows in each file to read, from the first.
+        numbers: Of the files to read. A `shard` is an index into these.
+        shards: The rows in each of them, or in only the first few.
         widths: The cells in a row of each column that has several.
         added: The prefix of the files with the ADDED_COLUMNS, if those are to be read too.
     """
 
     prefix: str
+    numbers: list[int]
     shards: list[int]
     widths: Mapping[str, int]
     added: str = ""
 
     def paths(self, shard: int) -> list[str]:
-        return [shard_path(prefix, shard) for prefix in (self.prefix, self.added) if prefix]
+        return [shard_path(prefix, self.numbers[shard]) for prefix in (self.prefix, self.added) if prefix]
 
     def read(self, shard: int) -> Batch:
-        """Reads one shard as arrays. It is a uniform sample of the split."""
+        """Reads one shard as arrays. It is a uniform sample of the split, or of one of its partitions."""
         types = COLUMNS | ADDED_COLUMNS if self.added else COLUMNS
         rows = self.shards[shard]
         if not rows:

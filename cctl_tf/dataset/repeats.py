@@ -15,7 +15,8 @@ from cctl_tf.io import sql
 from cctl_tf.settings import Logs
 from cctl_tf.spec import SOURCE, TARGET
 
-_CHUNK_ROWS = 2**20  # Candidates are three numbers each, so this many take 24 MB.
+_CHUNK_ROWS = 2**20  # Candidates are four numbers each, so this many take 32 MB.
+_REPEATED = "repeated_rows"
 _SECONDS_PER_HOUR = 3600
 _NEARLY_ALL = 0.98  # Of a log of counts without times. Fewer of its rows may equal those of another by chance.
 
@@ -38,7 +39,7 @@ class Repeats:
         others = [feature.staged for feature in common if not feature.served]
         if logs.group:
             others.append(GROUP)
-        if logs.weight and not logs.stream:  # A stream is compared with stored rows, which may be weighted anew.
+        if logs.weight:
             others.append("weight")
         others += [f"details[{index + 1}]" for index in range(len(self._staged.details))]
         precision = self._staged.precision[domain] if source is None else max(self._staged.precision.values())
@@ -64,8 +65,9 @@ class Repeats:
 
     def drop_held_out(self, training: str, held_out: str) -> Identity | None:
         """Deletes the target's training rows that repeat a held-out row."""
-        identity = linkage.identify(self._db, self.fields(TARGET), held_out, training)
-        count = self._delete(TARGET, identity, held_out, training)
+        fields = self.fields(TARGET)
+        identity = linkage.identify(self._db, fields, held_out, training)
+        count = self._delete(TARGET, fields, identity, held_out, training)
         if count:
             logs = self._logs
             given = " or ".join(filter(None, [logs.valid, logs.test])) or "the held-out rows"
@@ -82,7 +84,7 @@ class Repeats:
         if self._logs.impressions:  # The two rows of a count differ in their label, and would pass for two visits.
             count = self.drop_same(domain, todays, carried)
         elif fields.features and self._db.count(carried):
-            count = self._delete(domain, linkage.identify(self._db, fields, todays, carried), todays, carried)
+            count = self._delete(domain, fields, linkage.identify(self._db, fields, todays, carried), todays, carried)
         else:
             count = 0
         if count:
@@ -107,24 +109,27 @@ class Repeats:
         if self._logs.impressions or not has_exact_times:
             cells += ["label", "weight"] if self._logs.impressions else ["label"]
         key = f"hash({', '.join(cells)})"
-        db.run(
-            f"CREATE OR REPLACE TABLE originals AS SELECT {key} AS key, count(*) AS n FROM ({originals})"
-            f" WHERE {key} IN (SELECT {key} FROM ({rows})) GROUP BY 1"
+        keyed = fields.together(db, f"SELECT place, {key} AS key, {sql.THIS_PARTITION} AS home FROM ({rows})")
+        original_keys = fields.together(db, f"SELECT {key} AS key FROM ({originals})")
+        db.create(
+            "given_before",
+            f"SELECT key, count(*) AS n FROM ({original_keys}) WHERE key IN (SELECT key FROM ({keyed})) GROUP BY 1",
         )
-        if not db.count("FROM originals"):
+        if not db.has_rows("FROM given_before"):
             return 0
-        db.run(
-            f"CREATE OR REPLACE TABLE same AS SELECT place FROM (SELECT place, {key} AS key FROM ({rows}))"
-            " JOIN originals USING (key) QUALIFY row_number() OVER (PARTITION BY key ORDER BY place) <= n"
+        db.create(
+            "same_rows",
+            f"SELECT place, home FROM ({keyed}) JOIN given_before USING (key)"
+            " QUALIFY row_number() OVER (PARTITION BY key ORDER BY place) <= n",
         )
-        count = db.count("FROM same")
+        count = db.count("FROM same_rows")
         if self._logs.impressions:  # The labels of a count's two rows say nothing about visits.
             are_same = fields.precision is not None or count >= _NEARLY_ALL * min(db.count(rows), db.count(originals))
         else:
             are_same = has_exact_times or bool(linkage.identify(db, fields, originals, rows))
         if not are_same:
             return 0
-        staging.delete(db, domain, "FROM same")
+        staging.delete(db, domain, f"SELECT place FROM ({fields.returned(db, 'FROM same_rows')})")
         return count
 
     def drop_known_from_sources(self, identities: Sequence[Identity | None], target: str) -> None:
@@ -132,7 +137,8 @@ class Repeats:
         count = 0
         for number, identity in enumerate(identities):
             if identity and identity.is_seen:
-                count += self._delete(SOURCE, identity, target, self._as_logged(self._staged.rows[SOURCE], number))
+                rows = self._as_logged(self._staged.rows[SOURCE], number)
+                count += self._delete(SOURCE, self.fields(TARGET, number), identity, target, rows)
         self._note_source_repeats(count)
 
     def _note_source_repeats(self, count: int) -> None:
@@ -154,9 +160,9 @@ class Repeats:
             identities.append(identity)
             # Where a sample has no repeat there are too few to matter in training, and the search can be narrow.
             originals = target if identity and identity.is_seen else held_out
-            count += self._delete(SOURCE, identity, originals, rows)
+            count += self._delete(SOURCE, fields, identity, originals, rows)
             if identity and identity.clock_offset:
-                clocks.delay(self._db, f"source = {number}", identity.clock_offset)
+                clocks.delay(self._db, {f"source = {number}": identity.clock_offset})
                 self._staged.clock_offsets[number] += identity.clock_offset
                 self._staged.notes.append(
                     f"The source {name} logs the target's events {identity.clock_offset / _SECONDS_PER_HOUR:.3g} "
@@ -176,28 +182,36 @@ class Repeats:
         ]
         return f"SELECT * REPLACE ({', '.join(replacements)}) {rows}" if replacements else rows
 
-    def _delete(self, domain: str, identity: Identity | None, originals: str, others: str) -> int:
+    def _delete(self, domain: str, fields: Fields, identity: Identity | None, originals: str, others: str) -> int:
         """Deletes those of a domain's rows in `others` that repeat one of the `originals`. Returns their number."""
         if not identity:
             return 0
         db = self._db
         cells = f"{identity.key} AS key, coalesce(time, 0) AS time"
-        # DuckDB narrows both logs to the rows with a key in common, so that only those are held in memory.
-        db.run(
-            f"CREATE OR REPLACE TABLE candidates AS SELECT place, {cells} FROM ({others})"
-            f" WHERE {identity.key} IN (SELECT {identity.key} FROM ({originals}))"
-        )
-        if not db.count("FROM candidates"):
-            return 0
-        matched = db.table(f"SELECT {cells} FROM ({originals}) WHERE {identity.key} IN (SELECT key FROM candidates)")
-        events = Events(identity, matched["key"].to_numpy(), matched["time"].to_numpy())
-        repeat_places = []
-        original_indexes = []
-        for batch in db.batches("FROM candidates", _CHUNK_ROWS):
-            original = events.find(batch["key"].to_numpy(), batch["time"].to_numpy())
-            repeat_places.append(batch["place"].to_numpy()[original >= 0])
-            original_indexes.append(original[original >= 0])
-        repeated = np.concatenate(repeat_places)[events.drop_crowded(np.concatenate(original_indexes))]
-        db.connection.register("repeated", pa.table({"place": repeated}))
-        staging.delete(db, domain, "FROM repeated")
-        return len(repeated)
+        originals = fields.together(db, f"SELECT {cells} FROM ({originals})")
+        others = fields.together(db, f"SELECT place, {sql.THIS_PARTITION} AS home, {cells} FROM ({others})")
+        count = sum(db.apply(_find_repeats, identity, originals, others, changes=[_REPEATED]))
+        if count:
+            staging.delete(db, domain, f"SELECT place FROM ({fields.returned(db, f'FROM {_REPEATED}')})")
+        return count
+
+
+def _find_repeats(db: sql.Database, identity: Identity, originals: str, others: str) -> int:
+    """Fills the table _REPEATED with the `place` and `home` of those `others` that repeat an original; counts them."""
+    # DuckDB narrows both logs to the rows with a key in common, so that only those are held in memory.
+    db.create("candidates", f"FROM ({others}) WHERE key IN (SELECT key FROM ({originals}))")
+    if not db.has_rows("FROM candidates"):
+        db.create(_REPEATED, "SELECT place, home FROM candidates")
+        return 0
+    matched = db.table(f"FROM ({originals}) WHERE key IN (SELECT key FROM candidates)")
+    events = Events(identity, matched["key"].to_numpy(), matched["time"].to_numpy())
+    repeats = []
+    original_indexes = []
+    for batch in db.batches("FROM candidates", _CHUNK_ROWS):
+        original = events.find(batch["key"].to_numpy(), batch["time"].to_numpy())
+        repeats.append(batch.select(["place", "home"]).filter(original >= 0))
+        original_indexes.append(original[original >= 0])
+    repeated = pa.Table.from_batches(repeats).filter(events.drop_crowded(np.concatenate(original_indexes)))
+    db.connection.register("found_repeats", repeated)
+    db.create(_REPEATED, "FROM found_repeats")
+    return len(repeated)

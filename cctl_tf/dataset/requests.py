@@ -51,7 +51,7 @@ class Request:
         opened = [Table(db, file, joins, self.renames) for file in files]
         for table in opened:
             with sql.blaming(table.file.path):
-                for note in table.unmatched():
+                for note in table.unmatched().notes():
                     say(Note(note))
         return opened
 

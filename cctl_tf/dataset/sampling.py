@@ -22,7 +22,9 @@ class Counts:
 
     @classmethod
     def of(cls, db: sql.Database, query: str) -> "Counts":
-        clicks, rows = db.row(f"SELECT sum(weight * label::INT) / avg(weight), count(*) FROM ({query})")
+        sums = "count(*) AS n, sum(weight) AS weight, sum(weight * label::INT) AS clicks"
+        parts = db.gather(f"SELECT {sums} FROM ({query})")
+        clicks, rows = db.row(f"SELECT sum(clicks) * sum(n) / sum(weight), sum(n) FROM ({parts})")
         clicks = clicks or 0.0
         return cls(clicks, rows - clicks)
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from cctl_tf.dataset import records
 from cctl_tf.dataset.records import Batch, Records
 
-_COUNTERS_PER_EPOCH = 256  # Each shard of each epoch has a shuffle of its own. No format has more shards than this.
+_COUNTERS_PER_EPOCH = 256  # Each shard of an epoch has a shuffle of its own, and each shard another in each epoch.
 _PHILOX = 1  # TensorFlow's number for that generator. Naming one keeps the order the same on every device.
 
 

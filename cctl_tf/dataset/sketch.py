@@ -53,6 +53,10 @@ class Sketch:
         limit = int(values[_SIZE]) if len(values) > _SIZE else self.limit
         return Sketch(values[values < limit].tolist(), limit)
 
+    def merge(self, other: "Sketch") -> "Sketch":
+        """The sketch of the rows of both."""
+        return Sketch([], min(self.limit, other.limit)).add(np.array(self.values + other.values, np.int64))
+
     def share_seen(self, fingerprints: np.ndarray) -> float:
         """Estimates the share of some rows that are training rows, as (matched − expected) / (1 − expected).
 

@@ -2,10 +2,10 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from cctl_tf.dataset import prefixes
-from cctl_tf.errors import UserError
+from cctl_tf.errors import Tally, UserError
 from cctl_tf.features import Feature
 from cctl_tf.io import cells, lists, sql
 from cctl_tf.io.cells import Parsed
@@ -70,31 +70,33 @@ class Sources:
     bare_first: bool = False
 
     @classmethod
-    def find(cls, logs: Logs, tables: list[Table]) -> "Sources":
+    def find(cls, logs: Logs, names: list[str]) -> "Sources":
         """Finds the sources: the values of --source_column if it is given, and otherwise each --source.
 
         Where one log holds both domains, each value of --domain_column that is not the target's is a source, unless
         those values are lists or too many.
+
+        Args:
+            names: The values that the source's rows have in the `naming_column`.
         """
         by_flag = cls(list(logs.source) if isinstance(logs.source, dict) else stems(logs.source_specs))
-        column = logs.source_column or (logs.domain_column if logs.source_specs == [logs.target] else "")
-        if not column or not tables:
+        column = naming_column(logs)
+        if not names:
             return by_flag
-        names = _values(column, logs, tables)
         if logs.source_column and len(names) > MAX_SOURCES:
             raise UserError(
-                f"{tables[0].file.path}, column {column!r}: it has over {MAX_SOURCES} values, the limit of sources"
+                f"{logs.source_specs[0]}, column {column!r}: it has over {MAX_SOURCES} values, the limit of sources"
             )
         has_lists = any(logs.separator in name for name in names)
         if logs.source_column or (1 < len(names) <= MAX_SOURCES and not has_lists):
             return cls(names, column)
         return by_flag
 
-    def with_new(self, logs: Logs, tables: list[Table]) -> "Sources":
+    def with_new(self, logs: Logs, names: list[str]) -> "Sources":
         """These sources, and after them any that a warm start's logs have for the first time."""
         if self.column:
             known = {name.lower() for name in self.names}
-            new = [name for name in _values(self.column, logs, tables) if name.lower() not in known]
+            new = [name for name in names if name.lower() not in known]
         else:
             new = Sources.find(logs, []).names[len(self.names) :]
             new = [
@@ -139,16 +141,22 @@ class Sources:
         return dataclasses.replace(parsed, value=prefixed)
 
 
-def _values(column: str, logs: Logs, tables: list[Table]) -> list[str]:
-    """The sorted values that the source rows have in a column. Those that differ only in case are one."""
-    spellings: dict[str, str] = {}
-    for table in tables:
-        text = _source_name(table, column, logs)
-        query = f"SELECT DISTINCT {text} {table.rows} WHERE {in_domain(table, SOURCE, logs)} AND {table.filled}"
-        with sql.blaming(table.file.path):
-            values = sorted(table.db.run(f"{query} LIMIT {_MOST_VALUES_READ}"))
-        spellings |= {value.lower(): value for (value,) in values}
-    return sorted(spellings.values())
+def naming_column(logs: Logs) -> str:
+    """The column whose values may be the sources, if there is one."""
+    return logs.source_column or (logs.domain_column if logs.source_specs == [logs.target] else "")
+
+
+def names_in(table: Table, column: str, logs: Logs) -> list[str]:
+    """The values that a file's source rows have in a column."""
+    text = _source_name(table, column, logs)
+    query = f"SELECT DISTINCT {text} {table.rows} WHERE {in_domain(table, SOURCE, logs)} AND {table.filled}"
+    with sql.blaming(table.file.path):
+        return sorted(value for (value,) in table.db.run(f"{query} LIMIT {_MOST_VALUES_READ}"))
+
+
+def distinct_names(of_files: Iterable[list[str]]) -> list[str]:
+    """Merges `names_in` several files, sorted. Those that differ only in case are one."""
+    return sorted({name.lower(): name for names in of_files for name in names}.values())
 
 
 def _source_name(table: Table, column: str, logs: Logs) -> str:
@@ -157,9 +165,9 @@ def _source_name(table: Table, column: str, logs: Logs) -> str:
     return f"coalesce(nullif({text}, ''), '(empty)')"
 
 
-def left_out(table: Table, keep: str, logs: Logs) -> list[str]:
-    """Returns a note on the rows of a source's file that are in neither domain, if there are any."""
+def left_out(table: Table, keep: str, logs: Logs) -> Tally:
+    """Counts the rows of a source's file that are in neither domain."""
     is_target = in_domain(table, TARGET, logs) if logs.domain_column and table.find(logs.domain_column) else "false"
     rows = table.db.count(f"SELECT 1 {table.rows} WHERE NOT ({keep}) AND NOT {is_target} AND {table.filled}")
     why = "are in neither domain" if logs.source_values else "are of a surface that only a warm start can add,"
-    return [f"{rows:,} rows of {table.file.path} {why} and were left out."] if rows else []
+    return Tally({f"rows of {table.file.path} {why} and were left out.": rows})

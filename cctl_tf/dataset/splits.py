@@ -8,6 +8,7 @@ import numpy as np
 from cctl_tf import files
 from cctl_tf.dataset import events, sampling, staging
 from cctl_tf.dataset.events import Folding, Identity, Links
+from cctl_tf.dataset.linkage import Fields
 from cctl_tf.dataset.repeats import Repeats
 from cctl_tf.dataset.staging import Staged, spec_of
 from cctl_tf.errors import UserError
@@ -22,6 +23,7 @@ _SHARES = (0.8, 0.9)  # The shares of the rows that come before validation and b
 _SHARES_WITH_TEST = (0.9,)  # The same where --test is given, so that only validation rows are cut off.
 _LEAST_TRAINING_SHARE = 0.3  # Of a night's rows. They show its click rate, and what is new in it.
 _HASH_BUCKETS = 10  # Untimed rows are dealt into this many, of which each split takes its share.
+_MOST_HELD_OUT_ROWS = 4_000_000  # One machine scores them, and more would add no precision that matters.
 _LARGEST_GROUP = 0.05  # As a share of all rows. A larger group would be half of a held-out split.
 _MOST_MOVED = 0.25  # The share of the held-out rows that may go to an earlier split to stay with their groups.
 _BULK_QUANTILES = (0.01, 0.99)  # Times outside these may be strays from a wrong clock.
@@ -50,7 +52,8 @@ class Splits:
 
 def sample_times(db: sql.Database, query: str) -> np.ndarray:
     """The times of all rows, or of an even sample of very many, in order."""
-    return np.sort(db.table(f"SELECT time FROM ({sql.even_sample(db, query, _SAMPLE_ROWS)})")["time"].to_numpy())
+    sample = db.gather(f"SELECT time FROM ({sql.even_sample(db, query, _SAMPLE_ROWS)})")
+    return np.sort(db.table(sample)["time"].to_numpy())
 
 
 def split(
@@ -63,7 +66,7 @@ def split(
         earlier_rows: In a warm start, the target rows of the runs before. More of today's are then held out.
     """
     check_disjoint_files(logs)
-    if not carried and not logs.stream:  # A night's rows, or a stream's sample, may happen to be of one class.
+    if not carried:  # A night's rows may happen to be of one class.
         _check_both_classes(db, staged, logs)
     repeats = Repeats(db, staged, logs)
     rows = dict(staged.rows)
@@ -74,7 +77,7 @@ def split(
         held_out = sql.union(rows[role] for role in HELD_OUT if role in rows)
         with_held_out = repeats.drop_held_out(rows[TARGET], held_out)
     folding = {TARGET: _folding(db, repeats, logs, TARGET, rows[TARGET])}
-    keys = {TARGET: _key(db, folding[TARGET], TARGET, rows[TARGET])}
+    keys = {TARGET: _key(db, folding[TARGET], repeats.fields(TARGET), TARGET, rows[TARGET])}
     if not logs.valid:
         rows |= _cut(db, rows[TARGET], keys[TARGET], logs, staged.notes, earlier_rows)
         held_out = sql.union(rows[role] for role in HELD_OUT if role in rows)
@@ -82,14 +85,14 @@ def split(
     rows |= sampling.align(db, rows, logs, staged.notes)
 
     for domain, query in (carried or {}).items():
-        earlier = staging.add_carried(db, domain, query)
+        earlier = staging.add_carried(db, staged, domain, query)
         if logs.impressions:
             staging.pair_counts(db, domain, staged.columns[domain])
         repeats.drop_given_again(domain, earlier, todays_target if domain == TARGET else rows[SOURCE])
         rows[domain] = sql.union([earlier, rows[domain]])
     with_sources = repeats.drop_from_sources(rows[SOURCE], rows[TARGET], held_out)
     folding[SOURCE] = _folding(db, repeats, logs, SOURCE, rows[SOURCE])
-    keys[SOURCE] = _key(db, folding[SOURCE], SOURCE, rows[SOURCE])
+    keys[SOURCE] = _key(db, folding[SOURCE], repeats.fields(SOURCE), SOURCE, rows[SOURCE])
 
     # Source rows from the time of the held-out rows would show the model the future.
     cut = None
@@ -102,7 +105,7 @@ def split(
             staged.notes.append(f"{count:,} target training rows are later than the first held-out row.")
     if count := db.count(withheld):
         why = "are not earlier than the held-out rows"
-        if not carried and not db.run(f"SELECT 1 FROM ({rows[SOURCE]}) LIMIT 1"):
+        if not carried and not db.has_rows(rows[SOURCE]):
             raise UserError(f"{spec_of(logs, SOURCE)}: no source row is left, because all {count:,} {why}")
         staged.notes.append(f"{count:,} source rows {why}, and were kept out of training.")
 
@@ -121,9 +124,9 @@ def split(
 def _folding(db: sql.Database, repeats: Repeats, logs: Logs, domain: str, query: str) -> Folding:
     """Chooses which of a domain's rows stay in one fold.
 
-    With times, folds are spans of time and need no such rule. A streamed target still gets one, to find its copies by.
+    With times, folds are spans of time and need no such rule.
     """
-    if logs.time and not (logs.stream and domain == TARGET):
+    if logs.time:
         return Folding()
     if logs.impressions:  # The two rows of one count share their `place`.
         return Folding(bool(logs.group) and _groups_are_small(db, query))
@@ -137,12 +140,21 @@ def _folding(db: sql.Database, repeats: Repeats, logs: Logs, domain: str, query:
 
 
 def _groups_are_small(db: sql.Database, query: str) -> bool:
-    sizes = f"SELECT count(*) AS n FROM ({query}) WHERE {_GROUP} NOT NULL GROUP BY {_GROUP}"
-    largest = db.row(f"SELECT max(n) FROM ({sizes})")[0] or 0
+    members = f"SELECT {_GROUP} AS name, 1 AS n FROM ({query}) WHERE {_GROUP} NOT NULL"
+    sizes = _sizes(db.together(members, "hash(name)", _sizes))
+    largest = db.row(f"SELECT max(n) FROM ({db.gather(f'SELECT max(n) AS n FROM ({sizes})')})")[0] or 0
     return bool(largest <= max(_LARGEST_GROUP * db.count(query), events.MOST_REPEATS))
 
 
-def _key(db: sql.Database, folding: Folding, domain: str, query: str) -> str:
+def _sizes(members: str) -> str:
+    return f"SELECT name, sum(n)::BIGINT AS n FROM ({members}) GROUP BY name"
+
+
+def _spans(members: str) -> str:
+    return f"SELECT name, min(first) AS first, max(last) AS last FROM ({members}) GROUP BY name"
+
+
+def _key(db: sql.Database, folding: Folding, fields: Fields, domain: str, query: str) -> str:
     """Returns SQL for a row's fold key, a hash that is equal for rows that must stay in one fold.
 
     Where too many rows have the same identity to be one event, each is keyed by its own `place`.
@@ -151,10 +163,8 @@ def _key(db: sql.Database, folding: Folding, domain: str, query: str) -> str:
     if folding.identity and not folding.identity.lags:
         key = folding.identity.key
         crowded = f"crowded_{domain}"
-        db.run(
-            f"CREATE TABLE {crowded} AS SELECT {key} FROM ({query}) GROUP BY 1 HAVING count(*) > {events.MOST_REPEATS}"
-        )
-        if db.count(f"FROM {crowded}"):
+        keys = fields.together(db, f"SELECT {key} AS key FROM ({query})")
+        if db.broadcast(crowded, db.gather(f"FROM ({keys}) GROUP BY key HAVING count(*) > {events.MOST_REPEATS}")):
             key = f"CASE WHEN {key} IN (FROM {crowded}) THEN place ELSE {key} END"
     return _by_group(key) if folding.by_group else f"hash({key})"
 
@@ -172,7 +182,8 @@ def check_disjoint_files(logs: Logs) -> None:
 def _check_both_classes(db: sql.Database, staged: Staged, logs: Logs) -> None:
     """A source of non-clicks alone may go beside others. One of clicks alone is a log of events."""
     for role in (TARGET, SOURCE):
-        by_source = db.run(f"SELECT source, min(label), max(label) FROM ({staged.rows[role]}) GROUP BY 1 ORDER BY 1")
+        labels = db.gather(f"SELECT DISTINCT source, label FROM ({staged.rows[role]})")
+        by_source = db.run(f"SELECT source, min(label), max(label) FROM ({labels}) GROUP BY 1 ORDER BY 1")
         all_clicks = [number for number, low, _ in by_source if low]
         where = f"{spec_of(logs, role)}, column {logs.task().labels[0]!r}"
         if all_clicks:
@@ -213,15 +224,19 @@ def _cut(db: sql.Database, target: str, key: str, logs: Logs, notes: list[str], 
     # The last hours of one night are too few, and too soon after its training rows, to stand for the day to come.
     held_out = (1 - training) * (1 + earlier_rows / max(total, 1))
     shares = (max(round(1 - held_out, 1), _LEAST_TRAINING_SHARE), *others)
+    buckets = _HASH_BUCKETS
+    if (excess := (1 - shares[0]) * total / _MOST_HELD_OUT_ROWS) > 1:
+        shares = tuple(1 - (1 - share) / excess for share in shares)
+        buckets = total
     if logs.time and total:
         cuts = _times_at(db, target, shares, logs)
         order = _time_of_group(db, target, cuts) if logs.group else "time"
         keeps_groups = order != "time"
     else:
-        cuts = [float(round(_HASH_BUCKETS * share)) for share in shares]
+        cuts = [float(round(buckets * share)) for share in shares]
         keeps_groups = bool(logs.group) and _groups_are_small(db, target)
         hashed = _by_group(key) if keeps_groups else f"hash({key})"
-        order = f"{hashed} % {_HASH_BUCKETS}"
+        order = f"{hashed} % {buckets}"
     if logs.group and not keeps_groups:
         notes.append(
             f"The groups of --group={logs.group} are too large or last too long to be held out whole, so the split "
@@ -232,7 +247,7 @@ def _cut(db: sql.Database, target: str, key: str, logs: Logs, notes: list[str], 
         role: f"FROM ({target}) WHERE {order} >= {low}::DOUBLE AND {order} < {high}::DOUBLE"
         for role, low, high in zip((TARGET, *HELD_OUT), bounds, bounds[1:], strict=False)
     }
-    parts = {role: query for role, query in parts.items() if db.run(f"SELECT 1 FROM ({query}) LIMIT 1")}
+    parts = {role: query for role, query in parts.items() if db.has_rows(query)}
     if total < MIN_ROWS or not {TARGET, "valid"} <= parts.keys():
         raise UserError(
             f"{spec_of(logs, TARGET)}: {total:,} target rows are too few to split; add rows or give --valid"
@@ -258,14 +273,15 @@ def _times_at(db: sql.Database, target: str, shares: tuple[float, ...], logs: Lo
 def _time_of_group(db: sql.Database, target: str, cuts: list[float]) -> str:
     """SQL for a time that puts a row in the split of its group's first row; plain "time" if too many would move."""
     order = "time"
+    members = f"SELECT {_GROUP} AS name, time AS first, time AS last FROM ({target}) WHERE {_GROUP} NOT NULL"
+    spans = _spans(db.together(members, "hash(name)", _spans))
     for number, cut in enumerate(cuts):
         straddling = f"begun_{number}"
-        db.run(
-            f"CREATE TABLE {straddling} AS SELECT {_GROUP} FROM ({target}) WHERE {_GROUP} NOT NULL GROUP BY 1"
-            f" HAVING min(time) < {cut!r}::DOUBLE AND max(time) >= {cut!r}::DOUBLE"
-        )
+        begun = f"SELECT name FROM ({spans}) WHERE first < {cut!r}::DOUBLE AND last >= {cut!r}::DOUBLE"
+        db.broadcast(straddling, db.gather(begun))
         moves = f"coalesce({_GROUP} IN (FROM {straddling}), false)"
-        if db.row(f"SELECT avg({moves}::INT) FROM ({target}) WHERE time >= {cut!r}::DOUBLE")[0] > _MOST_MOVED:
+        later = f"FROM ({target}) WHERE time >= {cut!r}::DOUBLE"
+        if db.count(f"{later} AND {moves}") > _MOST_MOVED * db.count(later):
             return "time"
         order = f"least({order}, CASE WHEN {moves} THEN {cut - _TICK!r}::DOUBLE END)"
     return order

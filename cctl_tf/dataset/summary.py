@@ -68,10 +68,9 @@ def _describe_splits(db: sql.Database, data: Prepared, rows: Mapping[str, str]) 
     splits = {}
     for name in filter(data.manifest.splits.get, (*DOMAINS, *HELD_OUT)):
         split = data.manifest.splits[name]
-        first_and_last = db.row(f"SELECT min(time), max(time) FROM ({rows[name]})")
-        count = data.training_rows(name) if name in DOMAINS else split.rows
+        first_and_last = sql.time_span(db, rows[name])
         span = " to ".join(_format_time(time) for time in first_and_last if time is not None)
-        splits[name] = {"rows": count, "rate": split.rate, "span": span}
+        splits[name] = {"rows": split.rows, "rate": split.rate, "span": span}
         if data.manifest.has_events:  # Its rate is only that of our own draws.
             splits[name] |= {"rows": data.manifest.splits.get(events_of(name), split).clicks, "rate": None}
     return splits
@@ -79,8 +78,6 @@ def _describe_splits(db: sql.Database, data: Prepared, rows: Mapping[str, str]) 
 
 def _notes_on_splits(manifest: Manifest, splits: Mapping[str, Mapping[str, Any]]) -> list[str]:
     notes = []
-    if manifest.streams:
-        notes.append("Streaming: ids are hashed, matches and histories are off, and training rows are estimated.")
     if not 0 < manifest.splits["valid"].rate < 1:
         notes.append(
             "The validation rows are all of one class, so training will refuse them. Add rows, or give --valid."
@@ -180,7 +177,7 @@ def _count_common_ids(db: sql.Database, manifest: Manifest, feature: Feature, vo
         db.connection.register(f"{domain}_ids", vocabulary)
     # With several sources, an unshared id has its source and a slash in front.
     source_id = "regexp_replace(id, '^[^/]*/', '')" if len(manifest.sources) > 1 else "id"
-    return db.count(f"FROM target_ids WHERE id IN (SELECT {source_id} FROM source_ids)")
+    return int(db.row(f"SELECT count(*) FROM target_ids WHERE id IN (SELECT {source_id} FROM source_ids)")[0])
 
 
 def _likelier_kind(ids: list[str], separator: str) -> str | None:

@@ -5,7 +5,8 @@ of its group if there is one, that is not later than it. Without times, a pair's
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from cctl_tf.dataset import outcomes
@@ -18,7 +19,8 @@ from cctl_tf.io.tables import Table
 from cctl_tf.settings import Logs
 from cctl_tf.spec import SOURCE, Task
 
-PLACE = "hash(start + rowid)"  # SQL for what names a row of such a table
+PLACE = "hash(number)"  # SQL for what names a row of such a table
+CLICKS = "logged_clicks"  # The table of the clicks that are being joined
 
 _LONGEST_LAG = 7 * times.DAY  # The usual attribution window
 _USUAL_LAG = 3600  # Seconds. Nearly every click comes sooner after its impression.
@@ -68,7 +70,7 @@ class Joiner:
         if not self._can_join or (len(self.ids) < 2 and not is_named):
             return False
         stride = 1 + self.db.count(self._rows()) // _SAMPLE_ROWS
-        self.db.run(f"CREATE OR REPLACE TEMP TABLE sampled AS FROM ({self._rows()}) WHERE key % {stride} = 0")
+        sampled = self.db.gather(f"FROM ({self._rows()}) WHERE key % {stride} = 0")
         order = "PARTITION BY key ORDER BY time, label, place ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING"
         if not self.logs.time:
             order = "PARTITION BY key ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING EXCLUDE CURRENT ROW"
@@ -76,7 +78,7 @@ class Joiner:
         follows = f"SELECT label, coalesce({lag} <= {_LONGEST_LAG if is_named else _USUAL_LAG}, false) AS follows"
         clicks, of_clicks, of_others = self.db.row(
             "SELECT count_if(label), avg(follows::INT) FILTER (label), avg(follows::INT) FILTER (NOT label)"
-            f" FROM ({follows} FROM sampled)"
+            f" FROM ({follows} FROM ({sampled}))"
         )
         if of_clicks is None or of_others is None:
             return False
@@ -86,32 +88,18 @@ class Joiner:
 
     def join_click_rows(self) -> Joined:
         """Takes the click rows out, and marks their impressions as clicked."""
-        self.db.run(f"CREATE OR REPLACE TEMP TABLE clicks AS FROM ({self._rows()}) WHERE label")
+        self.db.create(CLICKS, f"FROM ({self._rows()}) WHERE label")
         for table in self.tables:
-            self.db.run(f"DELETE FROM {table} WHERE label AND {self.condition}")
-        return self._mark(self._rows())
+            self.db.change(table, f"DELETE FROM {table} WHERE label AND {self.condition}")
+        return self.mark()
 
-    def join_click_files(self, files: Sequence[Table], prefixes: Sequence[str] = ()) -> Joined:
-        """Marks the impressions of the clicks in some files, which need only the ids, the time and the group.
-
-        Args:
-            prefixes: What the staged ids of each source start with, where they are not shared.
-        """
+    def click_reader(self) -> Callable[[Table], None]:
+        """Empties the table CLICKS. Returns a function that adds a file's, which need only ids, time and group."""
         if not self._can_join:
             raise UserError("clicks that are logged apart need an id as the first column of --item, or --group")
-        logs = self.logs
-        task = Task((), self.labels, group=logs.group)
-        self.db.run(f"CREATE OR REPLACE TEMP TABLE clicks AS FROM ({self._rows()}) LIMIT 0")
-        for file in files:
-            cells: dict[str, Parsed | str] = {
-                feature.staged: feature.parse(file, logs) for feature in self.ids.values()
-            }
-            cells |= outcomes.parse(file, task, logs, False, [task.group], [None] * len(self.labels), unlabelled=True)
-            cells["time"] = file.time(logs.time, logs.reading.time_format) if logs.time else "0"
-            with file.selecting(cells) as query:
-                selected = self._selected([feature.staged for feature in self.ids.values()])
-                self.db.run(f"INSERT INTO clicks BY NAME SELECT {selected} FROM ({query}) WHERE label")
-        return self._mark(self._rows(prefixes))
+        self.db.create(CLICKS, f"FROM ({self._rows()}) LIMIT 0")
+        selected = self._selected([feature.staged for feature in self.ids.values()])
+        return functools.partial(_read_clicks, logs=self.logs, labels=self.labels, ids=self.ids, selected=selected)
 
     @property
     def _can_join(self) -> bool:
@@ -135,45 +123,64 @@ class Joiner:
             for table in self.tables
         )
 
-    def _mark(self, impressions: str) -> Joined:
-        """Gives the impressions the labels of their rows in the table `clicks`."""
+    def mark(self, prefixes: Sequence[str] = ()) -> Joined:
+        """Gives the impressions the labels of their rows in the table CLICKS.
+
+        Args:
+            prefixes: What the staged ids of each source start with, where they are not shared and the clicks lack it.
+        """
+        db = self.db
         names = outcomes.label_names(len(self.labels))
         labels = ", ".join(f"bool_or(click.{name}) AS {name}" for name in names)
-        clicks = "FROM clicks"
-        impressions = f"FROM ({impressions}) WHERE key IN (SELECT key FROM clicks)"
+        clicks = db.together(f"FROM {CLICKS}", "key")
+        shown = f"SELECT key, time, place, {sql.THIS_PARTITION} AS home FROM ({self._rows(prefixes)})"
+        impressions = f"FROM ({db.together(shown, 'key')}) WHERE key IN (SELECT key FROM ({clicks}))"
         if not self.logs.time:
             in_turn = "SELECT * REPLACE (row_number() OVER (PARTITION BY key ORDER BY {}) AS time) FROM ({})"
             clicks = in_turn.format(", ".join(names), clicks)
             impressions = in_turn.format("place", impressions)
-        self.db.run(
-            f"CREATE OR REPLACE TEMP TABLE matched AS SELECT shown.place, count(*) AS clicks, {labels}"
-            f" FROM ({clicks}) click"
-            f" ASOF JOIN (SELECT key, time, min(place) AS place FROM ({impressions}) GROUP BY ALL) shown"
-            " ON click.key = shown.key AND click.time >= shown.time"
-            f" WHERE click.time - shown.time <= {_LONGEST_LAG} GROUP BY shown.place"
+        firsts = (
+            f"SELECT key, time, min(place) AS place, arg_min(home, place) AS home FROM ({impressions}) GROUP BY ALL"
         )
+        db.create(
+            "matched_clicks",
+            f"SELECT shown.place, shown.home, count(*) AS clicks, {labels} FROM ({clicks}) click"
+            f" ASOF JOIN ({firsts}) shown ON click.key = shown.key AND click.time >= shown.time"
+            f" WHERE click.time - shown.time <= {_LONGEST_LAG} GROUP BY shown.place, shown.home",
+        )
+        matched = db.together("FROM matched_clicks", "home")
         for table in self.tables:
             updates = ", ".join(f"{name} = greatest({table}.{name}, matched.{name})" for name in names)
-            self.db.run(f"UPDATE {table} SET {updates} FROM matched WHERE hash(start + {table}.rowid) = matched.place")
-        total = self.db.count("FROM clicks")
-        return Joined(total, total - int(self.db.row("SELECT coalesce(sum(clicks), 0) FROM matched")[0]))
+            db.change(table, f"UPDATE {table} SET {updates} FROM ({matched}) matched WHERE {PLACE} = matched.place")
+        total = db.count(f"FROM {CLICKS}")
+        sums = db.gather("SELECT sum(clicks)::BIGINT AS clicks FROM matched_clicks")
+        return Joined(total, total - int(db.row(f"SELECT coalesce(sum(clicks), 0) FROM ({sums})")[0]))
+
+
+def _read_clicks(file: Table, logs: Logs, labels: tuple[str, ...], ids: Mapping[str, Feature], selected: str) -> None:
+    task = Task((), labels, group=logs.group)
+    cells: dict[str, Parsed | str] = {feature.staged: feature.parse(file, logs) for feature in ids.values()}
+    cells |= outcomes.parse(file, task, logs, False, [task.group], [None] * len(labels), unlabelled=True)
+    cells["time"] = file.time(logs.time, logs.reading.time_format) if logs.time else "0"
+    with file.selecting(cells) as query:
+        file.db.insert(CLICKS, f"SELECT {selected} FROM ({query}) WHERE label")
 
 
 def split_counts(db: sql.Database, table: str) -> None:
     """Makes each row of counts a click and a non-click, weighted by their numbers. Both keep the row's `PLACE`."""
     is_mixed = "rating > 0 AND rating < 1"
-    new_rowid = f"({db.count(f'FROM {table}')} + row_number() OVER (ORDER BY rowid) - 1)"
-    changed = f"false AS label, weight * (1 - rating) AS weight, start + rowid - {new_rowid} AS start"
-    db.run(f"INSERT INTO {table} SELECT * REPLACE ({changed}) FROM {table} WHERE {is_mixed} ORDER BY rowid")
-    db.run(f"UPDATE {table} SET weight = weight * rating WHERE label AND {is_mixed}")
+    changed = "false AS label, weight * (1 - rating) AS weight"
+    db.insert(table, f"SELECT * REPLACE ({changed}) FROM {table} WHERE {is_mixed}")
+    db.change(table, f"UPDATE {table} SET weight = weight * rating WHERE label AND {is_mixed}")
 
 
 def refuse_counts_as_ratings(db: sql.Database, table: str, logs: Logs) -> None:
     """Counts of clicks that are read as ratings, with their impressions as the weight, give far too high a rate."""
-    (are_counts,) = db.row(
-        "SELECT bool_and(rating = floor(rating) AND rating BETWEEN 0 AND weight) AND min(rating) = 0"
-        f" AND bool_or(rating > 0 AND rating < weight) AND bool_and(label = (rating > 0)) FROM {table}"
+    parts = db.gather(
+        "SELECT bool_and(rating = floor(rating) AND rating BETWEEN 0 AND weight AND label = (rating > 0)) AS fit,"
+        f" bool_or(rating = 0) AS has_none, bool_or(rating > 0 AND rating < weight) AS has_some FROM {table}"
     )
+    (are_counts,) = db.row(f"SELECT bool_and(fit) AND bool_or(has_none) AND bool_or(has_some) FROM ({parts})")
     if are_counts:
         raise UserError(
             f"{logs.target}, column {logs.task().labels[0]!r}: it looks like a number of clicks out of "

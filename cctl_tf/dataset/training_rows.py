@@ -15,6 +15,7 @@ from cctl_tf.statistics import Field, Remapping, Rows, Schema, Side, Statistic
 from cctl_tf.statistics.rows import Cells
 from cctl_tf.statistics.screening import Segment, weigh_down
 
+_ROW_CYCLE = 2**31 - 1  # Larger numbers would leave a float64 too few digits for a fraction.
 _GOLDEN_RATIO = 0.6180339887  # The fractions of its multiples spread evenly from 0 to 1.
 
 
@@ -185,17 +186,19 @@ def _load_side(data: Prepared, split_name: str) -> tuple[Rows, np.ndarray]:
     has_event_times = manifest.has_events and bool(manifest.task.time)
     columns = manifest.columns[side]
     split = manifest.splits[split_name]
+    stored = data.records(split_name)
+    count = sum(stored.shards)
     categories = (schema(manifest).target if side == TARGET else schema(manifest).source).categories
     rows = Rows(
-        columns={name: np.empty(split.rows, np.min_scalar_type(size)) for name, size in categories.items()},
-        label=np.empty((split.rows, len(split.rates)), np.float16),
-        weight=np.empty(split.rows, np.float32),
-        position=np.empty(split.rows, np.float16 if manifest.timed else np.float32),
-        time=np.zeros(split.rows, np.float64 if has_event_times else np.float32),
+        columns={name: np.empty(count, np.min_scalar_type(size)) for name, size in categories.items()},
+        label=np.empty((count, len(split.rates)), np.float16),
+        weight=np.empty(count, np.float32),
+        position=np.empty(count, np.float16 if manifest.timed else np.float32),
+        time=np.zeros(count, np.float64 if has_event_times else np.float32),
     )
-    source = np.empty(split.rows, np.uint8)
+    source = np.empty(count, np.uint8)
     start = 0
-    for batch in data.records(split_name):
+    for batch in stored:
         part = slice(start, start + len(batch["weight"]))
         start = part.stop
         for name, column in rows.columns.items():
@@ -205,7 +208,7 @@ def _load_side(data: Prepared, split_name: str) -> tuple[Rows, np.ndarray]:
         source[part] = batch["source"]
         if manifest.timed:  # Times give the folds, and the position only draws each row's lag.
             rows.time[part] = batch["time"] - manifest.source_cut
-            rows.position[part] = spread(batch["row"])
+            rows.position[part] = spread(batch["row"] % _ROW_CYCLE)
         else:
             rows.position[part] = batch["position"]
         if has_event_times:  # They order each user's events, those of earlier runs included.
@@ -224,6 +227,9 @@ def _load_cells(data: Prepared, split: str, name: str) -> Cells:
     """One column of all of a split's records."""
     columns = data.manifest.columns[domain_of(split)]
     shards = [_distinct_rows(columns.read(batch, name)) for batch in data.records(split)]
+    if not shards:
+        no_cells = np.zeros((0, columns[name].width), np.float32 if columns[name].is_dense else np.int32)
+        return Cells(no_cells, np.zeros(0, np.int32))
     merged = _distinct_rows(np.concatenate([shard.distinct for shard in shards]))
     starts = np.cumsum([0, *(len(shard.distinct) for shard in shards)])
     indexes = [merged.index[start + shard.index] for start, shard in zip(starts, shards, strict=False)]

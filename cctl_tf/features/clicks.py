@@ -23,7 +23,7 @@ class Clicks:
     Args:
         clicks: Chunks of (user index, time, item index), each [rows].
         length: The clicks in a history.
-        earlier: Histories that precede them all, as `latest` returns them.
+        earlier: The history of every user index before them all, [users, length], padded on the left.
     """
 
     def __init__(
@@ -34,12 +34,10 @@ class Clicks:
         earlier: np.ndarray | None = None,
     ) -> None:
         self._length = length
+        self._earlier = earlier
         schema = pa.schema({"user": pa.int32(), "time": pa.float64(), "item": pa.int32()})
         unsorted = db.scratch("clicks.parquet")
         with pq.ParquetWriter(unsorted, schema) as writer:
-            if earlier is not None:  # They have no times, so they get made-up ones that keep their order.
-                user, position = np.nonzero(earlier > 0)
-                writer.write_table(pa.table([user, _LONG_AGO + position, earlier[user, position]], schema=schema))
             for chunk in clicks:
                 writer.write_table(pa.table(list(chunk), schema=schema))
         known = f"FROM read_parquet({sql.path(unsorted)}) WHERE user > 0 AND item > 0"
@@ -60,15 +58,18 @@ class Clicks:
         order = np.argsort(keys)  # Searches in order stay in the cache.
         start = np.empty(len(users), int)
         stop = np.empty(len(users), int)
-        start[order] = np.searchsorted(self._keys, users[order] + 2j * _LONG_AGO)  # Before even the made-up times
+        start[order] = np.searchsorted(self._keys, users[order] + 1j * _LONG_AGO)
         stop[order] = np.searchsorted(self._keys, keys[order])
         indexes = stop[:, None] + np.arange(-self._length, 0)
-        return np.where(indexes >= start[:, None], self._items[np.maximum(indexes, 0)], PADDING).astype(np.int32)
+        beyond = indexes - start[:, None]  # Below 0, it counts back from the end of the earlier history.
+        older = PADDING if self._earlier is None else self._earlier[users[:, None], np.minimum(beyond, -1)]
+        return np.where(beyond >= 0, self._items[np.maximum(indexes, 0)], older).astype(np.int32)
 
-    def latest(self, users: int) -> np.ndarray:
-        """Returns the history of every user index at the end of the training rows, [users, length]."""
-        histories = np.empty((users, self._length), np.int32)
-        for start in range(0, users, _CHUNK):
-            stop = min(start + _CHUNK, users)
-            histories[start:stop] = self.before(np.arange(start, stop), _FAR_FUTURE)
-        return histories
+    def latest(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the users that have clicks, [users], and their histories after all of those, [users, length]."""
+        of_clicks = self._keys.real
+        users = np.asarray(of_clicks[1:][of_clicks[1:] != of_clicks[:-1]], np.int32)
+        histories = np.empty((len(users), self._length), np.int32)
+        for start in range(0, len(users), _CHUNK):
+            histories[start : start + _CHUNK] = self.before(users[start : start + _CHUNK], _FAR_FUTURE)
+        return users, histories

@@ -1,4 +1,4 @@
-"""Raw columns to indexes and scaled numbers. Preparing, streaming and serving all run this one definition."""
+"""Raw columns to indexes and scaled numbers. Preparing and serving both run this one definition."""
 
 import functools
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ class Encoder(tf.Module):
 
     Args:
         tidy_ids: Whether ids such as " 7" and "7.0" are respelt.
-        ids: For each vocabulary that is not hashed, its ids in order from index 1. They are kept as 64-bit hashes.
+        ids: For each vocabulary that is not hashed, its ids as `tensors.Indexes` takes them.
         histories: For each derived feature, its value for each user index. One that is left out is empty.
     """
 
@@ -43,7 +43,7 @@ class Encoder(tf.Module):
         vocabularies: Mapping[str, Vocabulary],
         separator: str,
         tidy_ids: bool,
-        ids: Mapping[str, pa.ChunkedArray],
+        ids: Mapping[str, pa.ChunkedArray | pa.Table],
         histories: Mapping[str, np.ndarray],
     ) -> None:
         super().__init__()

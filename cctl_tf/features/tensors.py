@@ -38,9 +38,12 @@ class Indexes(tf.Module):
 
     The vocabularies share one hash table, since each further table slows down saving and loading an export. An id's
     key in it is its fingerprint XOR that of its vocabulary's name.
+
+    Args:
+        vocabularies: The ids of each in order; or a table of the `id` and the `index` of some of them.
     """
 
-    def __init__(self, vocabularies: Mapping[str, pa.ChunkedArray]) -> None:
+    def __init__(self, vocabularies: Mapping[str, pa.ChunkedArray | pa.Table]) -> None:
         super().__init__()
         self._salts = {key: int(fingerprint(tf.constant(key))) for key in vocabularies}
         id_count = sum(len(ids) for ids in vocabularies.values())
@@ -50,8 +53,11 @@ class Indexes(tf.Module):
         )
         for key, ids in vocabularies.items():
             for start in range(0, len(ids), _INSERT_CHUNK):
-                hashes = fingerprint(from_texts(ids[start : start + _INSERT_CHUNK]))
-                indexes = np.arange(len(hashes), dtype=np.int32) + start + 1
+                chunk = ids[start : start + _INSERT_CHUNK]
+                indexes = np.arange(len(chunk), dtype=np.int32) + start + 1
+                if isinstance(chunk, pa.Table):
+                    chunk, indexes = chunk["id"], chunk["index"].to_numpy()
+                hashes = fingerprint(from_texts(chunk))
                 self._table.insert(hashes.numpy() ^ self._salts[key], indexes)
 
     def __call__(self, vocabulary: str, hashes: tf.Tensor) -> tf.Tensor:

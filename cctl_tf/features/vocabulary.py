@@ -1,7 +1,8 @@
 """The ids that the training rows have in a column."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -34,7 +35,7 @@ class Vocabulary:
 
     @classmethod
     def of(cls, ids: pa.Table, hashed: bool, buckets: int, is_user_or_item: bool) -> "Vocabulary":
-        """Sizes the vocabulary of the `ids` that `count_ids` gave. A hashed column with few values gets few buckets.
+        """Sizes the vocabulary of the `ids` that `ordered_ids` gave. A hashed column with few values gets few buckets.
 
         Users and items never count as of low cardinality: the selector would fit single ones to noise, and the report
         would name them.
@@ -55,37 +56,42 @@ class Vocabulary:
         return dataclasses.replace(self, size=size, target_size=target_size)
 
 
-def _counting_queries(
-    db: sql.Database, key: str, columns: Mapping[str, Columns], rows: Mapping[str, str], separator: str
-) -> list[tuple[str, str]]:
-    """The domain of each column that has the vocabulary `key`, and a query of its `id`s with their occurrences `n`."""
-    return [
-        (domain, feature.count_ids(db, rows[domain], separator))
-        for domain in DOMAINS
-        for feature in columns[domain].logged
-        if feature.vocabulary == key
-    ]
+def counting_query(
+    db: sql.Database, columns: Mapping[str, Columns], rows: Mapping[str, Mapping[str, str]], separator: str
+) -> str:
+    """A query of each `vocabulary`'s number and each `id`, with occurrences in the `target` and the `source`.
+
+    An id may have several rows, which `summed` adds up.
+
+    Args:
+        rows: For each vocabulary's key, a query of each domain's staged rows. They are numbered in this order.
+    """
+    queries = ["SELECT 0 AS vocabulary, '' AS id, 0::BIGINT AS target, 0::BIGINT AS source"]  # It has every column.
+    for number, (key, by_domain) in enumerate(rows.items()):
+        for domain in DOMAINS:
+            for feature in columns[domain].logged:
+                if feature.vocabulary == key:
+                    counted = feature.count_ids(db, by_domain[domain], separator)
+                    queries.append(f"SELECT {number} AS vocabulary, id, n::BIGINT AS {domain} FROM ({counted})")
+    return f"FROM ({' UNION ALL BY NAME '.join(queries)}) WHERE id <> ''"
 
 
-def count_further_ids(
-    db: sql.Database, keys: Sequence[str], columns: Mapping[str, Columns], rows: Mapping[str, str], separator: str
-) -> dict[str, pa.Table]:
-    """For each vocabulary, each `id` of some rows with its occurrences in the `target` and the `source`."""
-    queries = ["SELECT 0 AS number, '' AS id, 0 AS target, 0 AS source"]  # So that the union has every column
-    for number, key in enumerate(keys):
-        for domain, counted in _counting_queries(db, key, columns, rows, separator):
-            queries.append(f"SELECT {number} AS number, id, n AS {domain} FROM ({counted})")
-    counts = db.table(
-        "SELECT number, id, coalesce(sum(target), 0)::BIGINT AS target, coalesce(sum(source), 0)::BIGINT AS source"
-        f" FROM ({' UNION ALL BY NAME '.join(queries)}) WHERE id <> '' GROUP BY ALL"
-        " ORDER BY number, target DESC, source DESC, id"
+def summed(counts: str) -> str:
+    return (
+        "SELECT vocabulary, id, coalesce(sum(target), 0)::BIGINT AS target, coalesce(sum(source), 0)::BIGINT AS source"
+        f" FROM ({counts}) GROUP BY vocabulary, id"
     )
-    starts = np.searchsorted(counts["number"].to_numpy(), np.arange(len(keys) + 1))
-    return {key: counts[start:stop] for key, start, stop in zip(keys, starts, starts[1:], strict=False)}
+
+
+def by_vocabulary(db: sql.Database, counts: str, vocabularies: int) -> list[pa.Table]:
+    """Some `summed` counts as a table for each vocabulary, the commonest ids first."""
+    table = db.table(f"FROM ({counts}) ORDER BY vocabulary, target DESC, source DESC, id")
+    starts = np.searchsorted(table["vocabulary"].to_numpy(), np.arange(vocabularies + 1))
+    return [table[start:stop] for start, stop in itertools.pairwise(starts)]
 
 
 def with_further_ids(earlier: pa.Table, further: pa.Table) -> pa.Table:
-    """As `count_ids`, from its result and that of `count_further_ids`. It sorts nothing, and no id expires.
+    """As `ordered_ids`, from its result and a table of `by_vocabulary`. It sorts nothing, and no id expires.
 
     Ids keep their order, with the new ones after them, but that the target's all come first.
     """
@@ -102,16 +108,8 @@ def with_further_ids(earlier: pa.Table, further: pa.Table) -> pa.Table:
     return pa.table(columns).take(np.argsort(columns[TARGET] == 0, kind="stable"))
 
 
-def count_ids(
-    db: sql.Database,
-    key: str,
-    columns: Mapping[str, Columns],
-    rows: Mapping[str, str],
-    separator: str,
-    earlier: pa.Table | None,
-    expire_after: int,
-) -> pa.Table:
-    """Returns the ids of the vocabulary `key` in the order of their indexes, which start at 1.
+def ordered_ids(db: sql.Database, counts: str, earlier: pa.Table | None, expire_after: int) -> pa.Table:
+    """From the `summed` counts of one vocabulary to its ids in the order of their indexes, which start at 1.
 
     The target's ids come first, commonest first, in an order that does not depend on the source. Ids that have not
     occurred for `expire_after` runs are dropped, unless that is 0.
@@ -120,19 +118,15 @@ def count_ids(
         A table with the columns `id`; `target` and `source`, its occurrences in each; `idle`, the runs since it last
         occurred; and `was`, its index in the `earlier` vocabulary, or 0.
     """
-    queries = [
-        f"SELECT id, n AS {domain}, 0 AS idle FROM ({counted})"
-        for domain, counted in _counting_queries(db, key, columns, rows, separator)
-    ]
+    ids = f"SELECT id, target, source, 0 AS idle, 0 AS was FROM ({counts})"
     if earlier is not None:
         db.connection.register("earlier", earlier.append_column("index", pa.array(np.arange(1, len(earlier) + 1))))
-        queries.append("SELECT id, target, source, idle + 1 AS idle, index AS was FROM earlier")
-    # This row makes sure that the union has every column. Its blank id is dropped below.
-    queries.append("SELECT '' AS id, 0 AS target, 0 AS source, 0 AS idle, 0 AS was")
+        ids = (
+            "SELECT id, sum(target)::BIGINT AS target, sum(source)::BIGINT AS source, min(idle)::INTEGER AS idle,"
+            f" max(was)::INTEGER AS was FROM ({ids} UNION ALL SELECT id, target, source, idle + 1, index FROM earlier)"
+            " GROUP BY id"
+        )
     return db.table(
-        "FROM (SELECT id, coalesce(sum(target), 0)::BIGINT AS target, coalesce(sum(source), 0)::BIGINT AS source,"
-        " min(idle)::INTEGER AS idle, coalesce(max(was), 0)::INTEGER AS was"
-        f" FROM ({' UNION ALL BY NAME '.join(queries)}) GROUP BY id)"
-        f" WHERE id <> '' AND idle < {expire_after or _NEVER}"
+        f"FROM ({ids}) WHERE idle < {expire_after or _NEVER}"
         " ORDER BY target DESC, CASE WHEN target = 0 THEN source END DESC, id"
     )

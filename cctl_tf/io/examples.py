@@ -27,7 +27,6 @@ _TYPE_SAMPLE = 1000  # Examples that are decoded to learn their features. Decodi
 _PARSE_BATCH = 16_384  # Examples that TensorFlow parses in one call, which spreads the cost of the call.
 _READ_BUFFER_BYTES = 2**18  # Small, because many files may be open at once.
 _GZIP_MAGIC = b"\x1f\x8b\x08"
-_ALL = -1  # The count for which `Dataset.take` takes everything.
 _ONE_BYTE_LENGTHS = 128  # Protocol buffers write a length below this as a single byte.
 _MAX_CAUSE_LENGTH = 300  # A library's message is cut to this, since it may quote a whole record.
 
@@ -74,14 +73,14 @@ def _cause(error: Exception) -> str:
     return " ".join(last_paragraph.split())[:_MAX_CAUSE_LENGTH]
 
 
-def feature_types(file: str, wanted: Collection[str], limit: int | None = None) -> dict[str, str]:
+def feature_types(file: str, wanted: Collection[str]) -> dict[str, str]:
     """Returns the dtype of each feature in a file's first examples, and of `wanted` features that only come later.
 
-    At most `limit` examples are read. After the first batch, only one that mentions a missing feature is decoded.
+    After the first batch, only one that mentions a missing feature is decoded.
     """
     types: dict[str, str] = {}
     with blaming(file):
-        batches = records([file], file).take(limit or _ALL).batch(_TYPE_SAMPLE).with_options(plain_options())
+        batches = records([file], file).batch(_TYPE_SAMPLE).with_options(plain_options())
         for batch_index, batch in enumerate(batches.as_numpy_iterator()):
             if batch_index > 0:
                 known = set(map(fold_name, types))
@@ -121,7 +120,7 @@ def _may_hold_features(batch: Iterable[bytes], names: list[str]) -> bool:
     return re.search(feature_with_value, b"".join(batch).lower()) is not None
 
 
-def to_parquet(file: str, types: dict[str, str], parquet: str, limit: int | None) -> tuple[set[str], set[str]]:
+def to_parquet(file: str, types: dict[str, str], parquet: str) -> tuple[set[str], set[str]]:
     """Rewrites examples as a Parquet file with a list column for each feature.
 
     Returns:
@@ -132,7 +131,7 @@ def to_parquet(file: str, types: dict[str, str], parquet: str, limit: int | None
     multivalued = set()
     sparse = set()
     with blaming(file), pq.ParquetWriter(parquet, schema) as writer:
-        for batch in records([file], file).take(limit or _ALL).batch(_PARSE_BATCH):
+        for batch in records([file], file).batch(_PARSE_BATCH):
             columns = {}
             for name, ragged in tf.io.parse_example(batch, spec).items():
                 values = pa.array(ragged.values.numpy(), _ARROW_TYPES[types[name]])

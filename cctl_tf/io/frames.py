@@ -15,6 +15,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from cctl_tf import files
 from cctl_tf.errors import UserError
 from cctl_tf.settings import Logs, Reading, is_frame
 from cctl_tf.spec import HELD_OUT, fold_name, top_level_names
@@ -188,9 +189,13 @@ class Scratch:
 
 
 @contextlib.contextmanager
-def scratch() -> Iterator[Scratch]:
-    """Yields a `Scratch` whose files last as long as the block. Errors in it name the frames, not those files."""
-    with tempfile.TemporaryDirectory(prefix="cctl-tf-") as folder:
+def scratch(parent: str | None = None) -> Iterator[Scratch]:
+    """Yields a `Scratch` whose files last as long as the block. Errors in it name the frames, not those files.
+
+    Args:
+        parent: The folder to keep them in, if not the temporary one.
+    """
+    with tempfile.TemporaryDirectory(files.PARTIAL, ".cctl-tf-", parent) as folder:
         try:
             yield Scratch(folder)
         except UserError as error:

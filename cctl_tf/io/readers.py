@@ -46,6 +46,8 @@ class File:
         partitions: The columns that come from its folders' names.
         example_types: For a TFRecord file, the type of each feature.
         sparse: Those of its features that some examples leave out.
+        number: Its number among the files of a run.
+        first_row, whole: If `query` reads only some of its rows, the index of the first, and the SQL that reads all.
     """
 
     path: str
@@ -57,6 +59,9 @@ class File:
     headerless: bool = False
     parts: tuple[str, ...] = ()
     sparse: tuple[str, ...] = ()
+    number: int = 0
+    first_row: int = 0
+    whole: str = ""
 
     @property
     def is_text(self) -> bool:
@@ -132,12 +137,14 @@ def format_of(path: str, reading: Reading) -> str:
     return reading.format or "csv"
 
 
-def open_file(db: sql.Database, path: str, reading: Reading, wanted: Collection[str], limit: int | None = None) -> File:
+def open_file(
+    db: sql.Database, path: str, reading: Reading, wanted: Collection[str], rows: range | None = None
+) -> File:
     """Opens a file of any format.
 
     Args:
         wanted: The names of the columns that will be read. They tell a header from a title above it.
-        limit: The most examples to take from a TFRecord file.
+        rows: For a Parquet file, the rows to read if not all.
     """
     with sql.blaming(path):
         head = files.first_bytes(path)
@@ -145,7 +152,7 @@ def open_file(db: sql.Database, path: str, reading: Reading, wanted: Collection[
             raise NoRows(f"{path}: the file is empty")
         file_format = "parquet" if head.startswith(_PARQUET_MAGIC) else format_of(path, reading)
         if file_format == "tfrecord":
-            return _open_examples(db, path, wanted, limit)
+            return _open_examples(db, path, wanted)
         if file_format == "refused" or _UNSUPPORTED_MAGIC.match(head):
             raise UserError(f"{path}: this format is not read; save it as CSV, JSON Lines, Parquet or TFRecord")
 
@@ -154,8 +161,12 @@ def open_file(db: sql.Database, path: str, reading: Reading, wanted: Collection[
             local = db.scratch(os.path.basename(path))
             files.gfile.copy(path, local)
 
+        whole = ""
         if file_format == "parquet":
             query = f"FROM read_parquet({sql.path(local)}, hive_partitioning = false)"
+            if rows:
+                whole = query
+                query += f" WHERE file_row_number BETWEEN {rows[0]} AND {rows[-1]}"
         else:
             text = unpacking.plain_copy(path, local, head, reading.encoding, db.scratch("text"))
             if text.first_character == "{" and not reading.column_names:
@@ -168,6 +179,7 @@ def open_file(db: sql.Database, path: str, reading: Reading, wanted: Collection[
         partitions = _partition_columns(path, db.types(query))
         headerless = file_format == "csv" and bool(reading.column_names)
         file = File(path, query, types={}, format=file_format, partitions=tuple(partitions), headerless=headerless)
+        file = dataclasses.replace(file, first_row=rows[0] if rows else 0, whole=whole)
         return with_columns(db, file, partitions)
 
 
@@ -175,7 +187,8 @@ def with_columns(db: sql.Database, file: File, added: dict[str, str]) -> File:
     """Returns the file with more columns. `added` maps their names to their SQL."""
     columns = ["*", *(f"{value} AS {sql.name(name)}" for name, value in added.items())]
     query = f"SELECT {', '.join(columns)} FROM ({file.query})"
-    return dataclasses.replace(file, query=query, types=db.types(query))
+    whole = file.whole and f"SELECT {', '.join(columns)} FROM ({file.whole})"
+    return dataclasses.replace(file, query=query, whole=whole, types=db.types(query))
 
 
 def _partition_columns(path: str, columns: Collection[str]) -> dict[str, str]:
@@ -191,11 +204,11 @@ def _partition_columns(path: str, columns: Collection[str]) -> dict[str, str]:
     return partitions
 
 
-def _open_examples(db: sql.Database, path: str, wanted: Collection[str], limit: int | None) -> File:
+def _open_examples(db: sql.Database, path: str, wanted: Collection[str]) -> File:
     """Opens a TFRecord file by way of a Parquet copy. A feature that never holds several values becomes a scalar."""
-    types = examples.feature_types(path, wanted, limit)
+    types = examples.feature_types(path, wanted)
     parquet = db.scratch("examples.parquet")
-    multivalued, sparse = examples.to_parquet(path, types, parquet, limit)
+    multivalued, sparse = examples.to_parquet(path, types, parquet)
     columns = []
     for name in types:
         value = sql.name(name) if name in multivalued else f"{sql.name(name)}[1]"

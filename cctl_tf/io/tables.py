@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from cctl_tf.errors import NoRows, UserError, nearest
+from cctl_tf.errors import NoRows, Tally, UserError, nearest
 from cctl_tf.io import cells, readers, sql, times
 from cctl_tf.io.cells import Cell, Parsed
 from cctl_tf.settings import Reading
@@ -72,7 +72,7 @@ class Table:
         self._unmatched: dict[str, str] = {}  # For each joined key, the condition that its table lacks a row's id
 
         columns = ["log.*"]
-        tables = [f"(SELECT *, row_number() OVER () AS {_ROW} FROM ({file.query})) log"]
+        tables = [f"(SELECT *, {file.first_row} + row_number() OVER () AS {_ROW} FROM ({file.query})) log"]
         for join in joins:
             key = self.find(join.key)
             if key is None:
@@ -117,7 +117,8 @@ class Table:
             is_nested = cell.type in ("json", "struct", "map") or cell.element == "struct"
             if fold_name(wanted).startswith(fold_name(name) + ".") and is_nested:
                 keys = wanted[len(name.strip() + ".") :].split(".")
-                return self._nested_cell(wanted, f"to_json({cell.value})", keys)
+                if nested := self._nested_cell(wanted, f"to_json({cell.value})", keys):
+                    return nested
         return None
 
     def _nested_cell(self, name: str, value: str, keys: list[str]) -> Cell | None:
@@ -158,9 +159,10 @@ class Table:
         raise UserError(f"{self.file.path}: no column {wanted!r}; {suggestion}{hint}")
 
     def time(self, name: str, time_format: str) -> Parsed:
-        """Reads a column as epoch seconds."""
+        """Reads a column as epoch seconds. Its spelling is judged by the whole file, as a piece may be ambiguous."""
+        rows = f"FROM ({self.file.whole})" if self.file.whole else self.rows
         with sql.blaming(self.file.path):
-            return times.parse(self.need(name), time_format, self.db, self.rows, self.file.path)
+            return times.parse(self.need(name), time_format, self.db, rows, self.file.path)
 
     @property
     def filled(self) -> str:
@@ -176,14 +178,13 @@ class Table:
         ids = cells.identifier(cell).value if cell else "NULL"
         return f"SELECT {ids} {self.rows}"
 
-    def unmatched(self, what: str = "rows", keep: str = "true") -> list[str]:
-        """Returns a note for each joined table that lacks the id of some row that passes `keep`."""
-        notes = []
+    def unmatched(self, what: str = "rows", keep: str = "true") -> Tally:
+        """Counts the rows that pass `keep`, and whose id a joined table lacks."""
+        tally = Tally()
         for key, is_unmatched in self._unmatched.items():
             (count,) = self.db.row(f"SELECT count(*) {self.rows} WHERE {is_unmatched} AND {keep}")
-            if count:
-                notes.append(f"{count:,} {what} of {self.file.path} have a value of {key} that its table lacks.")
-        return notes
+            tally[f"{what} of {self.file.path} have a value of {key} that its table lacks."] = count
+        return tally
 
     @contextlib.contextmanager
     def selecting(self, columns: Mapping[str, Parsed | str], keep: str = "true") -> Iterator[str]:
@@ -232,10 +233,9 @@ def open_all(
     paths: Iterable[str],
     reading: Reading,
     wanted: Collection[str],
-    limit: int | None = None,
     may_be_empty: bool = False,
 ) -> list[readers.File]:
-    """Opens the files that are not empty. `limit` bounds the rows taken of each TFRecord file.
+    """Opens the files that are not empty.
 
     If all are empty it raises `NoRows`, unless `may_be_empty`.
     """
@@ -243,44 +243,44 @@ def open_all(
     errors = []
     for path in paths:
         try:
-            opened.append(readers.open_file(db, path, reading, wanted, limit))
+            opened.append(readers.open_file(db, path, reading, wanted))
         except NoRows as error:
             errors.append(error)
     if errors and not opened and not may_be_empty:
         raise errors[0]
-    opened = _with_omitted_columns(db, opened)
+    optional = optional_columns(opened)
+    example_types = {name: dtype for file in opened for name, dtype in file.example_types.items()}
+    opened = [with_omitted_columns(db, file, optional) for file in opened]
+    opened = [
+        dataclasses.replace(file, example_types=example_types | file.example_types) if file.example_types else file
+        for file in opened
+    ]
     json_queries = tuple(file.query for file in opened if file.format == "json")
     return [dataclasses.replace(file, parts=json_queries) if file.format == "json" else file for file in opened]
 
 
-def _with_omitted_columns(db: sql.Database, opened: list[readers.File]) -> list[readers.File]:
-    """Gives each JSON or TFRecord file a column of nulls for each optional key that only its fellow files have.
+def optional_columns(opened: Iterable[readers.File]) -> dict[str, dict[str, str]]:
+    """For each format, the name and the type of each key that its files may leave out.
 
-    Writers of those formats leave out the key of a missing value, and in one file it may be missing from every row.
+    Writers of JSON and of TFRecords leave out the key of a missing value, and in one file it may be missing from every
+    row.
     """
-    # For each format, the name and type of each optional key, by its folded name
-    optional: dict[str, dict[str, tuple[str, Any]]] = {file.format: {} for file in opened}
-    all_example_types: dict[str, str] = {}
+    optional: dict[str, dict[str, str]] = {}
     for file in opened:
-        all_example_types |= file.example_types
-        for name, column_type in file.types.items():
-            if file.format == "json" or name in file.sparse:
-                optional[file.format][fold_name(name)] = (name, column_type)
+        names = file.types if file.format == "json" else file.sparse
+        optional.setdefault(file.format, {}).update({name: str(file.types[name]) for name in names})
+    return optional
 
-    completed = []
-    for file in opened:
-        present = set(map(fold_name, file.types))
-        omitted = {
-            name: f"NULL::{column_type}"
-            for folded_name, (name, column_type) in optional[file.format].items()
-            if folded_name not in present
-        }
-        if omitted:
-            file = readers.with_columns(db, file, omitted)
-            if file.example_types:
-                file = dataclasses.replace(file, example_types=all_example_types | file.example_types)
-        completed.append(file)
-    return completed
+
+def with_omitted_columns(db: sql.Database, file: readers.File, optional: Mapping[str, dict[str, str]]) -> readers.File:
+    """Gives a file a column of nulls for each of the `optional_columns` that it lacks."""
+    present = set(map(fold_name, file.types))
+    omitted = {}
+    for name, column_type in optional.get(file.format, {}).items():
+        if fold_name(name) not in present:
+            present.add(fold_name(name))
+            omitted[name] = f"NULL::{column_type}"
+    return readers.with_columns(db, file, omitted) if omitted else file
 
 
 def load_joins(db: sql.Database, reading: Reading, keys: Mapping[str, str], wanted: Collection[str]) -> list[Join]:

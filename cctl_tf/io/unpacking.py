@@ -45,6 +45,10 @@ class PlainCopy:
     has_escapes: bool = False
 
 
+def is_compressed(head: bytes) -> bool:
+    return head.startswith(tuple(_DECOMPRESSORS))
+
+
 def _open_decompressed(path: str, head: bytes) -> Any:
     for magic, decompress in _DECOMPRESSORS.items():
         if head.startswith(magic):

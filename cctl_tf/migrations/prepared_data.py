@@ -1,6 +1,5 @@
 """manifest.json."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -27,10 +26,6 @@ def _from_format_1(old: _Json, name_source: Callable[[str], str]) -> _Json:
         kind = "history" if field["name"].startswith(" ") else field["kind"]
         return field | {"kind": kind, "shared": field["vocabulary"].startswith("shared")}
 
-    def stream(stored: _Json) -> _Json:
-        roles = stored.pop("roles")
-        return stored | {"labels": [roles["label"]], "weight": roles.get("weight"), "time": roles.get("time")}
-
     logs = old["origin"]["logs"]
     if "," in logs["label"] or '"' in logs["label"]:  # It is now a list of names.
         logs["label"] = quote_name(logs["label"])
@@ -47,7 +42,7 @@ def _from_format_1(old: _Json, name_source: Callable[[str], str]) -> _Json:
         "sources": [
             {"name": name_source(logs["source"] or logs["target"]), "rows": source["rows"], "rates": source["rates"]}
         ],
-        "streams": {side: [stream(stored)] for side, stored in old["streams"].items()},
+        "streams": {side: [stored] for side, stored in old["streams"].items()},
         "trained_on": {},
     }
 
@@ -55,8 +50,6 @@ def _from_format_1(old: _Json, name_source: Callable[[str], str]) -> _Json:
 def _from_format_2(old: _Json) -> _Json:
     """One threshold held for every label, and the rule for repeats was fixed."""
     labels = len(old["splits"][TARGET]["rates"])
-    for stream in itertools.chain(*old["streams"].values()):
-        stream["thresholds"] = [stream.pop("threshold")] * labels
     links = {
         "held_out": _identity(old, TARGET, TARGET),
         "sources": [_identity(old, TARGET, SOURCE)] * len(old["sources"]),

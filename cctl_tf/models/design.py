@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Sequence
 
-from cctl_tf.dataset import training_rows
+from cctl_tf.dataset import kept, training_rows
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.features import Feature, Slot
@@ -30,6 +30,7 @@ _LEAST_MATCH_SIZE = 16
 _CATEGORY_SIZE = 32  # Random codes of this length are nearly orthogonal.
 _DESCRIBED = 16  # The leading topics of a text, which the model reads as they are
 _SCREENING_SIZE = 32  # Of factors and contents. A test of whole segments needs only the leading ones.
+_MOST_TASTE_ROWS = 2**30  # Each row may be an entry of a history, and those are indexed by int32.
 _MOST_EVENT_MATCHES = 4  # The first so many of the item's categories and tags. Each takes time and memory.
 _SLOTS_PER_NEIGHBOUR = 10  # Links compete for slots, so there must be more of those.
 _VALID_ROWS = 50_000  # Enough to confirm any choice that matters
@@ -54,7 +55,7 @@ def design(data: Prepared, settings: Settings, logs: Sequence[Rows]) -> Architec
     served = [name for name in schema.target.categories if target[name].served]
     valid = training_rows.target_sample(data, "valid", _VALID_ROWS)
     # Collaborative filtering learns a low-rank product of users and items better than their embeddings do.
-    has_tastes = not manifest.streamed and bool(settings.network.factors or settings.network.neighbours)
+    has_tastes = bool(settings.network.factors or settings.network.neighbours)
     encoded = served
     if manifest.has_events:  # Affinities count all events of the ids. Encodings would count only a sample.
         encoded = [name for name in served if name not in target.id_names.values()]
@@ -65,7 +66,7 @@ def design(data: Prepared, settings: Settings, logs: Sequence[Rows]) -> Architec
     architecture = dataclasses.replace(
         architecture,
         encodings=_encodings(manifest, schema, logs, encoded, shown.crosses),
-        matches=[] if manifest.streamed else _matches(manifest, settings, shown.explained),
+        matches=_matches(manifest, settings, shown.explained),
         tastes=_tastes(manifest, settings, logs, valid) if has_tastes else [],
         pieces=_pieces(data, settings, valid),
         indicators=_indicators(manifest, logs[0]) if settings.network.indicators else {},
@@ -169,7 +170,10 @@ def _tastes(manifest: Manifest, settings: Settings, logs: Sequence[Rows], valid:
     if not all(feature.served for feature in ids):
         return []
     schema = training_rows.schema(manifest, with_source_ids=settings.uses_source)
-    counted = logs if settings.source_statistics else logs[:1]
+    rows = {domain: kept.seen_rows(manifest, domain) for domain in (TARGET, SOURCE)}
+    if rows[TARGET] > _MOST_TASTE_ROWS:
+        return []
+    counted = logs if settings.source_statistics and sum(rows.values()) <= _MOST_TASTE_ROWS else logs[:1]
     return choosing.choose(schema, counted, valid, network.factors, network.neighbours)
 
 
@@ -242,9 +246,7 @@ def _keep_what_pays(full: Architecture, manifest: Manifest, settings: Settings, 
     slots = [name for name in full.slots if name in embedded or not target[name].is_id]
 
     def has_few_values(feature: Feature) -> bool:
-        vocabulary = manifest.vocabularies[feature.vocabulary]
-        is_few_in_sample = manifest.streamed and vocabulary.low_cardinality
-        return feature.categories(vocabulary.size) <= LOW_CARDINALITY or is_few_in_sample
+        return feature.categories(manifest.vocabularies[feature.vocabulary].size) <= LOW_CARDINALITY
 
     extra = [name for name in full.extra if not source[name].is_id or has_few_values(source[name])]
     stronger = settings.optimizer.redundant_prior

@@ -90,8 +90,6 @@ def go_on_from(before: Run, logs: Any, settings: Settings) -> Settings:
     """Today's settings, with the earlier run's wherever they shape the model and were left at their defaults."""
     if not isinstance(logs, Logs):
         raise UserError("--warm_start needs raw logs, not --prepared")
-    if logs.stream != before.data().manifest.streamed or (logs.stream and not before.goes_on_from_refit):
-        raise UserError("with --stream, a warm start goes on from a run that had both --stream and --refit")
     was = bindings(before.settings())
     now = bindings(settings)
     default = bindings(Settings())

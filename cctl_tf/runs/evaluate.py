@@ -108,9 +108,9 @@ def _stage(
     unlabelled = True if logs.events else False if clicks else None
     tables = loaded.open(request, db, spec, say)
     has_times = bool(logs.time) and all(table.find(logs.time) for table in tables)
+    weighted = bool(logs.weight) and any(table.find(logs.weight) for table in tables)
     queries = []
     for table in tables:
-        weighted = outcomes.is_weighted(tables, logs)
         cells = request.cells(table)
         cells |= outcomes.parse(
             table, task, logs, weighted, [task.labels[0], *needed], description.thresholds, unlabelled
@@ -125,10 +125,10 @@ def _stage(
                     raise
                 has_times = False
         path = db.scratch("rows.parquet")
-        with table.selecting(cells | {"start": "0::BIGINT"}, sources.in_domain(table, "test", logs)) as query:
+        with table.selecting(cells, sources.in_domain(table, "test", logs)) as query:
             db.save(query, path)
         queries.append(f"FROM read_parquet({sql.path(path)})")
-    db.run(f"CREATE TABLE {_ROWS} AS {sql.union(queries)}")
+    db.run(f"CREATE TABLE {_ROWS} AS SELECT *, row_number() OVER () - 1 AS number FROM ({sql.union(queries)})")
     if not db.count(f"FROM {_ROWS}"):
         raise UserError(f"{spec}: there are no target rows")
     if not has_times:
@@ -139,8 +139,10 @@ def _stage(
     if logs.impressions:
         trackers.split_counts(db, _ROWS)
     elif clicks:
-        files_of_clicks = open_all(db, readers.expand(clicks), logs.reading, request.wanted)
-        say(Note(joiner.join_click_files([Table(db, file) for file in files_of_clicks]).note(clicks)))
+        read = joiner.click_reader()
+        for file in open_all(db, readers.expand(clicks), logs.reading, request.wanted):
+            read(Table(db, file))
+        say(Note(joiner.mark().note(clicks)))
     elif not logs.events and joiner.has_click_rows(description.click_rows):
         say(Note(joiner.join_click_rows().note(spec)))
 

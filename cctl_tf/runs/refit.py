@@ -24,7 +24,7 @@ def splits_to_learn(run: Run) -> list[str] | None:
     manifest = data.manifest
     if run.goes_on_from_refit:
         return [split for split in HELD_OUT if split in manifest.splits]
-    if run.record()["identity"].get("--norefit", True) or manifest.streamed:  # Older runs had no refit by default.
+    if run.record()["identity"].get("--norefit", True):  # Older runs had no refit by default.
         return None
     own = _own_splits(manifest)
     has_source_rows = run.settings().uses_source and data.held_out_rows(SOURCE)

@@ -12,11 +12,10 @@ import numpy as np
 from cctl_tf import files
 from cctl_tf.arguments import checked
 from cctl_tf.dataset.continuing import Counted
-from cctl_tf.dataset.prepare import prepare
+from cctl_tf.dataset.prepare import complete_stream, prepare, scratch_for
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.staging import spec_of
 from cctl_tf.errors import Say, UserError, silent
-from cctl_tf.io import frames
 from cctl_tf.layers.backbones import BACKBONES
 from cctl_tf.models.statistics import find_layer
 from cctl_tf.report import page, words
@@ -28,6 +27,8 @@ from cctl_tf.runs.held_out import HeldOut, Scored
 from cctl_tf.runs.ledger import Ledger
 from cctl_tf.settings import Logs, Settings, bindings, with_bindings
 from cctl_tf.spec import DOMAINS, TARGET, parse_names
+from cctl_tf.storage.checkpoints import Checkpoints
+from cctl_tf.tasks import pools, work
 from cctl_tf.training.fit import fit
 from cctl_tf.training.job import Job
 from cctl_tf.training.strategies import Devices
@@ -44,6 +45,7 @@ def train(
     refit: bool | None = None,
     export_dir: files.PathLike | None = None,
     strategy: str = "auto",
+    cluster: str | None = None,
     say: Say | None = None,
 ) -> dict[str, Any]:
     """Trains, exports and reports. An unfinished run is resumed, and a finished one is left as it is.
@@ -55,6 +57,7 @@ def train(
             True also the files given as `valid` and `test`; with False none. Events, or no target, imply True.
         export_dir: A base path to publish the export under.
         strategy: "auto", "single", "mirrored", "multi_worker", "parameter_server" or "tpu".
+        cluster: The address of a Ray cluster to prepare and count on.
         say: Receives the data summary and the closing summary. With it, a terminal also shows a progress bar.
 
     Returns:
@@ -75,7 +78,11 @@ def train(
 
     with contextlib.ExitStack() as lock:
         # 1. Prepare: read and split the logs, and write them as records.
-        devices.on_chief(lambda: _claim_and_prepare(run, logs, settings, refit, earlier_run, lock), run.folder)
+        def start() -> None:
+            lock.enter_context(pools.using(cluster, show_progress=bool(say)))
+            _claim_and_prepare(run, logs, settings, refit, earlier_run, lock)
+
+        devices.on_chief(start, run.folder)
         if run.finished:
             advice = " To publish it now, use `cctl-tf export`." if export_dir else ""
             tell(f"{run.folder} is already finished; nothing was changed.{advice}")
@@ -129,6 +136,7 @@ def _claim_and_prepare(
     lock: contextlib.ExitStack,
 ) -> None:
     """Locks the run's folder until `lock` closes, checks that it holds no other run, and prepares the data in it."""
+    work.check_folder(run.folder)
     lock.enter_context(files.locked(run.folder))
     run.claim({"command": "train", "--refit": bool(refit), "--norefit": refit is False}, {"": settings}, earlier_run)
     stored_settings = run.settings()
@@ -184,7 +192,7 @@ def take_data(
 ) -> None:
     """Prepares the logs in the run's folder, or adopts prepared data. Data that is already there must be the same."""
     if isinstance(logs, Logs):
-        with frames.scratch() as scratch:
+        with scratch_for(run.path("data")) as scratch:
             logs = scratch.logs(logs)
             if not earlier or earlier.manifest.has_target:
                 check_source(logs, settings)
@@ -192,6 +200,11 @@ def take_data(
     else:
         check_source(Prepared(logs).manifest.origin.flags, settings)
         data = run.adopt(Prepared(logs), settings)
+    if data.manifest.streams and not run.finished:
+        for name in files.entries(run.path("checkpoints")):
+            if not name.endswith(run.stage(refit=True).suffix):
+                Checkpoints(run.path("checkpoints", name)).forget_counts()
+        data = complete_stream(data, settings.preparation, earlier)
     _require_both_classes(run, data)
     if not run.finished:
         run.write_config(settings)

@@ -96,7 +96,7 @@ def _update(run: Run, ledger: Ledger, logs: Logs, force: bool, say: Say) -> Entr
     held_back = {digest for entry in ledger.entries if entry.held_back for digest in entry.files}
     known = {digest for entry in ledger.entries if not entry.held_back for digest in entry.files}
     trained = run.data(run.goes_on_from_refit).manifest.origin
-    known.update(digest for path, digest in digests.items() if trained.has_trained_on(path, digest))
+    known.update(digests[path] for path in trained.trained_paths(digests))
     broken = [] if force else [path for path, digest in digests.items() if digest in held_back - known]
     if broken:
         say(Note(f"{len(broken):,} of the files were held back before, and were skipped; --force counts them."))

@@ -4,6 +4,7 @@ To read it, start with `base`, the contract that every statistic keeps, and `fol
 out of what it reads.
 
     schema, rows     the columns of the logs, and their rows as arrays
+    partitions       those rows in parts by user, for logs that are counted on many cores or machines
     logistic         logistic regression: gradients, Hessians and Newton's method
     additive         the model `logit = offset + Σ effect(column)`, with priors by empirical Bayes
     encodings        target encodings of columns and of pairs of columns

@@ -2,14 +2,18 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from cctl_tf.statistics.folds import Folds, OutOfFold
+from cctl_tf.statistics.partitions import OUT_OF_FOLD, Part, Partitions
 from cctl_tf.statistics.rows import Rows
 from cctl_tf.statistics.schema import TARGET_DOMAIN, Schema
+
+_Statistic = TypeVar("_Statistic", bound="Statistic")
 
 
 class ArraySpec(NamedTuple):
@@ -37,8 +41,7 @@ class Statistic(abc.ABC):
         a first run                   fit_transform
         a warm start                  remap, and then fit_transform of the newer rows
         a refit or an update          remap, and then partial_fit of the newer rows
-        a window of a stream          fit_transform, going on from the window before
-        parts that are counted apart  partial_fit of each from `empty`, and then merge
+        logs in partitions            partial_fit of each from `empty`, and then merge
 
     A subclass needs `width`, `table_specs`, `partial_fit`, `transform` and `remap`.
 
@@ -133,11 +136,28 @@ class Statistic(abc.ABC):
             parts = [rows.take(indexes[fold]) for rows, indexes in zip(logs, rows_by_fold, strict=True)]
             return statistic.partial_fit(parts, folds)
 
-        def read(view: int, statistic: Self) -> None:
-            for domain, output in enumerate(outputs):
-                output.view(view)[:] = statistic.transform(logs[domain].take(output.rows_by_view[view]), domain).T
+        return folds.cross_fit(self, add, functools.partial(_read_view, logs, outputs)), outputs
 
-        return folds.cross_fit(self, add, read), outputs
+    def fit_partitions(self, partitions: Partitions, folds: Folds) -> Self:
+        """As `fit_transform`, for rows in parts. Each part that has readers keeps their values as OUT_OF_FOLD."""
+        if partitions.count > 1:
+            return self.fit_apart(partitions, folds)
+        (fitted,) = partitions.map(fit_part, self, folds)
+        return fitted
+
+    def fit_apart(self, partitions: Partitions, folds: Folds) -> Self:
+        """`fit_partitions` for several. By default each part counts each fold from `empty`, and those are merged.
+
+        That sends all tables once for each part and fold, so a statistic with a table of users should do better.
+        """
+        blank = partitions.on_sample(_blank, self, folds)
+        start = self if self.arrays else blank
+        counted_folds = folds if partitions.has_readers else Folds(1)
+        by_fold = [blank] * counted_folds.count
+        for of_part in partitions.map(_count_each_fold, blank, counted_folds):
+            by_fold = [merged.merge(other) for merged, other in zip(by_fold, of_part, strict=True)]
+        partitions.for_each(_read_merged_folds, start, by_fold, folds, readers_only=True)
+        return functools.reduce(lambda merged, other: merged.merge(other), by_fold, start)
 
     def with_room(self, earlier: Self) -> Self:
         """For an update: with spare rows in any table whose size follows the rows, as `arrays.room_for` gives them.
@@ -163,3 +183,34 @@ class Statistic(abc.ABC):
         counts = list(map(len, logs)) if first is None else first
         width = self.width + self.offsets
         return [OutOfFold(rows, count, folds, width) for rows, count in zip(logs, counts, strict=True)]
+
+
+def _read_view(logs: Sequence[Rows], outputs: Sequence[OutOfFold], view: int, statistic: Statistic) -> None:
+    for domain, output in enumerate(outputs):
+        output.view(view)[:] = statistic.transform(logs[domain].take(output.rows_by_view[view]), domain).T
+
+
+def fit_part(part: Part, statistic: _Statistic, folds: Folds) -> _Statistic:
+    """A task that counts a part as if it had all rows."""
+    if not any(part.first):
+        return statistic.partial_fit(part.logs, folds)
+    fitted, outputs = statistic.fit_transform(part.logs, folds, part.first)
+    part.keep(OUT_OF_FOLD, outputs)
+    return fitted
+
+
+def _blank(sample: Part, statistic: _Statistic, folds: Folds) -> _Statistic:
+    """With no rows, but with what a first fit settles, which all parts must have in common."""
+    return fit_part(sample, statistic, folds).empty()
+
+
+def _count_each_fold(part: Part, blank: _Statistic, folds: Folds) -> list[_Statistic]:
+    by_domain = [map(rows.take, folds.split(rows)) for rows in part.logs]
+    return [blank.partial_fit(logs, folds) for logs in zip(*by_domain, strict=True)]
+
+
+def _read_merged_folds(part: Part, start: Statistic, by_fold: Sequence[Statistic], folds: Folds) -> None:
+    outputs = start._outputs(part.logs, folds, part.first)
+    read = functools.partial(_read_view, part.logs, outputs)
+    folds.cross_fit(start, lambda statistic, fold: statistic.merge(by_fold[fold]), read)
+    part.keep(OUT_OF_FOLD, outputs)

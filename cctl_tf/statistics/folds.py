@@ -163,9 +163,9 @@ class OutOfFold:
     def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
         return np.take(self._values, self._rank()[rows], axis=1).T
 
-    def column(self, number: int) -> np.ndarray:
-        """One column, [rows], in the order of the rows."""
-        return self._values[number][self._rank()]
+    def fill(self, values: np.ndarray) -> None:
+        """Sets all values, from [rows, width] in the order of the rows."""
+        self._values[:, self._rank()] = values.T
 
     def _rank(self) -> np.ndarray:
         """For each row, where its values are stored."""
@@ -180,4 +180,4 @@ def _zeros(width: int, rows: int) -> np.ndarray:
     if width * rows <= _IN_MEMORY_CELLS:
         return np.zeros((width, rows), np.float16)
     with tempfile.TemporaryFile() as file:
-        return np.memmap(file, np.float16, "w+", shape=(width, rows))
+        return np.asarray(np.memmap(file, np.float16, "w+", shape=(width, rows)))

@@ -6,6 +6,8 @@ shared, and otherwise they are numbered after the target's. Node 0 stands for a 
 
 import abc
 import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,6 +15,9 @@ import numpy as np
 from cctl_tf.statistics.base import Remapping, Statistic
 from cctl_tf.statistics.rows import Rows
 from cctl_tf.statistics.schema import TARGET_DOMAIN
+
+_MERGED_ENTRIES = 2**22  # At once. Sorting them takes some 200 MB.
+_SAMPLED_ENTRY = 2**10  # Every so-manyth entry is enough to cut even pieces.
 
 
 class Nodes(NamedTuple):
@@ -26,6 +31,23 @@ class Nodes(NamedTuple):
     total: int
     target: int
     source_start: int | None
+
+
+def by_user_ranges(users: Sequence[np.ndarray], count: int) -> Iterator[tuple[range, list[slice]]]:
+    """Cuts several histories into pieces that can be merged one at a time, which bounds the memory of that.
+
+    Args:
+        users: The rising user nodes of each history's entries.
+        count: The number of user nodes.
+
+    Yields:
+        A range of users, and where each history has their entries.
+    """
+    sample = np.sort(np.concatenate([own[::_SAMPLED_ENTRY] for own in users]))
+    step = _MERGED_ENTRIES // _SAMPLED_ENTRY
+    edges = np.unique([0, *sample[step::step], count]).astype(np.int32)
+    for first, stop in itertools.pairwise(edges):
+        yield range(first, stop), [slice(own.searchsorted(first), own.searchsorted(stop)) for own in users]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +102,13 @@ class GraphStatistic(Statistic):
             return self.to_nodes(rows.columns[self.schema.side(domain).ids[token]].astype(np.int32), token, is_source)
 
         return nodes_of("user"), nodes_of("item")
+
+    def _users_of(self, logs: Sequence[Rows]) -> np.ndarray:
+        """Whether these logs have each user node, [users]."""
+        occurs = np.zeros(self._shape[0], bool)
+        for domain, rows in enumerate(logs):
+            occurs[self._ids(rows, domain)[0]] = True
+        return occurs
 
     @property
     def _shape(self) -> tuple[int, int]:

@@ -11,8 +11,9 @@ from typing import Self
 import numpy as np
 
 from cctl_tf.statistics.arrays import move_rows
-from cctl_tf.statistics.base import ArraySpec, Remapping, Statistic
+from cctl_tf.statistics.base import ArraySpec, Remapping, Statistic, fit_part
 from cctl_tf.statistics.folds import Folds, OutOfFold
+from cctl_tf.statistics.partitions import Partitions
 from cctl_tf.statistics.rows import Rows
 from cctl_tf.statistics.schema import TARGET_DOMAIN, Schema
 
@@ -74,6 +75,13 @@ class Indicators(Statistic):
             for view, readers in enumerate(output.rows_by_view):
                 output.view(view)[:] = fitted.transform(rows.take(readers), domain).T
         return fitted, outputs
+
+    def fit_apart(self, partitions: Partitions, folds: Folds) -> Self:
+        fitted = self
+        if not self.array("places").any():
+            fitted = partitions.on_sample(fit_part, self, folds, with_sources=False)
+        partitions.for_each(fit_part, fitted, folds, readers_only=True)
+        return fitted
 
     def transform(self, rows: Rows, domain: int = TARGET_DOMAIN) -> np.ndarray:
         codes = np.zeros((len(rows), 1 + self.width), np.float16)

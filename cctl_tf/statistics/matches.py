@@ -15,11 +15,12 @@ from typing import Self
 import numpy as np
 import scipy.sparse
 
-from cctl_tf.statistics import contents
+from cctl_tf.statistics import contents, narrowing
 from cctl_tf.statistics.arrays import evenly, move_rows
 from cctl_tf.statistics.base import ArraySpec, Remapping, Statistic
 from cctl_tf.statistics.folds import Folds, OutOfFold
-from cctl_tf.statistics.rows import Rows
+from cctl_tf.statistics.partitions import Part, Partitions
+from cctl_tf.statistics.rows import Cells, Rows
 from cctl_tf.statistics.schema import TARGET_DOMAIN, Schema
 
 # These bring the three likenesses, and a content's own numbers, to about the range of the model's other inputs.
@@ -61,6 +62,11 @@ def likeness(candidates: np.ndarray, profiles: np.ndarray) -> np.ndarray:
     dots = np.einsum("ik,ijk->ij", candidates, sums)
     cosine = dots[:, 0] / np.sqrt(np.einsum("ik,ik->i", sums[:, 0], sums[:, 0]) + LEAST_SQUARED_NORM)
     return np.column_stack([cosine, dots / (profiles[:, :, -1] + 1)]) * np.array(LIKENESS_SCALES, np.float32)
+
+
+def _distinct_values(cells: Sequence[Cells]) -> dict[int, np.ndarray]:
+    """By their `id`. Several sources may have one array of them between them, which is then worked on once."""
+    return {id(column.distinct): column.distinct for column in cells}
 
 
 @dataclasses.dataclass
@@ -160,8 +166,7 @@ class ProfileMatch(Statistic):
         outputs = self._outputs(logs, folds, first)
         logs = logs if self.match.shared else logs[:1]
         cells = [rows.cells[self.match.column] for rows in logs]
-        # Several sources may have one array of distinct values between them, which is then worked on once.
-        distinct = {id(column.distinct): column.distinct for column in cells}
+        distinct = _distinct_values(cells)
         basis = self._fit_basis(list(distinct.values()))
         by_array = {key: with_count(contents.contents(values, basis)) for key, values in distinct.items()}
         vectors = [by_array[id(column.distinct)] for column in cells]
@@ -182,6 +187,31 @@ class ProfileMatch(Statistic):
                     items[seen] = vectors[domain][cells[domain].index[first_row]] * (seen > 0)[:, None]
         profiles = profiles.reshape(self.table_specs()["profiles"].shape)
         return self.with_arrays({"basis": basis, "items": items, "profiles": profiles}), outputs
+
+    def fit_apart(self, partitions: Partitions, folds: Folds) -> Self:
+        """A user's profile comes from one part."""
+        settled = self.with_arrays({**self.arrays, "basis": partitions.on_sample(self.empty()._basis_of)})
+        partitions.for_each(narrowing.read_own_users, settled, folds, readers_only=True)
+        profiles = self._profiles().copy()
+        items = self.array("items").copy()
+        if self.user:
+            for users, own_profiles, seen, item_contents in partitions.map(settled.empty()._count_part):
+                profiles[:, users] += own_profiles
+                items[seen] = item_contents
+        profiles = profiles.reshape(self.table_specs()["profiles"].shape)
+        return self.with_arrays({"basis": settled.array("basis"), "items": items, "profiles": profiles})
+
+    def _basis_of(self, sample: Part) -> np.ndarray:
+        cells = [rows.cells[self.match.column] for rows in (sample.logs if self.match.shared else sample.logs[:1])]
+        return self._fit_basis(list(_distinct_values(cells).values()))
+
+    def _count_part(self, part: Part) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """A part's users and their profiles, and its items and their contents."""
+        assert self.user
+        narrow, logs, users = narrowing.narrow(self, part.logs, self.user)
+        fitted = narrow.partial_fit(logs, Folds(1))
+        seen = np.flatnonzero(fitted.array("items").any(axis=1))
+        return users, fitted._profiles(), seen, fitted.array("items")[seen]
 
     def _profiles(self) -> np.ndarray:
         return self.array("profiles").reshape(self.domains, self.users, 2, self.match.size + 1)

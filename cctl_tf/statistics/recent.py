@@ -15,10 +15,11 @@ from typing import Self
 
 import numpy as np
 
-from cctl_tf.statistics import logistic
+from cctl_tf.statistics import logistic, narrowing
 from cctl_tf.statistics.arrays import evenly, move_rows
 from cctl_tf.statistics.base import ArraySpec, Remapping, Statistic
 from cctl_tf.statistics.folds import Folds, OutOfFold
+from cctl_tf.statistics.partitions import OUT_OF_FOLD, Part, Partitions
 from cctl_tf.statistics.rows import Rows
 from cctl_tf.statistics.schema import TARGET_DOMAIN, Schema
 
@@ -135,6 +136,10 @@ class RecentCounts(Statistic):
         self, logs: Sequence[Rows], folds: Folds, first: Sequence[int] | None = None
     ) -> tuple[Self, list[OutOfFold]]:
         outputs = self._outputs(logs, folds, first)
+        self._read(logs, outputs)
+        return self.partial_fit(logs, folds), outputs
+
+    def _read(self, logs: Sequence[Rows], outputs: Sequence[OutOfFold]) -> None:
         readers = range(len(logs) if self.sides > 1 else 1)
         asked = [logs[domain].take(slice(len(outputs[domain]))) for domain in readers]
         values = np.concatenate([self._values(rows) for rows in asked])
@@ -147,7 +152,59 @@ class RecentCounts(Statistic):
         for domain, features in zip(readers, by_domain, strict=True):
             for view, rows in enumerate(outputs[domain].rows_by_view):
                 outputs[domain].view(view)[:] = features[rows].T[self.order(domain != TARGET_DOMAIN)]
-        return self.partial_fit(logs, folds), outputs
+
+    def fit_apart(self, partitions: Partitions, folds: Folds) -> Self:
+        """A user's rows are all in one part. Readers of any other column get all parts' totals for each period."""
+        if self.recent.column == self.schema.target.ids.get("user"):
+            partitions.for_each(narrowing.read_own_users, self, folds, readers_only=True)
+        elif partitions.has_readers:
+            totals: list[Rows] = []
+            for of_part in partitions.map(self.empty()._totals_of):
+                pairs = zip(totals, of_part, strict=False)
+                totals = [self._by_period(Rows.concatenate(pair)) for pair in pairs] or of_part
+            partitions.for_each(self._read_totals, totals, folds, readers_only=True)
+        clock = self._clock
+        sums = self._sums_at(clock)
+        for values, counted in partitions.map(self.empty()._count_part, folds):
+            if counted._clock > clock:
+                sums = self._with_sums(sums, clock)._sums_at(counted._clock)
+                clock = counted._clock
+            sums[values] += counted._sums_at(clock)
+        return self._with_sums(sums, clock)
+
+    def _count_part(self, part: Part, folds: Folds) -> tuple[np.ndarray, Self]:
+        narrow, logs, values = narrowing.narrow(self, part.logs, self.recent.column)
+        return values, narrow.partial_fit(logs, folds)
+
+    def _totals_of(self, part: Part) -> list[Rows]:
+        return list(map(self._by_period, part.logs if self.sides > 1 else part.logs[:1]))
+
+    def _by_period(self, rows: Rows) -> Rows:
+        """One row for each value and period, which counts as all of theirs do."""
+        label, weight, _ = rows.observations()
+        periods = self._periods(rows.time)
+        first = periods.min(initial=np.iinfo(np.int32).max)
+        span = periods.max(initial=first) - first + 1
+        cells, cell = np.unique(self._values(rows) * span + (periods - first), return_inverse=True)
+        values, periods = np.divmod(cells, span)
+        total = np.bincount(cell, weight, len(cells)).astype(np.float32)
+        rate = (np.bincount(cell, weight * label, len(cells)) / np.where(total > 0, total, 1)).astype(np.float32)
+        middle = (first + periods + 0.5) * self.recent.period - self.schema.time_origin
+        return Rows({self.recent.column: values.astype(np.int32)}, rate[:, None], total, np.zeros_like(total), middle)
+
+    def _read_totals(self, part: Part, totals: Sequence[Rows], folds: Folds) -> None:
+        """The readers come first and with no weight, since the totals have them already."""
+        logs = []
+        for domain, (rows, first) in enumerate(zip(part.logs, part.first, strict=True)):
+            readers = rows.take(slice(first))
+            if domain < len(totals):
+                readers = readers.without_columns(but=[self.recent.column])
+                readers = dataclasses.replace(readers, label=readers.label[:, :1], weight=np.zeros(first, np.float32))
+                readers = Rows.concatenate([readers, totals[domain]])
+            logs.append(readers)
+        outputs = self._outputs(part.logs, folds, part.first)
+        self._read(logs, outputs)
+        part.keep(OUT_OF_FOLD, outputs)
 
     def transform(self, rows: Rows, domain: int = TARGET_DOMAIN) -> np.ndarray:
         if domain != TARGET_DOMAIN and self.sides == 1:

@@ -1,7 +1,7 @@
 """The training rows of one domain, as arrays."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -75,6 +75,9 @@ class Rows:
         names = [name for name in parts[0].cells if all(name in part.cells for part in parts)]
         cells = {name: Cells.concatenate([part.cells[name] for part in parts]) for name in names}
         return cls(columns, label, weight, position, time, cells)
+
+    def without_columns(self, but: Collection[str] = ()) -> "Rows":
+        return dataclasses.replace(self, columns={name: self.columns[name] for name in but}, cells={})
 
     def sample(self, most: int) -> "Rows":
         """At most `most` rows, evenly from all."""

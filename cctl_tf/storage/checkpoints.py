@@ -6,7 +6,6 @@ are deleted only after that, so a kill or a full disk at any moment leaves a goo
 
 import dataclasses
 import os
-import re
 from collections.abc import Mapping
 from typing import Any, Final
 
@@ -15,7 +14,6 @@ import tensorflow as tf
 
 from cctl_tf import files
 from cctl_tf.dataset.manifest import Manifest
-from cctl_tf.dataset.shuffling import Part
 from cctl_tf.errors import UserError
 from cctl_tf.migrations import checkpoints as migrations
 from cctl_tf.models.architecture import Architecture
@@ -33,7 +31,7 @@ _ARCHITECTURE = "architecture.json"
 _STATISTICS = "statistics"
 _SCREENING = "screening.json"
 _PROGRESS = "progress.json"
-_STREAM = "stream.json"
+_STREAM = "stream.json"  # Of format 2, which counted a stream window by window. It names the latest.
 _REPLAYED = "replayed"
 _SERVED_WEIGHTS = ("vectors", "biases", "pooling/", "heads/")  # How their names start
 _ENCODED = "encoded"
@@ -78,19 +76,6 @@ class Progress:
         return float(np.mean(shares)) if shares else 0.0
 
 
-@dataclasses.dataclass(frozen=True)
-class StreamPosition:
-    """How far a stream has been counted.
-
-    Attributes:
-        window: The number of the last window that was counted; −1 before the first.
-        pool: Each domain's shards that training now reads.
-    """
-
-    window: int = -1
-    pool: dict[str, list[Part]] = dataclasses.field(default_factory=dict)
-
-
 def _named_arrays(statistics: Statistics) -> dict[str, np.ndarray]:
     return {
         prefix + name: array
@@ -102,7 +87,7 @@ def _named_arrays(statistics: Statistics) -> dict[str, np.ndarray]:
 def _format_1_architecture(manifest: Manifest, settings: Settings) -> Architecture:
     """Format 1 stored no architecture, so it is worked out again from the data and the settings."""
     full = Architecture.full(manifest, settings, room_for_source=True)
-    if not settings.network.statistics or manifest.streamed:
+    if not settings.network.statistics or manifest.origin.logs["stream"]:
         return full
     encodings, priors = migrations.format_1_encodings(manifest.columns[TARGET], full.slots, full.per_domain)
     source_encodings = bool(encodings) and settings.source_statistics
@@ -136,8 +121,13 @@ class Checkpoints:
 
     @property
     def has_architecture(self) -> bool:
-        """Whether `save_start` has been done. Format 1 has none."""
+        """Format 1 has none."""
         return bool(files.gfile.exists(self._path(_ARCHITECTURE)))
+
+    @property
+    def has_counts(self) -> bool:
+        """Whether `save_start` has been done."""
+        return self.has_architecture and bool(files.gfile.exists(self._path(_SCREENING)))
 
     def layout(self, manifest: Manifest, settings: Settings) -> Layout:
         if self.has_architecture:
@@ -164,8 +154,9 @@ class Checkpoints:
 
     def statistics(self, layout: Layout) -> Stored:
         """The arrays of all statistics: the tables that their layers read, and what they need to go on counting."""
-        window = self.stream_position().window
-        name = _STATISTICS if window < 0 else f"window-{window}"
+        name = _STATISTICS
+        if files.gfile.exists(self._path(_STREAM)):
+            name = f"window-{files.read_json(self._path(_STREAM), FORMAT)['window']}"
         old_names = migrations.format_1_statistic_names(layout.manifest.columns, layout.architecture.encodings)
         return Stored(self._path(name), old_names)
 
@@ -179,30 +170,15 @@ class Checkpoints:
             loaded[prefix] = statistic.with_arrays(arrays)
         return loaded
 
-    def stream_position(self) -> StreamPosition:
-        if not files.gfile.exists(self._path(_STREAM)):
-            return StreamPosition()
-        values = files.read_json(self._path(_STREAM), FORMAT)
-        pool: dict[str, list[Part]] = {}
-        for domain, parts in values["pool"].items():
-            pool[domain] = [Part([self._path(name) for name in names], *fields) for names, *fields in parts]
-        return StreamPosition(values["window"], pool)
-
-    def save_window(self, position: StreamPosition, statistics: Statistics) -> None:
-        """Stores a stream's statistics and position, then deletes older windows and records that left the pool."""
-        latest = f"window-{position.window}"
-        bundles.write(self._path(latest), _named_arrays(statistics))
-        # Paths are stored without the folder, so that a run can be moved.
-        pool = {
-            domain: [part._replace(paths=list(map(os.path.basename, part.paths))) for part in parts]
-            for domain, parts in position.pool.items()
-        }
-        files.write_json(self._path(_STREAM), {"format": FORMAT, "window": position.window, "pool": pool})
-        kept = {name for parts in pool.values() for part in parts for name in part.paths}
+    def forget_counts(self) -> None:
+        """Makes an unfinished model count its rows anew when it is resumed. It keeps its architecture and weights."""
+        progress = self.progress()
+        if progress and progress.finished:
+            return
+        if progress:
+            self._write_progress(dataclasses.replace(progress, best_loss=None))
         for name in files.entries(self.folder):
-            is_of_a_window = re.match(rf"(window|{_ENCODED})-\d", name)
-            is_needed = name in kept or name.split(".")[0] == latest
-            if is_of_a_window and not is_needed:
+            if name.startswith((_SCREENING, _STREAM, _ENCODED, "window-")):
                 files.remove(self._path(name))
 
     def distrusted(self) -> list[Segment]:
@@ -245,12 +221,15 @@ class Checkpoints:
         files.write_json(self._path(_SCREENING), {"segments": distrusted, "reference": list(target_model.effects)})
         files.write_json(self._path(_ARCHITECTURE), architecture)
 
+    def _write_progress(self, progress: Progress) -> None:
+        files.write_json(self._path(_PROGRESS), dataclasses.asdict(progress) | {"format": FORMAT})
+
     def save(self, variables: Mapping[str, Any], progress: Progress) -> None:
         """Stores a checkpoint and the progress. It keeps the best checkpoint, and the latest until training ends."""
         kept = {progress.best_round} if progress.finished else {progress.best_round, progress.round}
         if progress.round in kept:
             bundles.write(self._path(f"round-{progress.round}"), variables)
-        files.write_json(self._path(_PROGRESS), dataclasses.asdict(progress) | {"format": FORMAT})
+        self._write_progress(progress)
         kept_prefixes = {f"round-{number}" for number in kept}
         for name in files.entries(self.folder):
             is_stale = name.startswith("round-") and name.split(".")[0] not in kept_prefixes

@@ -33,8 +33,7 @@ _NATS_OVER_START = 2.0
 class Evaluate:
     """Measures the served tower on validation rows, and records the round if its log loss is the best so far.
 
-    In a refit the latest round always counts as the best. It does so too while a stream is still being counted,
-    because earlier weights were trained with counts that have since changed.
+    In a refit the latest round always counts as the best.
     """
 
     trainer: Trainer
@@ -44,12 +43,8 @@ class Evaluate:
     def __call__(self, progress: Progress) -> None:
         since = progress.round - self.plan.pretraining
         is_due = since > 0 and since % self.plan.rounds_per_evaluation == 0
-        if progress.finished or is_due or self._is_counting(progress):
+        if progress.finished or is_due:
             progress.history[-1]["valid_auc"] = self.measure(progress)
-
-    def _is_counting(self, progress: Progress) -> bool:
-        """Up to the first round that has all of a stream's counts."""
-        return self.plan.window(max(progress.round - 2, 0)) + 1 < self.plan.windows
 
     def measure(self, progress: Progress) -> float:
         """Updates the best round in `progress`, and returns the validation AUC."""
@@ -62,7 +57,7 @@ class Evaluate:
         loss = np.average(logistic.centred_losses(rows.label, rows.weight, logits[:, 0]), weights=rows.weight)
         auc, loss = self.trainer.agree([metrics.auc(rows, logits[:, 0]) or _CHANCE_AUC, loss]).tolist()
         progress.stale += 1
-        takes_latest = self.trainer.refit_share is not None or self._is_counting(progress)
+        takes_latest = self.trainer.refit_share is not None
         margin = 0.0 if progress.best_round else _NATS_OVER_START / len(logits)
         if takes_latest or progress.best_loss is None or loss < progress.best_loss - margin:
             progress.best_auc = auc

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from cctl_tf.storage.checkpoints import Progress
 from cctl_tf.training import actions, levels, warm_start
 from cctl_tf.training.controller import Action, Controller
-from cctl_tf.training.feed import Feed
 from cctl_tf.training.inputs import TrainingRows, encoded_parts, left_out, trained_shards
 from cctl_tf.training.job import Job
 from cctl_tf.training.plan import Plan
@@ -72,15 +71,14 @@ def _train_in_rounds(
     further: Sequence[Action],
 ) -> Progress:
     """Runs the remaining rounds. A new model is first evaluated and saved untrained, as the score to beat."""
-    feed = Feed(job, trainer, plan, devices)
     progress = saved or Progress()
+    progress.round = min(progress.round, plan.rounds - 1)  # A stream of format 2 was planned for an estimate of rows.
     level_meter = levels.Levels(trainer) if levels.are_needed(job) else None
     evaluate = actions.Evaluate(trainer, plan, level_meter)
     with contextlib.ExitStack() as stack:
         terminated = stack.enter_context(actions.noting_sigterm())
         save = actions.Save(trainer, job.checkpoints, devices, terminated)
-        if progress.best_loss is None:  # A new model, or one of format 1 whose encodings have been counted anew
-            feed.enter(plan.window(progress.round))
+        if progress.best_loss is None:  # A new model, or one of an older format whose encodings have been counted anew
             if level_meter and job.earlier and not saved:
                 level_meter.follow()
             evaluate.measure(progress)
@@ -93,5 +91,6 @@ def _train_in_rounds(
             logger = actions.logging_to(job.tensorboard, job.settings.method, plan.rounds * plan.steps, show_progress)
             after_round.append(stack.enter_context(logger))
         after_round += [save, *further]
-        Controller(trainer, plan, after_round).run(progress, feed.batches(progress.round))
+        batches = trainer.rows.batches(plan, job.settings.seed, done=progress.round)
+        Controller(trainer, plan, after_round).run(progress, batches)
     return progress

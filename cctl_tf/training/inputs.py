@@ -1,7 +1,7 @@
 """The batches of each round."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -114,16 +114,15 @@ class TrainingRows:
             batches = chunks.rebatch(size).take(len(rounds)).map(stack).prefetch(1)
             yield from batches.with_options(examples.plain_options())
 
-    def batches(self, plan: Plan, seed: int, rounds: range, done: int = 0) -> Iterator[dict[str, Batch]]:
-        """Yields each domain's batches for each of the `rounds`, skipping the first `done` of them.
+    def batches(self, plan: Plan, seed: int, done: int = 0) -> Generator[dict[str, Batch], None, None]:
+        """Yields each domain's batches for each round, skipping the first `done` rounds.
 
         While a model is pre-trained, target rows get no weight. After pre-training there are no more source rows.
         """
-        source_stop = min(rounds.stop, plan.pretraining or plan.rounds) if plan.source_batch else 0
-        with_source = range(rounds.start, source_stop)
-        target = self.rounds(TARGET, plan.steps, plan.target_batch, seed, range(done, len(rounds)))
-        source = self.rounds(SOURCE, plan.steps, plan.source_batch, seed + 1, range(done, len(with_source)))
-        for number, batch in enumerate(target, rounds.start + done):
+        source_stop = (plan.pretraining or plan.rounds) if plan.source_batch else 0
+        target = self.rounds(TARGET, plan.steps, plan.target_batch, seed, range(done, plan.rounds))
+        source = self.rounds(SOURCE, plan.steps, plan.source_batch, seed + 1, range(done, source_stop))
+        for number, batch in enumerate(target, done):
             if number < plan.pretraining:
                 batch = batch | {"weight": tf.zeros_like(batch["weight"])}
-            yield {TARGET: batch} | ({SOURCE: next(source)} if number in with_source else {})
+            yield {TARGET: batch} | ({SOURCE: next(source)} if number < source_stop else {})

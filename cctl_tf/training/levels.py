@@ -34,12 +34,14 @@ class Levels:
         self._trainer = trainer
         rows = trainer.rows
         ranker = trainer.method.served.ranker
-        part = rows.parts[TARGET][0]
-        shard = records.read_shard(
-            part.paths, part.rows, (*records.TRAINING_COLUMNS, "user", "time", "row"), rows.widths(TARGET)
+        names = (*records.TRAINING_COLUMNS, "user", "time", "row")
+        parts = rows.parts[TARGET]
+        needed = int(np.searchsorted(np.cumsum([part.rows for part in parts]), _SAMPLE_ROWS // 2)) + 1
+        shard = records.concatenate(
+            [records.read_shard(part.paths, part.rows, names, rows.widths(TARGET)) for part in parts[:needed]]
         )
         is_new = rows.data.is_new(shard)  # The earlier nights' click rate may have passed.
-        numbers = np.flatnonzero(is_new) if is_new.any() else np.arange(part.rows)
+        numbers = np.flatnonzero(is_new) if is_new.any() else np.arange(len(is_new))
         self._sample = records.take(shard, numbers[evenly(len(numbers), _SAMPLE_ROWS)])
 
         def forward(batch: Batch) -> np.ndarray:

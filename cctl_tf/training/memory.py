@@ -14,6 +14,7 @@ from cctl_tf.models.layout import Layout
 from cctl_tf.settings import Settings
 from cctl_tf.spec import DOMAINS, TARGET, events_of
 from cctl_tf.statistics.encodings.sums import FEATURES, SUMS
+from cctl_tf.training.counter import SAMPLE_ROWS
 from cctl_tf.transfer.base import method_class
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -48,11 +49,14 @@ class Budget:
             domain: sum(split.rows for name, split in manifest.splits.items() if name in (domain, events_of(domain)))
             for domain in (DOMAINS if settings.uses_source else [TARGET])
         }
+        self._rows_in_memory = self._rows
+        if manifest.partitions > 1:  # A sample, or the parts of the tasks at hand
+            self._rows_in_memory = {domain: min(rows, SAMPLE_ROWS) for domain, rows in self._rows.items()}
 
     def for_rows(self) -> float:
-        """While they are counted, all training rows are in memory, with a small integer for each column."""
-        total = self._base + _COUNTED_ROW_BYTES * max(self._rows.values())
-        for domain, rows in self._rows.items():
+        """While they are counted, rows are in memory with a small integer for each column."""
+        total = self._base + _COUNTED_ROW_BYTES * max(self._rows_in_memory.values())
+        for domain, rows in self._rows_in_memory.items():
             schema = training_rows.schema(self._manifest)
             sizes = (schema.target if domain == TARGET else schema.source).categories.values()
             total += rows * (_ROW_BYTES + sum(np.min_scalar_type(size).itemsize for size in sizes))
@@ -80,8 +84,8 @@ class Budget:
         return self._base + _FLOAT_BYTES * (embedding_floats + encoding_floats) + _other_bytes(layout)
 
     def check_rows(self) -> None:
-        what = f"counting {sum(self._rows.values()):,} training rows"
-        _refuse_beyond_memory(self.for_rows(), what, "use --stream, or fewer rows")
+        what = f"counting {sum(self._rows_in_memory.values()):,} training rows at once"
+        _refuse_beyond_memory(self.for_rows(), what, "lower Preparation.partition_rows")
 
     def check_tables(self, layout: Layout, on_this_machine: bool) -> None:
         rows = max(layout.rows, layout.encodings.layout.rows)
@@ -90,6 +94,10 @@ class Budget:
         size = max(self.for_counting(layout), self.for_training(layout) if on_this_machine else 0)
         logging.getLogger("cctl_tf").info("%s will need about %.2f GB", self._settings.method, size / 1e9)
         advice = "declare large columns as hashed, lower Network.embedding_size, or use parameter servers"
+        if layout.architecture.tastes:
+            advice += (
+                ". Network.factors=0 with Network.neighbours=0 leaves out the histories of collaborative filtering"
+            )
         _refuse_beyond_memory(size, f"a model with tables of {rows:,} rows", advice)
 
 

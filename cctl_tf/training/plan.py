@@ -37,7 +37,6 @@ class Plan:
     Attributes:
         source_batch: 0 where source rows are unused.
         pretraining: The first rounds, which read source rows alone.
-        windows: The parts that a stream is read in. The rounds, or those of pre-training, are spread evenly over them.
     """
 
     target_batch: int
@@ -47,13 +46,6 @@ class Plan:
     rounds_per_evaluation: int
     rounds_per_epoch: float
     pretraining: int = 0
-    windows: int = 1
-
-    def window(self, round_number: int) -> int:
-        """Returns the last window of a stream that has been counted when a round starts. Both count from 0."""
-        rounds = self.pretraining or self.rounds
-        counted = math.ceil((round_number + 1) * self.windows / rounds)
-        return min(counted, self.windows) - 1
 
     def epoch(self, round_number: int) -> int:
         """Returns the epoch, from 1, of a round that is numbered from 0. Epochs start anew after pre-training."""

@@ -19,7 +19,8 @@ from cctl_tf.spec import DOMAINS, TARGET, kept_of
 from cctl_tf.statistics import Folds, Rows, Statistic
 from cctl_tf.statistics.encodings import TargetEncodings
 from cctl_tf.statistics.screening import Segment
-from cctl_tf.training import counting_on, warm_start
+from cctl_tf.training import warm_start
+from cctl_tf.training.counter import load_rows, time_samples
 from cctl_tf.training.job import Earlier, Job
 
 _ENOUGH_ROWS = 150_000  # Of each domain. A first run decides on samples of about this size.
@@ -40,11 +41,11 @@ def decide(job: Job, earlier: Earlier, today: Loaded, distrusted: Sequence[Segme
     manifest = job.data.manifest
     before = earlier.layout.architecture
     carried = warm_start.carried_statistics(earlier, job.data)
-    if job.refit_share is not None or manifest.has_events or manifest.streamed or not manifest.has_target:
+    if job.refit_share is not None or manifest.has_events or not manifest.has_target:
         return Start(before, carried)
-    if not _is_enough(job, earlier, encodings_of(carried)):
+    if job.checkpoints.progress() or not _is_enough(job, earlier, encodings_of(carried)):
         return Start(before, carried)
-    old = counting_on.load_rows(job.data, job.settings, tuple(map(kept_of, DOMAINS))).weighed_down(distrusted)
+    old = load_rows(job.data, job.settings, tuple(map(kept_of, DOMAINS))).weighed_down(distrusted)
 
     def evidence(names: Sequence[str] = ()) -> list[Rows]:
         pairs = zip(today.with_cells(names), old.with_cells(names), strict=True)
@@ -56,7 +57,8 @@ def decide(job: Job, earlier: Earlier, today: Loaded, distrusted: Sequence[Segme
     lapsed = {key for key, statistic in carried.items() if not statistic.still_holds(evidence(statistic.whole_columns))}
     is_kept = not lapsed and _parts(proposed) <= _parts(before)
     architecture = dataclasses.replace(before, estimates={}) if is_kept else proposed
-    folds = Folds.by_time(_FOLDS, counting_on.time_samples(logs), 0.0) if manifest.timed else Folds(_FOLDS)
+    times = [sample for sample in time_samples(logs) if len(sample)]
+    folds = Folds.by_time(_FOLDS, times, 0.0) if manifest.timed else Folds(_FOLDS)
     holding = [statistic for key, statistic in carried.items() if key not in lapsed]
 
     statistics: Statistics = {}

@@ -111,7 +111,7 @@ class Text(Tags):
         """The commonest words, by their occurrences in distinct texts."""
         words, _ = self._words(db, rows)
         db.connection.register("words", pa.table({"id": pa.array(words, pa.string())}))
-        name = f"words_{db.count('FROM duckdb_tables()')}"  # A new name each time, as the query is run only later.
+        name = f"words_{db.serial()}"  # A new name each time, as the query is run only later.
         commonest = f"SELECT id, count(*) AS n FROM words GROUP BY id ORDER BY n DESC, id LIMIT {_MOST_WORDS}"
         db.run(f"CREATE TABLE {name} AS {commonest}")
         return f"FROM {name}"

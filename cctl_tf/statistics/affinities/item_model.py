@@ -36,7 +36,7 @@ class Histories(NamedTuple):
     counts: np.ndarray
     times: np.ndarray
 
-    def take(self, entries: np.ndarray) -> "Histories":
+    def take(self, entries: np.ndarray | slice) -> "Histories":
         return Histories(*(column[entries] for column in self))
 
     def starts(self, users: int) -> np.ndarray:
@@ -70,18 +70,40 @@ def scale(degrees: Any) -> Any:
     return (degrees + _DEGREE_DAMPING) ** -0.5
 
 
-def fit(histories: Histories, shape: tuple[int, int], candidates: int, rank: int, slots: int, timed: bool) -> ItemModel:
-    """Links lead to the first `candidates` items alone."""
+class Others(NamedTuple):
+    """What a model takes of the users that its histories lack: their `totals`, and the `sampling_step` of all."""
+
+    totals: np.ndarray
+    sampling_step: int
+
+
+def sampling_step(histories: Histories) -> int:
+    """Factors and links are fitted to the users whose node is a multiple of this."""
+    return max(-(-len(histories.items) // _MOST_ENTRIES), 1)
+
+
+def totals_of(histories: Histories, items: int, timed: bool) -> np.ndarray:
+    """`ItemModel.item_totals`."""
     is_on_side = histories.counts > 0
     is_newest = is_on_side[:, 0] & timed
     if is_newest.any():
         is_newest &= histories.times >= np.quantile(histories.times[is_newest], 1 - _NEWEST_SHARE)
-    totals = np.stack(
-        [np.bincount(histories.items[mask], minlength=shape[1]) for mask in (*is_on_side.T, is_newest)], 1
-    )
-    degrees = totals[:, :2].sum(axis=1).astype(np.float32)
+    return np.stack([np.bincount(histories.items[mask], minlength=items) for mask in (*is_on_side.T, is_newest)], 1)
 
-    every = -(-len(histories.items) // _MOST_ENTRIES)
+
+def fit(
+    histories: Histories,
+    shape: tuple[int, int],
+    candidates: int,
+    rank: int,
+    slots: int,
+    timed: bool,
+    others: Others | None = None,
+) -> ItemModel:
+    """Links lead to the first `candidates` items alone."""
+    totals = totals_of(histories, shape[1], timed) + (others.totals if others else 0)
+    degrees = totals[:, :2].sum(axis=1).astype(np.float32)
+    every = others.sampling_step if others else sampling_step(histories)
     if every > 1:
         histories = histories.take(histories.users % every == 0)
     matrix = histories.matrix(shape)

@@ -1,17 +1,18 @@
 """Affinities as a `Statistic`. Its state is the users' histories, and the rest follows from them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from cctl_tf.statistics.affinities import item_model, links, reading
-from cctl_tf.statistics.affinities.item_model import Histories, ItemModel
+from cctl_tf.statistics.affinities.item_model import Histories, ItemModel, Others
 from cctl_tf.statistics.arrays import padded, room_for
 from cctl_tf.statistics.base import ArraySpec, Remapping
 from cctl_tf.statistics.folds import Folds, OutOfFold
-from cctl_tf.statistics.graph import GraphStatistic
+from cctl_tf.statistics.graph import GraphStatistic, by_user_ranges
+from cctl_tf.statistics.partitions import OUT_OF_FOLD, Part, Partitions
 from cctl_tf.statistics.rows import Rows
 from cctl_tf.statistics.schema import TARGET_DOMAIN, Schema
 
@@ -77,6 +78,17 @@ class _Events(NamedTuple):
         counts = [np.bincount(entry, side[counted])[entry[is_latest]] for side in self.all.counts.T]
         totals = np.minimum(np.stack(counts, axis=1), _MOST_COUNT).astype(np.float32)
         return self.all.take(counted[is_latest])._replace(counts=totals)
+
+    def merged(self) -> Histories:
+        return self.histories(np.ones(len(self.fold), bool))
+
+
+class _Narrowed(NamedTuple):
+    """Of the part with this number: each domain's readers, and the other rows that their views need."""
+
+    number: int
+    readers: list[Rows]
+    others: list[Rows]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,18 +156,90 @@ class Affinities(GraphStatistic):
         outputs = self._outputs(logs, folds, first)
         ids = [self._ids(rows, domain) for domain, rows in enumerate(logs)]
         events = self._events(logs, ids, folds)
+        self._read_views(logs, ids, events, folds, outputs)
+        return self._with_model(events.merged()), outputs
+
+    def _read_views(
+        self,
+        logs: Sequence[Rows],
+        ids: Sequence[tuple[np.ndarray, np.ndarray]],
+        events: _Events,
+        folds: Folds,
+        outputs: Sequence[OutOfFold],
+        others: Others | None = None,
+    ) -> None:
         for view in range(folds.count if self.width else 0):
             if not any(len(output.rows_by_view[view]) for output in outputs):
                 continue
             is_in_view = events.fold != view
-            model = self._fit_item_model(events.histories(is_in_view))
+            model = self._fit_item_model(events.histories(is_in_view), others)
             for domain, (users, items) in enumerate(ids):
                 readers = outputs[domain].rows_by_view[view]
                 cutoff = np.full(self._shape[0], np.nan)  # NaN for a user who reads nothing
                 np.fmin.at(cutoff, users[readers], logs[domain].time[readers] if self.affinity.timed else np.inf)
                 histories = events.histories(is_in_view & (events.all.times < cutoff[events.all.users]))
                 self._read(histories, model, users[readers], items[readers], domain, outputs[domain].view(view))
-        return self._fitted_to(events), outputs
+
+    def fit_apart(self, partitions: Partitions, folds: Folds) -> Self:
+        """A user's history comes from one part. Views need only the few users that have queries, and a sample."""
+        fitted = partitions.run(self._with_entries, list(partitions.map(self.empty()._count_part)))
+        if partitions.has_readers:
+            step = item_model.sampling_step(fitted._histories())
+            narrow = self.empty()._narrow_part
+            values = partitions.run(self._read_together, list(partitions.map(narrow, step)), folds, fitted, step)
+            partitions.for_each(self.empty()._keep_values, values, folds, readers_only=True)
+        return fitted
+
+    def _count_part(self, part: Part) -> Callable[[], Histories]:
+        ids = [self._ids(rows, domain) for domain, rows in enumerate(part.logs)]
+        return part.share(self._events(part.logs, ids, Folds(1)).merged())
+
+    def _with_entries(self, parts: Sequence[Callable[[], Histories]]) -> Self:
+        histories = [self._histories(), *(load() for load in parts)]
+        pieces = []
+        for _, slices in by_user_ranges([own.users for own in histories], self._shape[0]):
+            cut = [own.take(entries) for own, entries in zip(histories, slices, strict=True)]
+            pieces.append(_Events.of(cut, [np.zeros(len(own.users), np.int8) for own in cut], self._shape[1]).merged())
+        return self._with_model(Histories(*map(np.concatenate, zip(*pieces, strict=True))))
+
+    def _narrow_part(self, part: Part, step: int) -> _Narrowed:
+        """The part's readers, and the other rows of their users and of every `step`th user."""
+        pairs = list(zip(part.logs, part.first, strict=True))
+        readers = [rows.take(slice(first)) for rows, first in pairs]
+        is_needed = self._users_of(readers)
+        is_needed[::step] = True
+        others = [rows.take(slice(first, None)) for rows, first in pairs]
+        others = [rows.take(is_needed[self._ids(rows, domain)[0]]) for domain, rows in enumerate(others)]
+
+        def only_ids(logs: list[Rows]) -> list[Rows]:
+            return [rows.without_columns(self.schema.side(domain).ids.values()) for domain, rows in enumerate(logs)]
+
+        return _Narrowed(part.number, only_ids(readers), only_ids(others))
+
+    def _read_together(
+        self, parts: Sequence[_Narrowed], folds: Folds, fitted: "Affinities", step: int
+    ) -> dict[int, list[np.ndarray]]:
+        """By each part's number, what each domain's readers read, [rows, width]."""
+        by_domain = list(zip(*(part.readers for part in parts), *(part.others for part in parts), strict=True))
+        logs = list(map(Rows.concatenate, by_domain))
+        ends = np.cumsum([list(map(len, part.readers)) for part in parts], axis=0)
+        is_needed = self._users_of(logs)
+        is_needed[::step] = True
+        earlier = self._histories()
+        ids = [self._ids(rows, domain) for domain, rows in enumerate(logs)]
+        events = self._storing(earlier.take(is_needed[earlier.users]))._events(logs, ids, folds)
+        own_totals = item_model.totals_of(events.merged(), self._shape[1], self.affinity.timed)
+        others = Others(np.maximum(fitted.array("item_totals") - own_totals, 0), step)
+        outputs = self._outputs(logs, folds, ends[-1])
+        self._read_views(logs, ids, events, folds, outputs, others)
+        values = [np.split(output[:], own_ends[:-1]) for output, own_ends in zip(outputs, ends.T, strict=True)]
+        return {part.number: [own[index] for own in values] for index, part in enumerate(parts)}
+
+    def _keep_values(self, part: Part, values: dict[int, list[np.ndarray]], folds: Folds) -> None:
+        outputs = self._outputs(part.logs, folds, part.first)
+        for output, own in zip(outputs, values[part.number], strict=True):
+            output.fill(own)
+        part.keep(OUT_OF_FOLD, outputs)
 
     def transform(self, rows: Rows, domain: int = TARGET_DOMAIN) -> np.ndarray:
         values = np.zeros((self.width, len(rows)), np.float32)
@@ -177,8 +261,7 @@ class Affinities(GraphStatistic):
         return dataclasses.replace(self, affinity=dataclasses.replace(self.affinity, entries=entries), arrays=arrays)
 
     def merge(self, other: Self) -> Self:
-        parts = [self._histories(), other._histories()]
-        return self._fitted_to(_Events.of(parts, [np.zeros(len(part.users)) for part in parts], self._shape[1]))
+        return self._with_entries([other._histories])
 
     def remap(self, schema: Schema, remapping: Remapping) -> Self:
         """It leaves the item model to the next fit or `transform`."""
@@ -249,10 +332,12 @@ class Affinities(GraphStatistic):
     def _item_model(self) -> ItemModel:
         return ItemModel(*map(self.arrays.get, ItemModel._fields))
 
-    def _fit_item_model(self, histories: Histories) -> ItemModel:
+    def _fit_item_model(self, histories: Histories, others: Others | None = None) -> ItemModel:
         """In the form of its tables: those of links are flat, and a part that it lacks is None."""
         affinity = self.affinity
-        model = item_model.fit(histories, self._shape, self.candidates, affinity.rank, affinity.slots, affinity.timed)
+        model = item_model.fit(
+            histories, self._shape, self.candidates, affinity.rank, affinity.slots, affinity.timed, others
+        )
         specs = self.table_specs()
         tables = model._asdict().items()
         return ItemModel(*(table.reshape(specs[name].shape) if name in specs else None for name, table in tables))
@@ -267,8 +352,7 @@ class Affinities(GraphStatistic):
         affinity = dataclasses.replace(self.affinity, entries=len(histories.items))
         return dataclasses.replace(self, affinity=affinity, arrays=arrays)
 
-    def _fitted_to(self, events: _Events) -> Self:
-        histories = events.histories(np.ones(len(events.fold), bool))
+    def _with_model(self, histories: Histories) -> Self:
         stored = self._storing(histories)
         tables = {name: table for name, table in self._fit_item_model(histories)._asdict().items() if table is not None}
         return stored.with_arrays({**stored.arrays, **tables})

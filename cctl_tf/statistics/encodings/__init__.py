@@ -20,6 +20,7 @@ target's effects then have a fitted multiple of the sources' effects as their pr
     graph_prior  the feature of that name
     layout       where each feature goes in a model's input and in the served table
     counting     cross-fitting all of them
+    tasks        the steps of that which go over rows
     statistic    the `Statistic` that puts these together
 """
 

@@ -1,18 +1,22 @@
-"""Cross-fitting all target encodings: counting each domain fold by fold, while the training rows read their views."""
+"""Cross-fitting all target encodings: counting each domain fold by fold, while the training rows read their views.
+
+This holds the sums, whose size follows the ids. All that touches rows is in `tasks`. Every part counts a fold from the
+same sums, and what they add is merged before the next fold.
+"""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from cctl_tf.statistics import logistic
 from cctl_tf.statistics.additive import Codes
-from cctl_tf.statistics.arrays import evenly
-from cctl_tf.statistics.encodings import graph_prior, priors
+from cctl_tf.statistics.encodings import graph_prior, priors, tasks
 from cctl_tf.statistics.encodings.layout import Block, EncodingLayout
-from cctl_tf.statistics.encodings.sums import GRAPH_PRIOR, ROWS, Priors, Sums, add_borrowed, totals
-from cctl_tf.statistics.folds import Folds, OutOfFold
-from cctl_tf.statistics.logistic import Observations
+from cctl_tf.statistics.encodings.sums import GRAPH_PRIOR, ROWS, Priors, Sums, totals
+from cctl_tf.statistics.encodings.tasks import Counted, Reading, Sample
+from cctl_tf.statistics.folds import Folds
+from cctl_tf.statistics.partitions import Partitions
 from cctl_tf.statistics.rows import Rows
 from cctl_tf.statistics.schema import TARGET_DOMAIN
 
@@ -21,131 +25,125 @@ _LEAST_SAMPLE_ROWS = 150_000
 _MOST_SAMPLE_ROWS = 1_200_000
 _LARGE_LOGS = 1_000_000  # Rows in all domains, beyond which a sample has few rows of each id
 
-_Read = Callable[[int, Sums], None]  # Takes a view's number and its sums
 
+@dataclasses.dataclass
+class _Domain:
+    """The `tasks.Overview`s of all parts together. `id_rows` has a count for every value."""
 
-def multiple_of(block: Block, known: Mapping[str, Priors]) -> np.float32:
-    """The multiple of a source's block that the target borrows."""
-    return np.float32(known[block.name].borrowed or 0.0)
+    totals: np.ndarray
+    fold_rows: np.ndarray
+    view_rows: np.ndarray
+    id_rows: dict[int, np.ndarray]
+    edges: list[list[np.ndarray]] = dataclasses.field(default_factory=list)
+
+    def add(self, part: tasks.Overview) -> None:
+        self.totals += part.totals
+        self.fold_rows += part.fold_rows
+        self.view_rows += part.view_rows
+        for number, (values, rows) in part.id_rows.items():
+            self.id_rows[number][values] += rows
+        self.edges.append(part.edges)
 
 
 @dataclasses.dataclass
 class Counting:
-    """One pass over the logs.
+    """One pass over the logs. Each part is left with its readers' values: the layout's, and then each label's offset.
 
     Attributes:
-        indexes: For each domain, each encoding's value of each row.
-        outputs: For each domain, where its rows' out-of-fold values go: the layout's, and then each label's offset.
         priors: By `Block.name`. Those that are missing are estimated, and added.
         earlier: Gives a new array of the sums that a block had before these rows, [len(SUMS), values].
     """
 
     layout: EncodingLayout
-    logs: Sequence[Rows]
-    indexes: Sequence[Mapping[int, np.ndarray]]
+    partitions: Partitions
+    indexer: tasks.Indexer
     folds: Folds
-    outputs: Sequence[OutOfFold]
     priors: dict[str, Priors]
     earlier: Callable[[Block], np.ndarray]
     source_rows: bool
     embeds_graph: bool = True
+    _domains: list[_Domain] = dataclasses.field(default_factory=list)
+    _readings: list[Reading] = dataclasses.field(default_factory=list)
 
     def run(self) -> dict[tuple[int, int], Sums]:
         """Returns the sums of all rows, by label and domain."""
+        layout = self.layout
+        self._arrange()
         embeddings = self._embed_graph()
-        shared = [number for number, encoding in enumerate(self.layout.encodings) if encoding.shared]
-        target = self.logs[TARGET_DOMAIN]
+        everyone = range(len(self._domains))
         sums = {}
-        for label in range(self.layout.schema.labels):
-            # Every target row needs the sources' effects for its prior means, not only the rows that train the model.
-            lenders = [Block(label, domain, number) for domain in self.layout.counted_sources for number in shared]
-            source_effects = OutOfFold(target, len(target), self.folds, len(lenders))
-            for domain in self.layout.counted_sources:
-                sums[label, domain] = self._count_source(label, domain, lenders, source_effects)
-            prior_means = self._prior_means(label, lenders, source_effects)
-            sums[label, TARGET_DOMAIN] = self._count_target(label, prior_means, embeddings)
+        for label in range(layout.schema.labels):
+            for domain in layout.counted_sources:
+                sums[label, domain] = self._cross_fit(*self._start(label, domain, borrows=False), {}, everyone)
+            lenders = layout.all_lenders(label)
+            if lenders:
+                self._work_out_prior_means(lenders)
+            start, counted = self._start(label, TARGET_DOMAIN, borrows=bool(lenders))
+            readers = everyone
+            if lenders and self.folds.are_random and self.source_rows and self.partitions.has_readers:
+                # In random folds, the prior means of the target's other folds hold a source row's own label. So source
+                # rows read sums that were counted without them.
+                self._cross_fit(start.copy(), counted._replace(borrows=False), embeddings, everyone[1:])
+                readers = everyone[:1]
+            sums[label, TARGET_DOMAIN] = self._cross_fit(start, counted, embeddings, readers)
+        width = layout.width + layout.schema.labels
+        self.partitions.for_each(tasks.keep_out_of_fold, self._readings, self.folds, width, readers_only=True)
         return sums
 
-    def _count_source(self, label: int, domain: int, lenders: list[Block], source_effects: OutOfFold) -> Sums:
-        def read(view: int, sums: Sums) -> None:
-            self._read(label, domain, view, sums, range(len(self.logs)))
-            readers = source_effects.rows_by_view[view]
-            for block, effects in zip(lenders, source_effects.view(view), strict=True):
-                if block.domain == domain:
-                    index = self.indexes[TARGET_DOMAIN][block.encoding][readers]
-                    effects[:] = sums.feature(block.encoding, "effect", index)
+    def _arrange(self) -> None:
+        layout = self.layout
+        for domain in range(len(self.partitions.rows)):
+            id_rows = {n: np.zeros(layout.size(domain, n), np.int64) for n in layout.id_encodings(domain)}
+            by_fold = np.zeros(self.folds.count, int)
+            self._domains.append(_Domain(np.zeros((layout.schema.labels, 2)), by_fold, by_fold.copy(), id_rows))
+        edges = self.partitions.share_of(graph_prior.MOST_EDGES)
+        for overviews in self.partitions.map(tasks.arrange, layout, self.indexer, self.folds, edges):
+            for whole, overview in zip(self._domains, overviews, strict=True):
+                whole.add(overview)
 
-        sums, observations = self._start(label, domain, {})
-        return self._cross_fit(sums, domain, observations, {}, {}, read)
+    def _sample(self, counted: Counted, size: int, cluster_column: str | None = None) -> Sample:
+        share = self.partitions.share_of(size)
+        return Sample.concatenate(list(self.partitions.map(tasks.sample, counted, self.indexer, share, cluster_column)))
 
-    def _count_target(
-        self, label: int, prior_means: Mapping[int, np.ndarray], embeddings: Mapping[int, graph_prior.Embedding]
-    ) -> Sums:
-        def read_by(domains: range) -> _Read:
-            return lambda view, sums: self._read(label, TARGET_DOMAIN, view, sums, domains)
-
-        sums, observations = self._start(label, TARGET_DOMAIN, prior_means)
-        readers = range(len(self.logs))
-        if prior_means and self.folds.are_random and self.source_rows:
-            # In random folds, the prior means of the target's other folds hold a source row's own label. So source
-            # rows read sums that were counted without them.
-            self._cross_fit(sums.copy(), TARGET_DOMAIN, observations, {}, embeddings, read_by(readers[1:]))
-            readers = readers[:1]
-        return self._cross_fit(sums, TARGET_DOMAIN, observations, prior_means, embeddings, read_by(readers))
-
-    def _start(self, label: int, domain: int, prior_means: Mapping[int, np.ndarray]) -> tuple[Sums, Observations]:
-        """A domain's earlier sums, ready to count its rows; and those rows, with their level as the offset."""
-        rows = self.logs[domain]
-        indexes = self.indexes[domain]
-        blocks = {number: Block(label, domain, number) for number in indexes}
+    def _start(self, label: int, domain: int, borrows: bool) -> tuple[Sums, Counted]:
+        """A domain's earlier sums, ready to count its rows; and those rows' level as their offset."""
+        blocks = {number: Block(label, domain, number) for number in self.layout.indexed(domain)}
         tables = {number: self.earlier(block) for number, block in blocks.items()}
-
-        values, weight, offset = rows.observations(label, click_rate=0.5)
-        earlier_clicks, earlier_rows = totals(tables.values())
-        clicks = earlier_clicks + float(np.sum(values * weight, dtype=float))
-        click_rate = logistic.smoothed_rate(clicks, earlier_rows + float(np.sum(weight, dtype=float)))
-        offset[:] = logistic.log_odds(click_rate)
-        observations = Observations(values, weight, offset)
+        clicks, rows = self._domains[domain].totals[label] + totals(tables.values())
+        click_rate = logistic.smoothed_rate(float(clicks), float(rows))
+        counted = Counted(label, domain, logistic.log_odds(click_rate), borrows)
 
         if any(block.name not in self.priors for block in blocks.values()):
-            for number, estimate in self._estimate_priors(domain, observations, prior_means).items():
+            for number, estimate in self._estimate_priors(counted).items():
                 self.priors.setdefault(blocks[number].name, estimate)
-        log_counts = {}
-        for number in self.layout.id_encodings(domain):
-            counts = tables[number][ROWS] + np.bincount(indexes[number], minlength=tables[number].shape[1])
-            log_counts[number] = np.log1p(counts, dtype=np.float32)
+        log_counts = {
+            number: np.log1p(tables[number][ROWS] + new_rows, dtype=np.float32)
+            for number, new_rows in self._domains[domain].id_rows.items()
+        }
         sums = Sums(tables, {n: self.priors[block.name] for n, block in blocks.items()}, click_rate, log_counts)
         if any(table.any() for table in tables.values()):
-            offset += priors.change_of_level(sums, indexes, observations, prior_means)
-        return sums, observations
+            shift = priors.change_of_level(sums, *self._sample(counted, priors.LEVEL_ROWS))
+            counted = counted._replace(offset=counted.offset + shift)
+        return sums, counted
 
-    def _estimate_priors(
-        self, domain: int, observations: Observations, prior_means: Mapping[int, np.ndarray]
-    ) -> dict[int, Priors]:
-        rows = self.logs[domain]
-        size = min(max(_LEAST_SAMPLE_ROWS, len(rows) // 4), _MOST_SAMPLE_ROWS)
-        sample = rows.cluster_sample(size, self.layout.schema.side(domain).ids.get("user"))
-        sampled = observations.take(sample)
-        for prior_mean in prior_means.values():
-            sampled.offset[:] += prior_mean[sample]
-        columns = {n: Codes.of(index[sample], self.layout.size(domain, n)) for n, index in self.indexes[domain].items()}
-        is_thin = sum(map(len, self.logs)) > _LARGE_LOGS
-        return priors.estimate(columns, sampled, is_thin, borrows=bool(prior_means))
+    def _estimate_priors(self, counted: Counted) -> dict[int, Priors]:
+        domain = counted.domain
+        size = min(max(_LEAST_SAMPLE_ROWS, self.partitions.rows[domain] // 4), _MOST_SAMPLE_ROWS)
+        sample = self._sample(counted, size, self.layout.schema.side(domain).ids.get("user"))
+        sizes = {number: self.layout.size(domain, number) for number in sample.indexes}
+        return self.partitions.run(_estimate_priors, sample, sizes, sum(self.partitions.rows) > _LARGE_LOGS)
 
-    def _prior_means(self, label: int, lenders: list[Block], source_effects: OutOfFold) -> dict[int, np.ndarray]:
-        """For each shared encoding, Σ multiple · the source's effect of each target row, [rows]."""
-        target = self.logs[TARGET_DOMAIN]
+    def _work_out_prior_means(self, lenders: list[Block]) -> None:
+        """Every target row needs the sources' effects for its prior means, not only the rows that train the model."""
+        size = self.partitions.share_of(_LEAST_SAMPLE_ROWS)
+        effects, rows = zip(*self.partitions.map(tasks.collect_lent_effects, lenders, size), strict=True)
         if any(self.priors[block.name].borrowed is None for block in lenders):
-            sample = evenly(len(target), _LEAST_SAMPLE_ROWS)
-            inputs = np.ascontiguousarray(source_effects[sample], np.float32)
-            multiples = priors.multiples(inputs, target.take(sample).observations(label), self.layout.schema.sources)
+            inputs = np.ascontiguousarray(np.concatenate(effects), np.float32)
+            observations = Rows.concatenate(rows).observations(lenders[0].label)
+            multiples = priors.multiples(inputs, observations, self.layout.schema.sources)
             for block, multiple in zip(lenders, multiples, strict=True):
                 self.priors[block.name] = dataclasses.replace(self.priors[block.name], borrowed=multiple)
-        prior_means = {block.encoding: np.zeros(len(target), np.float16) for block in lenders}
-        for column, block in enumerate(lenders):
-            lender = multiple_of(block, self.priors), source_effects.column(column)
-            add_borrowed(prior_means[block.encoding], 1.0, [lender])
-        return prior_means
+        self.partitions.for_each(tasks.keep_prior_means, lenders, self.priors)
 
     def _embed_graph(self) -> dict[int, graph_prior.Embedding]:
         """For the encodings of the target's user and item id, where each id lies in the graph."""
@@ -153,32 +151,30 @@ class Counting:
         if not (ids and self.embeds_graph):
             return {}
         user, item = ids
-        domains = [d for d in (TARGET_DOMAIN, *self.layout.counted_sources) if self.layout.id_encodings(d) == ids]
-        edges = [(self.indexes[domain][user], self.indexes[domain][item]) for domain in domains]
+        edges = []
+        for domain in (TARGET_DOMAIN, *self.layout.counted_sources):
+            if self.layout.id_encodings(domain) == ids:
+                users, items = map(np.concatenate, zip(*self._domains[domain].edges, strict=True))
+                edges.append((users, items))
         shared = self.layout.encodings[user].shared, self.layout.encodings[item].shared
-        return dict(zip(ids, graph_prior.embed(edges, shared), strict=False))
+        return dict(zip(ids, self.partitions.run(graph_prior.embed, edges, shared), strict=False))
 
     def _cross_fit(
-        self,
-        sums: Sums,
-        domain: int,
-        observations: Observations,
-        prior_means: Mapping[int, np.ndarray],
-        embeddings: Mapping[int, graph_prior.Embedding],
-        read: _Read,
+        self, sums: Sums, counted: Counted, embeddings: Mapping[int, graph_prior.Embedding], readers: range
     ) -> Sums:
-        rows_by_fold = self.folds.split(self.logs[domain])
+        """Counts a domain into `sums`, and lets the rows of the domains `readers` read their views."""
+        partitions = self.partitions
         before = {number: sums.tables[number][[ROWS, GRAPH_PRIOR]] for number in embeddings}
+        is_alone = partitions.count == 1
+        is_lent = counted.domain != TARGET_DOMAIN
 
         def add(state: Sums, fold: int) -> Sums:
-            rows = rows_by_fold[fold].astype(np.intp)
-            if len(rows):
-                indexes = {number: index[rows] for number, index in self.indexes[domain].items()}
-                own_means = {number: means[rows] for number, means in prior_means.items()}
-                counted = observations.take(rows)
-                if self.folds.have_own_levels:
-                    counted.offset[:] += priors.change_of_level(state, indexes, counted, own_means)
-                state.add(indexes, counted, own_means)
+            if self._domains[counted.domain].fold_rows[fold]:
+                parts = partitions.map(tasks.count_fold, counted, fold, state, self.folds.have_own_levels, is_alone)
+                if is_alone:
+                    state.assign(*parts)
+                else:
+                    state.add_differences(parts)
             return state
 
         def with_graph_prior(state: Sums) -> Sums:
@@ -190,31 +186,20 @@ class Counting:
                 table[GRAPH_PRIOR][ids] = earlier_sum[ids] + (table[ROWS][ids] - earlier_rows[ids]) * usual_effect
             return state
 
-        def read_view(view: int, state: Sums) -> None:
-            read(view, with_graph_prior(state) if self.folds.refits_at(view) else state)
+        def read(view: int, state: Sums) -> None:
+            if self.folds.refits_at(view):
+                state = with_graph_prior(state)
+            if any(domain.view_rows[view] for domain in self._domains):
+                reading = Reading(counted.label, counted.domain, view, readers)
+                self._readings.append(reading)
+                partitions.for_each(tasks.read_view, reading, state, self.layout, self.priors, readers_only=not is_lent)
 
-        sums = self.folds.cross_fit(sums, add, read_view)
-        return with_graph_prior(sums)
+        return with_graph_prior(self.folds.cross_fit(sums, add, read))
 
-    def _read(self, label: int, counted: int, view: int, sums: Sums, domains: range) -> None:
-        """Gives the rows of some `domains` that have this view what they read of the sums of the domain `counted`."""
-        layout = self.layout
-        for domain in domains:
-            readers = self.outputs[domain].rows_by_view[view].astype(np.intp)
-            if not len(readers):
-                continue
-            values = self.outputs[domain].view(view)
-            indexes = {number: index[readers].astype(np.intp) for number, index in self.indexes[domain].items()}
-            effect_columns = layout.effect_columns(domain)
-            for column, block, feature in layout.readings(domain):
-                if block.label != label or block.domain != counted:
-                    continue
-                index = indexes[block.encoding]
-                values[column] = sums.feature(block.encoding, feature, index)
-                if feature == "effect" and layout.lenders(block):  # The row has read the sources' effects already.
-                    lenders = [(multiple_of(b, self.priors), values[effect_columns[b]]) for b in layout.lenders(block)]
-                    add_borrowed(values[column], sums.shrinkage(block.encoding, index), lenders)
-            if domain == counted:
-                for number in sums.tables:
-                    if not layout.encodings[number].features:
-                        values[layout.width + label] += sums.feature(number, "effect", indexes[number])
+
+def _estimate_priors(sample: Sample, sizes: Mapping[int, int], is_thin: bool) -> dict[int, Priors]:
+    observations = sample.observations.with_offset(sample.observations.offset.copy())
+    for prior_mean in sample.prior_means.values():
+        observations.offset[:] += prior_mean
+    columns = {number: Codes.of(index, sizes[number]) for number, index in sample.indexes.items()}
+    return priors.estimate(columns, observations, is_thin, borrows=bool(sample.prior_means))

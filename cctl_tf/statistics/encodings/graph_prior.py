@@ -17,7 +17,7 @@ from cctl_tf.statistics.encodings.sums import EFFECT, HESSIAN, ROWS, Sums
 _RANK = 16  # The ridge regression has so many inputs, which a few hundred ids can fit.
 _ITERATIONS = 5
 _DAMPING = 5  # Added to each degree, so that small islands of rare ids do not take the leading directions.
-_MOST_EDGES = 400_000  # Of each domain. They keep the SVD to a fraction of a second.
+MOST_EDGES = 400_000  # Of each domain. They keep the SVD to a fraction of a second.
 _DOMAIN_STRIDE = 2**31  # The ids of a column that is not shared are numbered from a multiple of this in each source.
 _RIDGE = 4.0  # Over the standard deviation of the effects, so that larger effects allow larger coefficients
 _NO_RIDGE = 1e-3  # It only keeps a matrix invertible.
@@ -41,7 +41,7 @@ def embed(edges: Sequence[tuple[np.ndarray, np.ndarray]], shared: tuple[bool, bo
     """
     parts = []
     for domain, (users, items) in enumerate(edges if any(shared) else edges[:1]):
-        sample = evenly(len(users), _MOST_EDGES)
+        sample = evenly(len(users), MOST_EDGES)
         pairs = np.stack([users[sample], items[sample]], axis=1).astype(np.int64)
         parts.append(pairs[(pairs > 0).all(axis=1)] + domain * _DOMAIN_STRIDE * ~np.array(shared))
     users, items = np.concatenate(parts).T

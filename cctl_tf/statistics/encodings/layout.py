@@ -162,6 +162,11 @@ class EncodingLayout:
             return []
         return [block._replace(domain=domain) for domain in self.counted_sources]
 
+    def all_lenders(self, label: int) -> list[Block]:
+        """Those of all the target's blocks of one label."""
+        shared = [number for number, encoding in enumerate(self.encodings) if encoding.shared]
+        return [Block(label, domain, number) for domain in self.counted_sources for number in shared]
+
     @property
     def tokens(self) -> list[str]:
         """The token of each of the `inputs`."""

@@ -18,7 +18,7 @@ _UNPROVEN_VARIANCE = 0.02  # So small that a value needs some hundred rows to mo
 # The prior on how far a source's effects hold in the target, at a `reliance` of 0 and of 1
 _MULTIPLE_MEANS = (0.5, 1.0)
 _MULTIPLE_PRECISIONS = (10.0, 30.0)
-_LEVEL_ROWS = 200_000  # They give the level to within a few percent, even at a click rate of 1%.
+LEVEL_ROWS = 200_000  # They give the level to within a few percent, even at a click rate of 1%.
 _LEVEL_PRECISION = 4.0  # A standard deviation of 0.5, which holds back only a label with a handful of clicks
 _LEVEL_STEPS = 8  # Of at most 1 each
 
@@ -69,11 +69,11 @@ def multiples(source_effects: np.ndarray, rows: Observations, sources: int) -> l
 def change_of_level(
     sums: Sums, indexes: Mapping[int, np.ndarray], rows: Observations, prior_means: Mapping[int, np.ndarray]
 ) -> float:
-    """The shift of all logits that fits new rows, given the effects so far. The arguments are as for `Sums.add`.
+    """The shift of all logits that fits new rows, given the effects so far. The arguments are as for `Sums.touched_by`.
 
     Without it, a change of the click rate would go into the effects of just those ids that the new rows have.
     """
-    sample = evenly(len(rows.label), _LEVEL_ROWS)
+    sample = evenly(len(rows.label), LEVEL_ROWS)
     rows = rows.take(sample)
     logits = rows.offset + sum(sums.tables[number][EFFECT][index[sample]] for number, index in indexes.items())
     for number, prior_mean in prior_means.items():

@@ -11,7 +11,7 @@ import numpy as np
 from cctl_tf.statistics import logistic
 from cctl_tf.statistics.arrays import distinct, move_rows, room_for
 from cctl_tf.statistics.base import ArraySpec, Remapping, Statistic
-from cctl_tf.statistics.encodings.counting import Counting, multiple_of
+from cctl_tf.statistics.encodings.counting import Counting
 from cctl_tf.statistics.encodings.layout import Block, Encoding, EncodingLayout
 from cctl_tf.statistics.encodings.sums import (
     CLICKS,
@@ -25,8 +25,10 @@ from cctl_tf.statistics.encodings.sums import (
     totals,
     with_new_prior,
 )
+from cctl_tf.statistics.encodings.tasks import multiple_of
 from cctl_tf.statistics.folds import Folds, OutOfFold
 from cctl_tf.statistics.pairs import PAIR_BASE, pair_indexes, pair_keys
+from cctl_tf.statistics.partitions import OUT_OF_FOLD, InMemory, Part, Partitions
 from cctl_tf.statistics.rows import Rows
 from cctl_tf.statistics.schema import TARGET_DOMAIN, Schema
 
@@ -126,14 +128,24 @@ class TargetEncodings(Statistic):
         return dataclasses.replace(self, encodings=encodings, arrays=arrays, has_fixed_pairs=True)
 
     def with_pairs_of(self, logs: Sequence[Rows]) -> Self:
+        return self.with_pairs_in(InMemory(logs))
+
+    def with_pairs_in(self, partitions: Partitions) -> Self:
         """The same with room for the pairs of these rows too. That settles the sizes of its tables."""
-        pairs = {}
-        for number, known in self.pairs.items():
-            parts = [known]
-            for rows in logs if self.encodings[number].shared else logs[:1]:
-                parts += [distinct(keys) for _, keys in self._keys(rows, number)]
-            pairs[number] = distinct(np.concatenate(parts))
+        pairs = self.pairs
+        if pairs:
+            for of_part in partitions.map(self.with_arrays({})._pairs_of):
+                pairs = {number: distinct(np.concatenate([keys, of_part[number]])) for number, keys in pairs.items()}
         return self.with_pairs(pairs)
+
+    def _pairs_of(self, part: Part) -> dict[int, np.ndarray]:
+        pairs = {}
+        for number in self.crosses:
+            chunks = [np.zeros(0, np.int64)]
+            for rows in part.logs if self.encodings[number].shared else part.logs[:1]:
+                chunks += [distinct(keys) for _, keys in self._keys(rows, number)]
+            pairs[number] = distinct(np.concatenate(chunks))
+        return pairs
 
     def with_room(self, earlier: Self) -> Self:
         pairs = {}
@@ -170,15 +182,17 @@ class TargetEncodings(Statistic):
     def fit_transform(
         self, logs: Sequence[Rows], folds: Folds, first: Sequence[int] | None = None
     ) -> tuple[Self, list[OutOfFold]]:
-        sized = self if self.has_fixed_pairs else self.with_pairs_of(logs)
-        outputs = sized._outputs(logs, folds, first)
-        indexes = [sized._indexes(rows, domain) for domain, rows in enumerate(logs)]
+        whole = InMemory(logs, first)
+        fitted = self.fit_partitions(whole, folds)
+        return fitted, whole.kept(OUT_OF_FOLD) if whole.has_readers else fitted._outputs(logs, folds, first)
+
+    def fit_partitions(self, partitions: Partitions, folds: Folds) -> Self:
+        sized = self if self.has_fixed_pairs else self.with_pairs_in(partitions)
         counting = Counting(
             sized.layout,
-            logs,
-            indexes,
+            partitions,
+            sized.empty()._indexes,
             folds,
-            outputs,
             dict(self.priors),
             sized._copy_of_sums,
             self.source_rows,
@@ -186,7 +200,7 @@ class TargetEncodings(Statistic):
         )
         sums = counting.run()
         fitted = dataclasses.replace(sized, priors=counting.priors, has_fixed_pairs=self.has_fixed_pairs)
-        return fitted._with_sums(sums), outputs
+        return fitted._with_sums(sums)
 
     def transform(self, rows: Rows, domain: int = TARGET_DOMAIN) -> np.ndarray:
         indexes = self._indexes(rows, domain)

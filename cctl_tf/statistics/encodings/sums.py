@@ -15,6 +15,9 @@ SUMS = ("rows", "clicks", "effect", "hessian", "popularity", "company", "graph_p
 ROWS, CLICKS, EFFECT, HESSIAN, POPULARITY, COMPANY, GRAPH_PRIOR = range(len(SUMS))
 PRIOR_PARTNERS = 2  # A mean over a value's partners counts this many more with a value of 0, which shrinks it.
 
+# For each encoding, some of its values, [n], and their sums, [len(SUMS), n]
+Touched = dict[int, tuple[np.ndarray, np.ndarray]]
+
 _MOST_STEP = 2.0  # Newton's method overshoots for a value whose rows are all of one class.
 # These bring the features to about ±2.
 _COUNT_SCALE = 0.25
@@ -70,8 +73,10 @@ class Sums:
     def copy(self) -> "Sums":
         return dataclasses.replace(self, tables={number: table.copy() for number, table in self.tables.items()})
 
-    def add(self, indexes: Mapping[int, np.ndarray], rows: Observations, prior_means: Mapping[int, np.ndarray]) -> None:
-        """Counts more rows, and takes a Newton step on each encoding's effects, from the smallest to the largest.
+    def touched_by(
+        self, indexes: Mapping[int, np.ndarray], rows: Observations, prior_means: Mapping[int, np.ndarray]
+    ) -> Touched:
+        """The sums of some rows' values with those rows counted, and after a Newton step on each encoding in turn.
 
         What earlier rows said of an effect serves as its prior (a Laplace approximation), so no row is needed again:
 
@@ -114,8 +119,36 @@ class Sums:
             partner_effect = touched[partner][EFFECT][columns[partner].codes]
             touched[number][POPULARITY] += columns[number].total(rows.weight * partner_log_count)
             touched[number][COMPANY] += columns[number].total(rows.weight * partner_effect)
-        for number, column in columns.items():
-            self.tables[number][:, column.values] = touched[number]
+        return {number: (column.values, touched[number]) for number, column in columns.items()}
+
+    def assign(self, touched: Touched) -> None:
+        for number, (values, sums) in touched.items():
+            self.tables[number][:, values] = sums
+
+    def differences(self, touched: Touched) -> Touched:
+        """What `touched_by` has added. In place of an effect's step it has the step times its precision, H + 1/v."""
+        differences = {}
+        for number, (values, sums) in touched.items():
+            difference = sums - self.tables[number][:, values]
+            difference[EFFECT] *= sums[HESSIAN] + 1 / self.priors[number].variance
+            differences[number] = values.astype(np.int32), difference
+        return differences
+
+    def add_differences(self, parts: Iterable[Touched]) -> None:
+        """Adds the `differences` of several parts' rows: effect ← effect + Σ step · precision / (H + Σh + 1/v).
+
+        With one encoding, that is the Newton step of all their rows together. With more, each part has stepped given
+        its own steps on the smaller encodings, and not their sum.
+        """
+        added = {number: np.zeros(table.shape, np.float32) for number, table in self.tables.items()}
+        for part in parts:  # Tasks are still reading the tables.
+            for number, (values, difference) in part.items():
+                for total, row in zip(added[number], difference, strict=True):
+                    total[values] += row
+        for number, table in self.tables.items():
+            precision = table[HESSIAN] + added[number][HESSIAN] + 1 / self.priors[number].variance
+            added[number][EFFECT] = np.clip(added[number][EFFECT] / precision, -_MOST_STEP, _MOST_STEP)
+            table += added[number]
 
     def merge(self, other: "Sums") -> "Sums":
         """The sums of the rows of both. Effects are weighted by their precisions, with the prior counted once."""

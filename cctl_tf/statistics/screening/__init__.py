@@ -8,7 +8,7 @@
 """
 
 from cctl_tf.statistics.screening.reference import TargetModel, credit
-from cctl_tf.statistics.screening.search import screen, screen_further, screen_whole
+from cctl_tf.statistics.screening.search import screen, screen_further, screen_whole, whole_sample_sizes
 from cctl_tf.statistics.screening.segments import SOURCE_NUMBER, Segment, weigh_down
 
 __all__ = [
@@ -20,4 +20,5 @@ __all__ = [
     "screen_further",
     "screen_whole",
     "weigh_down",
+    "whole_sample_sizes",
 ]

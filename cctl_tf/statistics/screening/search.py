@@ -12,7 +12,6 @@ import scipy.special
 from cctl_tf.statistics import logistic
 from cctl_tf.statistics.arrays import distinct
 from cctl_tf.statistics.base import Statistic
-from cctl_tf.statistics.folds import OutOfFold
 from cctl_tf.statistics.logistic import Observations
 from cctl_tf.statistics.rows import Rows
 from cctl_tf.statistics.schema import Schema
@@ -137,12 +136,17 @@ def screen_further(
     return distrusted + [segment for segment in known if not segment.columns]
 
 
+def whole_sample_sizes(domains: int) -> list[int]:
+    """The rows of each domain that `screen_whole` needs."""
+    return [REGRESSED_ROWS, *[SAMPLE_ROWS // max(domains - 1, 1)] * (domains - 1)]
+
+
 def screen_whole(
     schema: Schema,
     logs: Sequence[Rows],
     model: TargetModel,
     known: Sequence[Segment],
-    counted: Sequence[tuple[Statistic, Sequence[OutOfFold]]],
+    likeness: Sequence[np.ndarray],
     significance: float = 0.0,
 ) -> list[Segment]:
     """The `known` segments, with those of whole sources added or removed if `Statistic.likeness_columns` say so.
@@ -150,21 +154,14 @@ def screen_whole(
     Other statistics cannot tell: a user's inverted residuals predict their inverted labels as well as sound ones do.
 
     Args:
-        counted: Each of the model's statistics, and what each domain's first rows read of it out of fold.
+        logs: A sample of each domain's rows; or none, if no statistic has such columns.
+        likeness: What those rows read in them out of fold, each [rows, columns].
         significance: As for `screen`. Unless it is 0, parts of the sources are searched by likeness too.
     """
-    counted = [(statistic, by_domain) for statistic, by_domain in counted if statistic.likeness_columns]
-    if not counted or not _has_enough_clicks(logs[0]):
+    if not sum(map(len, logs[1:])) or not _has_enough_clicks(logs[0]):
         return list(known)
-    limits = [REGRESSED_ROWS, *[SAMPLE_ROWS // (len(logs) - 1)] * (len(logs) - 1)]
-    firsts = [slice(min(limit, len(output))) for limit, output in zip(limits, counted[0][1], strict=True)]
-    target, *sources = (rows.take(first) for rows, first in zip(logs, firsts, strict=True))
-    if not sum(map(len, sources)):
-        return list(known)
-    target_inputs, *source_inputs = (
-        np.concatenate([by_domain[domain][first][:, statistic.likeness_columns] for statistic, by_domain in counted], 1)
-        for domain, first in enumerate(firsts)
-    )
+    target, *sources = logs
+    target_inputs, *source_inputs = likeness
     by_effects = SourceSample.of(schema, sources, model)
     by_likeness = dataclasses.replace(
         by_effects, logits=regressed_terms(target_inputs, target, np.concatenate(source_inputs))

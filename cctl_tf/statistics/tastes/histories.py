@@ -1,6 +1,7 @@
 """Which items each user has met, and how that went."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +47,14 @@ class Histories:
         sums = np.zeros((len(keys), len(SUMS)), np.float16)
         return cls(starts, (keys % shape[1]).astype(np.int32), sums, shape[1]), entries
 
+    @classmethod
+    def concatenate(cls, parts: Sequence["Histories"]) -> "Histories":
+        """With the users of each after those of the one before."""
+        lengths = np.concatenate([[0], *(np.diff(part.starts) for part in parts)])
+        items = np.concatenate([part.items for part in parts])
+        sums = np.concatenate([part.sums for part in parts])
+        return cls(np.cumsum(lengths, dtype=np.int32), items, sums, parts[0].item_count)
+
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.starts) - 1, self.item_count
@@ -76,6 +85,13 @@ class Histories:
         starts = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
         entries = np.arange(starts[-1], dtype=np.int32) + np.repeat(self.starts[users] - starts[:-1], lengths)
         return Histories(starts, self.items[entries], np.take(self.sums, entries, axis=0), self.item_count)
+
+    def only(self, users: np.ndarray) -> "Histories":
+        """With the entries of only some users, whose indexes rise, and stay as they are."""
+        own = self.of_users(users)
+        lengths = np.zeros(len(self.starts), np.int32)
+        lengths[users + 1] = np.diff(own.starts)
+        return dataclasses.replace(own, starts=np.cumsum(lengths, dtype=np.int32))
 
     def where(self, is_kept: np.ndarray) -> "Histories":
         """With only some entries, by a mask of [entries]."""

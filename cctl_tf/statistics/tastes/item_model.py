@@ -8,7 +8,7 @@ import scipy.sparse
 from cctl_tf.statistics import logistic, svd
 from cctl_tf.statistics.tastes.histories import BIAS_PRIOR_ROWS, CLICKS, ROWS, Histories, Outcomes, scale
 
-_MOST_ENTRIES = 8_000_000  # Beyond that it is fitted to a sample of the users, which bounds its time and memory.
+MOST_ENTRIES = 8_000_000  # Beyond that it is fitted to a sample of the users, which bounds its time and memory.
 _BIAS_SWEEPS = 2
 # A user's clicks are paired within random groups of at most so many, so that the pairs grow linearly with the clicks.
 _GROUP_CLICKS = 64
@@ -81,7 +81,7 @@ def scaled_histories(histories: Histories, outcomes: Outcomes, item_totals: np.n
 
 def fit(histories: Histories, rank: int, neighbours: int) -> ItemModel:
     """Either of `rank` and `neighbours` may be 0."""
-    every = -(-len(histories.items) // _MOST_ENTRIES)
+    every = -(-len(histories.items) // MOST_ENTRIES)
     if every > 1:
         histories = histories.of_users(np.arange(0, histories.shape[0], every))
     totals = np.array([column.sum(dtype=float) for column in histories.sums.T])

@@ -1,7 +1,7 @@
 """Collaborative filtering as a `Statistic`. Its state is the users' histories, and the rest follows from them."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,7 +9,8 @@ import numpy as np
 from cctl_tf.statistics.arrays import group_indexes, padded, room_for
 from cctl_tf.statistics.base import ArraySpec, Remapping, Statistic
 from cctl_tf.statistics.folds import Folds, OutOfFold
-from cctl_tf.statistics.graph import GraphStatistic
+from cctl_tf.statistics.graph import GraphStatistic, by_user_ranges
+from cctl_tf.statistics.partitions import OUT_OF_FOLD, Part, Partitions
 from cctl_tf.statistics.rows import Rows, observed
 from cctl_tf.statistics.schema import TARGET_DOMAIN, Schema
 from cctl_tf.statistics.tastes import item_model, reading
@@ -50,6 +51,18 @@ class _Events(NamedTuple):
     weight: np.ndarray
     label: np.ndarray
     fold: np.ndarray
+
+
+class _Entries(NamedTuple):
+    """Histories as a list, by user. It has no row for each user, as one part's should not."""
+
+    users: np.ndarray
+    items: np.ndarray
+    sums: np.ndarray
+
+    @classmethod
+    def of(cls, histories: Histories) -> "_Entries":
+        return cls(histories.users, histories.items, histories.sums)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,26 +131,80 @@ class Tastes(GraphStatistic):
     ) -> tuple[Self, list[OutOfFold]]:
         """Each view gets an item model of its own, or a row's label would reach it through its item's factors."""
         outputs = self._outputs(logs, folds, first)
-        ids = [self._ids(rows, domain) for domain, rows in enumerate(logs)]
-        counted = logs if self.taste.with_sources else logs[:1]
-        earlier, events = self._with_room_for(counted, ids, folds)
+        earlier, events = self._with_room_for(self._histories(), logs, folds)
+        if any(map(len, outputs)):
+            self._read_views(logs, earlier, events, folds, outputs, lambda _, view: self._fit_item_model(view))
+        return self._with_histories(*_counted_whole(earlier, events, logs)), outputs
 
+    def _read_views(
+        self,
+        logs: Sequence[Rows],
+        earlier: Histories,
+        events: Sequence[_Events],
+        folds: Folds,
+        outputs: Sequence[OutOfFold],
+        model_of: Callable[[int, Histories], ItemModel],
+    ) -> None:
+        """`model_of` takes a view's number and its histories."""
+        readers = [rows.take(slice(len(output))) for rows, output in zip(logs, outputs, strict=True)]
+        ids = [self._ids(rows, domain) for domain, rows in enumerate(readers)]
         model = None
-        for view, histories in _views(earlier, events, folds, outputs):
-            readers = [output.rows_by_view[view] for output in outputs]
+        for view, histories in _views(earlier, events, folds):
+            by_domain = [output.rows_by_view[view] for output in outputs]
             model = None if folds.refits_at(view) else model
-            if not any(map(len, readers)):
+            if not any(map(len, by_domain)):
                 continue
-            model = model or self._fit_item_model(histories)
+            model = model or model_of(view, histories)
             for domain, (users, items) in enumerate(ids):
-                own = readers[domain]
+                own = by_domain[domain]
                 self._read(histories, model, users[own], items[own], domain, outputs[domain].view(view))
 
-        histories = _counted(earlier, events, [slice(None)] * len(events))
-        recency = np.full(len(histories.items), -np.inf, np.float32)  # Entries of earlier runs are the oldest.
-        for rows, part in zip(counted, events, strict=True):
-            np.maximum.at(recency, part.entries, rows.time)
-        return self._with_histories(histories, recency), outputs
+    def fit_apart(self, partitions: Partitions, folds: Folds) -> Self:
+        """A user's history comes from one part. Item models need only a sample of the users, as they do in one."""
+        if partitions.has_readers:
+            models = partitions.on_sample(self._fit_view_models, folds, with_sources=self.with_sources)
+            partitions.for_each(self._read_part, folds, models, readers_only=True)
+        return partitions.run(self._with_entries, list(partitions.map(self.empty()._count_part)))
+
+    def _fit_view_models(self, sample: Part, folds: Folds) -> list[Callable[[], ItemModel]]:
+        """A function that loads the item model of each view."""
+        old = self._histories()
+        is_sampled = self._users_of(sample.logs)
+        is_sampled[:: 1 + len(old.items) // item_model.MOST_ENTRIES] = True
+        models: list[Callable[[], ItemModel]] = []
+        for view, histories in _views(
+            *self._with_room_for(old.only(np.flatnonzero(is_sampled)), sample.logs, folds), folds
+        ):
+            models.append(sample.share(self._fit_item_model(histories)) if folds.refits_at(view) else models[-1])
+        return models
+
+    def _read_part(self, part: Part, folds: Folds, models: Sequence[Callable[[], ItemModel]]) -> None:
+        old = self._histories().only(np.flatnonzero(self._users_of(part.logs)))
+        outputs = self._outputs(part.logs, folds, part.first)
+        earlier, events = self._with_room_for(old, part.logs, folds)
+        self._read_views(part.logs, earlier, events, folds, outputs, lambda view, _: models[view]())
+        part.keep(OUT_OF_FOLD, outputs)
+
+    def _count_part(self, part: Part) -> Callable[[], _Entries]:
+        earlier, events = self._with_room_for(self._histories(), part.logs, Folds(1))
+        return part.share(_Entries.of(_tidied(*_counted_whole(earlier, events, part.logs))))
+
+    def _with_entries(self, parts: Sequence[Callable[[], _Entries]]) -> Self:
+        """With further entries, which count as newer than its own."""
+        entries = [_Entries.of(self._histories()), *(load() for load in parts)]
+        users, items = self._shape
+        pieces = []
+        for span, slices in by_user_ranges([part.users for part in entries], users):
+            cut = [[column[own] for column in part] for part, own in zip(entries, slices, strict=True)]
+            joined = _Entries(*map(np.concatenate, zip(*cut, strict=True)))
+            histories, index = Histories.of_pairs(joined.users - span.start, joined.items, (len(span), items))
+            is_new = np.zeros(len(histories.items), bool)
+            is_new[index[len(cut[0][0]) :]] = True
+            pieces.append(histories.plus(index, dict(enumerate(joined.sums.T))).trimmed(MOST_USER_ENTRIES, is_new))
+        del entries
+        histories = Histories.concatenate(pieces)
+        del pieces
+        return self._with_model(histories, self._fit_item_model(histories))
 
     def transform(self, rows: Rows, domain: int = TARGET_DOMAIN) -> np.ndarray:
         values = np.zeros((self.width, len(rows)), np.float32)
@@ -174,9 +241,7 @@ class Tastes(GraphStatistic):
         return self._storing(earlier._histories()) if is_same else None
 
     def merge(self, other: Self) -> Self:
-        parts = [self._histories(), other._histories()]
-        users, items, sums = (np.concatenate([getattr(h, name) for h in parts]) for name in ("users", "items", "sums"))
-        return self._with_histories(self._of_entries(users, items, sums))
+        return self._with_entries([lambda: _Entries.of(other._histories())])
 
     def remap(self, schema: Schema, remapping: Remapping) -> Self:
         """It leaves the item model to the next fit or `transform`."""
@@ -191,12 +256,11 @@ class Tastes(GraphStatistic):
         histories, entries = Histories.of_pairs(users, items, self._shape)
         return histories.plus(entries, dict(enumerate(sums.T)))
 
-    def _with_room_for(
-        self, logs: Sequence[Rows], ids: Sequence[tuple[np.ndarray, np.ndarray]], folds: Folds
-    ) -> tuple[Histories, list[_Events]]:
-        """The histories so far with an entry for each pair of these logs, and the logs as events."""
-        old = self._histories()
-        users, items = map(np.concatenate, zip((old.users, old.items), *ids[: len(logs)], strict=True))
+    def _with_room_for(self, old: Histories, logs: Sequence[Rows], folds: Folds) -> tuple[Histories, list[_Events]]:
+        """Some histories with an entry for each pair of the logs that it counts, and those logs as events."""
+        logs = logs if self.with_sources else logs[:1]
+        ids = [self._ids(rows, domain) for domain, rows in enumerate(logs)]
+        users, items = map(np.concatenate, zip((old.users, old.items), *ids, strict=True))
         histories, entries = Histories.of_pairs(users, items, self._shape)
         old_entries, *by_domain = np.split(entries, np.cumsum([len(old.items), *map(len, logs[:-1])]))
         histories.sums[old_entries] = old.sums
@@ -234,21 +298,31 @@ class Tastes(GraphStatistic):
         tables = histories.starts, np.pad(histories.items, (0, 1)), np.pad(histories.sums, ((0, 1), (0, 0)))
         return dataclasses.replace(self, taste=taste, arrays=dict(zip(HISTORY_TABLES, tables, strict=True)))
 
-    def _with_histories(self, histories: Histories, recency: np.ndarray | None = None) -> Self:
-        """With these histories, less their empty and their surplus entries, and with their item model."""
-        has_rows = histories.sums.view(np.uint64)[:, 0] > 0  # An entry's four float16 are 64 bits.
-        recency = np.zeros(len(has_rows), np.float32) if recency is None else recency
-        model = self._fit_item_model(histories)
-        stored = self._storing(histories.where(has_rows).trimmed(MOST_USER_ENTRIES, recency[has_rows]))
+    def _with_histories(self, histories: Histories, recency: np.ndarray) -> Self:
+        return self._with_model(_tidied(histories, recency), self._fit_item_model(histories))
+
+    def _with_model(self, histories: Histories, model: ItemModel) -> Self:
+        stored = self._storing(histories)
         return stored.with_arrays({**stored.arrays, **{k: v for k, v in model._asdict().items() if v.size}})
 
 
-def _views(
-    earlier: Histories, events: Sequence[_Events], folds: Folds, outputs: Sequence[OutOfFold]
-) -> Iterator[tuple[int, Histories]]:
-    """Each view's number and histories, which are valid until the next. There are none if no row reads any."""
-    if not any(map(len, outputs)):
-        return
+def _tidied(histories: Histories, recency: np.ndarray) -> Histories:
+    """Less their empty and their surplus entries."""
+    has_rows = histories.sums.view(np.uint64)[:, 0] > 0  # An entry's four float16 are 64 bits.
+    return histories.where(has_rows).trimmed(MOST_USER_ENTRIES, recency[has_rows])
+
+
+def _counted_whole(earlier: Histories, events: Sequence[_Events], logs: Sequence[Rows]) -> tuple[Histories, np.ndarray]:
+    """The histories with all events, and the time of each entry's latest. Entries of earlier runs are the oldest."""
+    histories = _counted(earlier, events, [slice(None)] * len(events))
+    recency = np.full(len(histories.items), -np.inf, np.float32)
+    for rows, part in zip(logs, events, strict=False):
+        np.maximum.at(recency, part.entries, rows.time)
+    return histories, recency
+
+
+def _views(earlier: Histories, events: Sequence[_Events], folds: Folds) -> Iterator[tuple[int, Histories]]:
+    """Each view's number and histories, which are valid until the next."""
     if folds.are_random:
         for view in range(folds.count):
             yield view, _counted(earlier, events, [part.fold != view for part in events])
