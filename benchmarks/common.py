@@ -44,11 +44,11 @@ def write_reference(folder: Path, rows: int, ids: int, kind: str = "id", seed: i
     ]
 
 
-def write_timed(folder: Path, rows: int) -> list[str]:
-    """Simulated logs of five rows for each user and fifty for each item, a tenth of them the target's, with times."""
+def write_timed(folder: Path, rows: int, per_user: int = 5, per_item: int = 50) -> list[str]:
+    """Simulated logs with times, and so many rows for each user and item. A tenth of them are the target's."""
     folder.mkdir(parents=True, exist_ok=True)
     random, small = np.random.default_rng(0), {f"field{n}": 4 * 2**n for n in range(8)}
-    sizes = {"user_id": rows // 5, "item_id": rows // 50} | small
+    sizes = {"user_id": rows // per_user, "item_id": rows // per_item} | small
     effects = {name: random.normal(0, 0.2 if name in small else 0.6, size) for name, size in sizes.items()}
     schema = pa.schema(dict.fromkeys([*sizes, "time", "click"], pa.int64()))
     with (

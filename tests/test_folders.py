@@ -44,7 +44,6 @@ def test_prepared_data_is_copied_where_it_cannot_be_linked(tmp_path, monkeypatch
 def test_logs_of_many_shards_need_few_open_files_and_are_sampled_over_their_whole_period(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "_SHARD_ROWS", 50)
     monkeypatch.setattr(writing, "_CHUNK_CELLS", 1)
-    monkeypatch.setattr(counting_on, "TIME_SAMPLE", 100)
     rows, limits = coin_flips(30_000, 0, days=100).sort_values("time"), resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 200, limits[1]))
     try:
@@ -54,7 +53,7 @@ def test_logs_of_many_shards_need_few_open_files_and_are_sampled_over_their_whol
     job = Job(data, quick("target_only"), None, "")
     training = counter.load_rows(data, job.settings).logs
     sizes = np.bincount(
-        out_of_fold.choose_folds(job, counter.time_samples(training)).fold(training[0].position, training[0].time)
+        out_of_fold.choose_folds(job, counter.time_samples(training, 100)).fold(training[0].position, training[0].time)
     )
     assert sizes.max() < 0.25 * sizes.sum()
     assert np.ptp(training[0].sample(100).time) > 70 * DAY

@@ -177,7 +177,8 @@ def _prepare(
     if counted and not logs.events:  # Their records let the model decide anew what to count.
         kept_rows = kept.rows(db, counted, manifest.task)
         rows |= {kept_of(domain): kept_rows.get(domain, f"FROM ({rows[domain]}) LIMIT 0") for domain in DOMAINS}
-    Writer(db, data, preparation, counted).write(rows, split.withheld, staged.notes, split.unkeyed)
+    notes = list(map(frames.with_frames_named, staged.notes))
+    Writer(db, data, preparation, counted).write(rows, split.withheld, notes, split.unkeyed)
     if manifest.update_seconds:
         further.of_held_out(db, data, HELD_OUT, data.replay_path, dataclasses.replace(preparation, kept_rows=0))
     data.write_manifest()

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 import os
+import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -22,6 +23,7 @@ from cctl_tf.spec import HELD_OUT, fold_name, top_level_names
 
 # Each column's name, with a function that converts it to Arrow. Those of unused columns are never called.
 _Columns = list[tuple[str, Callable[[], pa.Array | pa.ChunkedArray]]]
+_open_folders: list[str] = []  # Of the scratches in use
 
 
 def _is_pandas(value: Any) -> bool:
@@ -196,10 +198,20 @@ def scratch(parent: str | None = None) -> Iterator[Scratch]:
         parent: The folder to keep them in, if not the temporary one.
     """
     with tempfile.TemporaryDirectory(files.PARTIAL, ".cctl-tf-", parent) as folder:
+        _open_folders.append(folder)
         try:
             yield Scratch(folder)
         except UserError as error:
-            message = str(error).replace(os.path.join(folder, ""), "the frame ")
+            message = with_frames_named(str(error))
             if message == str(error):
                 raise
-            raise UserError(message.replace(".parquet", "")) from error
+            raise type(error)(message) from error
+        finally:
+            _open_folders.remove(folder)
+
+
+def with_frames_named(text: str) -> str:
+    """With "the frame NAME" in place of the path of each scratch file."""
+    for folder in _open_folders:
+        text = re.sub(re.escape(os.path.join(folder, "")) + r"(\w+)\.parquet", r"the frame \1", text)
+    return text
