@@ -33,6 +33,7 @@ SIZES = {
     "tests/test_evaluation.py": "small",
     "tests/test_events.py": "large",
     "tests/test_layers.py": "small",
+    "tests/test_partitions.py": "large",
     "tests/test_recent.py": "small",
     "tests/test_settings.py": "small",
     "tests/test_slopes.py": "small",
@@ -45,7 +46,7 @@ SIZES = {
 STATISTICAL = ["choice", "content", "deciding", "encodings", "events", "evidence", "gate", "labels", "launch", "leaks", "nightly", "scores", "screening", "signals", "transfer"]
 
 # These take minutes, in code of our own that the other tests also run. CI runs them on one set of libraries only.
-LONG = ["accelerators", "distribution", "docs", "extending", "python", "resume", "retraining", "streaming"]
+LONG = ["accelerators", "distribution", "docs", "extending", "partitions", "python", "ray", "resume", "retraining"]
 
 [
     pytest_test(

@@ -73,8 +73,7 @@ def write_timed(folder: Path, rows: int, per_user: int = 5, per_item: int = 50) 
 
 
 def flags_of(logs: object) -> list[str]:
-    flags = [f"--{name}={value}" for name, value in vars(logs).items() if value and isinstance(value, str)]
-    return [*flags, "--stream"] if logs.stream else flags
+    return [f"--{name}={value}" for name, value in vars(logs).items() if value and isinstance(value, str)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,25 +14,10 @@ from common import cctl, flags_of, header, latency, row
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import cctl_tf  # isort: skip - it chooses Keras 2 before TensorFlow starts
-import tensorflow as tf
 
 from cctl_tf.dataset.simulator import Simulation
 
 _PAIRS_PER_ROW = 5
-
-
-def write_examples(log: pd.DataFrame, path: Path) -> str:
-    lists = {"i": "int64_list", "f": "float_list"}
-    kinds = [lists.get(dtype.kind, "bytes_list") for dtype in log.dtypes]
-    with tf.io.TFRecordWriter(str(path)) as writer:
-        for cells in log.itertuples(index=False):
-            example = tf.train.Example()
-            for name, kind, cell in zip(log, kinds, cells, strict=True):
-                getattr(example.features.feature[name], kind).value.append(
-                    cell.encode() if kind == "bytes_list" else cell
-                )
-            writer.write(example.SerializeToString())
-    return str(path)
 
 
 def measure(folder: Path, rows: int) -> dict[str, list[str]]:
@@ -47,16 +32,12 @@ def measure(folder: Path, rows: int) -> dict[str, list[str]]:
     users.to_parquet(folder / "users.parquet")
     items.to_parquet(folder / "items.parquet")
 
-    cut = len(log) * 9 // 10
-    parts = {"source": pd.read_parquet(logs.source), "target": log[:cut], "valid": log[cut:]}
-    streams = {name: write_examples(part, folder / f"{name}.tfrecord") for name, part in parts.items()}
     variants = {
         "default settings": (logs, []),
         "no crosses or matches": (logs, ["Network.crosses=0", "Network.match_size=0"]),
         "titles": (dataclasses.replace(logs, item=f"{logs.item},title:text", shared=f"{logs.shared},title"), []),
         "five sources": (dataclasses.replace(logs, source_column="channel"), []),
         "two labels": (dataclasses.replace(logs, label="click,like"), []),
-        "`--stream`": (dataclasses.replace(logs, **streams, stream=True), []),
     }
 
     def both(name: str, arguments: list[str], call: Callable[[], object]) -> None:

@@ -9,8 +9,7 @@ import pyarrow.parquet as pq
 from cctl_tf.features.tensors import PADDING
 from cctl_tf.io import sql
 
-_LONG_AGO = -1e12  # Before any time that the logs may hold.
-_FAR_FUTURE = 1e12  # After any.
+_FAR_FUTURE = 1e12  # After any time that the logs may hold.
 _CHUNK = 2**18  # The rows or users that are in memory at once.
 
 
@@ -44,21 +43,23 @@ class Clicks:
         count = db.row(f"SELECT count(*) {known}")[0]
         self._keys = np.memmap(db.scratch("keys"), np.complex128, "w+", shape=count + 1)
         self._items = np.memmap(db.scratch("items"), np.int32, "w+", shape=count + 1)
-        self._keys[0] = -1  # The first entry belongs to no user, so that a file is never empty.
+        self._users = np.memmap(db.scratch("users"), np.int32, "w+", shape=count + 1)
+        self._keys[0] = self._users[0] = -1  # The first entry belongs to no user, so that a file is never empty.
         start = 1
         for batch in db.batches(f"{known} ORDER BY user, time, item", _CHUNK):
             stop = start + len(batch)
             self._keys[start:stop] = batch["user"].to_numpy() + 1j * batch["time"].to_numpy()
+            self._users[start:stop] = batch["user"].to_numpy()
             self._items[start:stop] = batch["item"].to_numpy()
             start = stop
 
     def before(self, users: np.ndarray, times: np.ndarray | float) -> np.ndarray:
         """Returns each user's clicks from strictly earlier times: [rows, length], oldest first, padded on the left."""
         keys = users + 1j * times
-        order = np.argsort(keys)  # Searches in order stay in the cache.
+        order = np.argsort(users)  # Searches in order stay in the cache.
         start = np.empty(len(users), int)
         stop = np.empty(len(users), int)
-        start[order] = np.searchsorted(self._keys, users[order] + 1j * _LONG_AGO)
+        start[order] = np.searchsorted(self._users, users[order].astype(np.int32))
         stop[order] = np.searchsorted(self._keys, keys[order])
         indexes = stop[:, None] + np.arange(-self._length, 0)
         beyond = indexes - start[:, None]  # Below 0, it counts back from the end of the earlier history.
@@ -67,8 +68,7 @@ class Clicks:
 
     def latest(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the users that have clicks, [users], and their histories after all of those, [users, length]."""
-        of_clicks = self._keys.real
-        users = np.asarray(of_clicks[1:][of_clicks[1:] != of_clicks[:-1]], np.int32)
+        users = np.asarray(self._users[1:][self._users[1:] != self._users[:-1]])
         histories = np.empty((len(users), self._length), np.int32)
         for start in range(0, len(users), _CHUNK):
             histories[start : start + _CHUNK] = self.before(users[start : start + _CHUNK], _FAR_FUTURE)
