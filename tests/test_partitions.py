@@ -43,9 +43,10 @@ CASES = {
         **TIMED,
     },
     "tables to join": {"item": "item,tags:tags,price:numeric", "reading": cctl_tf.Reading(item_table=ITEMS), **TIMED},
+    "users that share buckets": {"user": "user:hashed", **TIMED},
     "click rows": {"target": pd.concat([SHOWN.assign(click=0), CLICKS]), **TIMED},
     "click files": {"target": SHOWN.drop(columns="click"), "target_clicks": CLICKS},
-    "counts": {"target": TARGET.assign(shown=3), "impressions": "shown", "user": "user:hashed", "shared": "item"},
+    "counts": {"target": TARGET.assign(shown=3), "impressions": "shown"},
     "one log with ratings": {
         "source": "",
         "target": pd.concat(
@@ -100,7 +101,7 @@ def saved(logs, folder):
 
 @pytest.mark.parametrize("case", CASES)
 def test_partitions_give_the_same_records(case, tmp_path):
-    whole, apart = prepared_twice(saved(logs_of(**CASES[case]), tmp_path), tmp_path)
+    whole, apart = prepared_twice(saved(logs_of(**CASES[case]), tmp_path), tmp_path, hash_buckets=64)
     assert_same(whole, apart)
     assert apart.manifest.summary["notes"] == whole.manifest.summary["notes"]
     np.testing.assert_array_equal(in_order(apart, "test")["weight"].sum(), in_order(whole, "test")["weight"].sum())
@@ -136,6 +137,19 @@ def test_a_bad_cell_is_named_and_nothing_is_left(tmp_path):
             logs_of(target=tmp_path / "target.parquet"), tmp_path / "data", Preparation(partition_rows=1000)
         )
     assert not (tmp_path / "data").exists()
+
+
+def test_files_that_the_survey_skips_lose_neither_rows_nor_weights(tmp_path):
+    for number in range(7):
+        rows = OTHER[:0] if number % 2 == 0 else OTHER[number // 2 :: 3]
+        rows.to_json(tmp_path / f"{number}.jsonl.gz", orient="records", lines=True)
+    logs, preparation = logs_of(source=f"{tmp_path}/*.gz"), Preparation(partition_rows=1000)
+    assert cctl_tf.prepare(logs, tmp_path / "data", preparation).manifest.splits["source"].rows > 1400
+    OTHER[:5].assign(w=5).to_json(tmp_path / "0b.jsonl.gz", orient="records", lines=True)
+    with pytest.raises(UserError, match=r"0b\.jsonl\.gz has the column 'w', which other files"):
+        cctl_tf.prepare(
+            dataclasses.replace(logs, target=TARGET.assign(w=1), weight="w"), tmp_path / "other", preparation
+        )
 
 
 @pytest.mark.parametrize("kept_rows", [0, 10**6])
@@ -207,6 +221,21 @@ def test_a_driver_that_dies_goes_on_from_its_finished_tasks(tmp_path, monkeypatc
     )
     assert unbroken == resumed and not list(tmp_path.rglob("*.partial"))
     np.testing.assert_array_equal(score(tmp_path / "resumed", TARGET), score(tmp_path / "unbroken", TARGET))
+
+
+def test_unfinished_data_that_was_moved_or_gets_other_settings_starts_anew(tmp_path, monkeypatch):
+    logs = saved(logs_of(), tmp_path)
+
+    def interrupted(folder, rows):
+        pool = Dying(last=20)
+        monkeypatch.setattr(pools, "current", lambda: pool)
+        with pytest.raises(KeyboardInterrupt):
+            cctl_tf.train(logs, tmp_path / folder, quick("cctl", f"Preparation.partition_rows={rows}"))
+        return pool.titles
+
+    first = interrupted("one", 1000)
+    (tmp_path / "one").rename(tmp_path / "two")
+    assert interrupted("two", 1000) == first and "read the target" in interrupted("two", 1400)
 
 
 def test_updates_and_a_warm_start_go_on_from_a_run_in_partitions(tmp_path):

@@ -46,6 +46,11 @@ def test_a_cluster_that_loses_a_node_gives_the_data_and_the_scores_of_one_machin
     np.testing.assert_allclose(*(column(tmp_path / f"{name}.csv", "score") for name in ("alone", "cluster")), atol=1e-4)
 
 
+def test_an_address_that_would_start_a_new_cluster_is_refused(small_logs, tmp_path):
+    with pytest.raises(cctl_tf.UserError, match="--cluster=local: give the head's HOST:PORT"):
+        cctl_tf.prepare(small_logs, tmp_path, cluster="local")
+
+
 def test_a_url_is_refused_as_the_folder_of_a_job_on_a_cluster(small_logs, monkeypatch):
     monkeypatch.setattr("ray.is_initialized", lambda: True)
     with pytest.raises(cctl_tf.UserError, match="a folder that every node has mounted"):

@@ -8,7 +8,7 @@ from cctl_tf.dataset import outcomes, sources, thresholds
 from cctl_tf.dataset.clocks import Clock
 from cctl_tf.dataset.opening import Log
 from cctl_tf.dataset.sources import Sources
-from cctl_tf.errors import Tally
+from cctl_tf.errors import Tally, UserError
 from cctl_tf.features.columns import Columns
 from cctl_tf.io import cells
 from cctl_tf.io.cells import Parsed
@@ -81,6 +81,11 @@ class Inserter:
             needed += [*task.labels, task.group]
         if role in HELD_OUT or (role == TARGET and not logs.valid):
             needed += [task.baseline, *task.slices]
+        for name in (*task.names, logs.weight):
+            if name and name not in self.found and table.find(name):  # With partitions, `found` is of a few files.
+                raise UserError(
+                    f"{table.file.path} has the column {name!r}, which other files of that log lack; give it to all"
+                )
         weighted = logs.weight in self.found
         others = outcomes.parse(table, task, logs, weighted, needed, self._thresholds(table), self._unlabelled())
         features = self._features(table, source_number)

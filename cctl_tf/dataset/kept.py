@@ -14,6 +14,7 @@ from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.errors import UserError
 from cctl_tf.io import sql
+from cctl_tf.settings import Preparation
 from cctl_tf.spec import DOMAINS, TARGET, Task, events_of
 
 _DEFAULTS = {"source": "0", "key": "place"}
@@ -43,7 +44,8 @@ def read(db: sql.Database, paths: Sequence[str], manifest: Manifest, task: Task,
         defaults = {name: f"{_DEFAULTS.get(name, 'NULL')}::{types[name]}" for name in absent}
         selected = ", ".join(f"{defaults.get(name, sql.name(name))} AS {sql.name(name)}" for name in types)
         queries.append(f"SELECT {selected}, {number << ROW_BITS} + file_row_number AS number {stored}")
-    key = partitions.key_of(domain, columns, manifest.source_names, manifest.origin.flags, "place")
+    buckets = partitions.user_buckets(columns, manifest, Preparation.hash_buckets)
+    key = partitions.key_of(domain, columns, manifest.source_names, manifest.origin.flags, "place", buckets)
     return f"FROM ({db.spread(queries, key)})"
 
 

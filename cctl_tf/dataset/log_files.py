@@ -20,7 +20,7 @@ from cctl_tf.settings import Logs
 from cctl_tf.spec import SOURCE
 
 _Result = TypeVar("_Result")
-_SURVEYED_FILES = 4  # Of each log, evenly spaced, so that one odd file does not decide which columns there are
+_SURVEYED_FILES = 4  # Of each log, so that one odd file does not decide which columns there are
 # Sizes are estimated, since counting the rows of a text file would be a pass over it.
 _TEXT_ROW_BYTES = 100
 _COMPRESSION_RATIO = 4
@@ -101,7 +101,7 @@ class LogFiles:
         self._paths = paths
         self._numbers: dict[str, int] = {}
         if isinstance(db, Partitioned):
-            sample = {log: _evenly_spaced(of_log) for log, of_log in paths.items()}
+            sample = {log: _to_survey(of_log) for log, of_log in paths.items()}
             self.survey, self._openings = db.apply_once(_survey_files, logs, sample, may_be_empty, survey, arguments)
         else:
             self._opened = opening.open_logs(db, logs, paths, may_be_empty)
@@ -137,11 +137,13 @@ class LogFiles:
         return self._numbers.setdefault(os.path.realpath(path), len(self._numbers))
 
 
-def _evenly_spaced(paths: list[str]) -> list[str]:
-    filled = [path for path in paths if files.gfile.stat(path).length] or paths
-    if len(filled) <= _SURVEYED_FILES:
-        return filled
-    return [filled[step * (len(filled) - 1) // (_SURVEYED_FILES - 1)] for step in range(_SURVEYED_FILES)]
+def _to_survey(paths: list[str]) -> list[str]:
+    """A few evenly spaced files, and the largest, since the others may all be empty."""
+    if len(paths) <= _SURVEYED_FILES:
+        return paths
+    lengths = [files.gfile.stat(path).length for path in paths]
+    chosen = {step * (len(paths) - 1) // (_SURVEYED_FILES - 1) for step in range(_SURVEYED_FILES)}
+    return [paths[index] for index in sorted({*chosen, lengths.index(max(lengths))})]
 
 
 def _batches(pieces: list[_Piece], db: Partitioned) -> Iterator[list[_Piece]]:

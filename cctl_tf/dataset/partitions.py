@@ -10,7 +10,11 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import pyarrow as pa
+
+from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.sources import Sources
+from cctl_tf.features import tensors
 from cctl_tf.features.columns import Columns
 from cctl_tf.io import exchange, sql
 from cctl_tf.settings import Logs
@@ -18,6 +22,7 @@ from cctl_tf.spec import SOURCE
 from cctl_tf.tasks.work import Work
 
 _Result = TypeVar("_Result")
+_FINGERPRINT = "id_fingerprint"  # In SQL, the hash that gives a hashed id its bucket
 
 
 def count_for(rows: float, partition_rows: int) -> int:
@@ -25,11 +30,20 @@ def count_for(rows: float, partition_rows: int) -> int:
     return max(int(rows // partition_rows), 1)
 
 
-def key_of(domain: str, columns: Columns, sources: Sources, logs: Logs, place: str) -> str:
+def user_buckets(columns: Columns, earlier: Manifest | None, default: int) -> int | None:
+    """The size of the user id's vocabulary if it is hashed, and else None."""
+    user = columns.ids.get("user")
+    if user and earlier and (known := earlier.vocabularies.get(user.vocabulary)):
+        return known.size if known.hashed else None
+    return default if user and user.hashed else None
+
+
+def key_of(domain: str, columns: Columns, sources: Sources, logs: Logs, place: str, buckets: int | None) -> str:
     """SQL for the hash that gives a staged row's partition: that of its user, or for want of one that of its item.
 
     So the rows of one user are in one partition, and so are all rows with the same user and item, in whichever log.
-    Rows without such ids go by their `place`, for which it takes SQL.
+    Rows without such ids go by their `place`, for which it takes SQL. With `user_buckets`, the users that share
+    one stay together too, since they count as one.
     """
     branches = []
     for feature in columns.ids.values() if "user" in columns.ids else []:
@@ -37,6 +51,8 @@ def key_of(domain: str, columns: Columns, sources: Sources, logs: Logs, place: s
         if domain == SOURCE and sources.has_prefix(feature):
             lengths = [len(sources.prefix(number, logs)) for number in range(len(sources.names))]
             as_logged = f"substr({feature.staged}, 1 + {lengths}[source + 1])"
+        if buckets and feature.token == "user":
+            as_logged = f"{_FINGERPRINT}({as_logged}) % {buckets - 1}"
         branches.append(f"WHEN {feature.staged} <> '' THEN hash({as_logged})")
     without_ids = "0::UBIGINT" if len(columns.ids) == 2 else place
     key = f"CASE {' '.join(branches)} ELSE {without_ids} END" if branches else place
@@ -208,7 +224,7 @@ def _load(item: Any, loading: _Loading, function: Callable[..., Any], arguments:
         db.create(loading.table, loading.empty)
         result = function(item, db, *arguments)
         path = loading.work.new_path(".arrow")
-        exchange.send(db, f"FROM {loading.table}", loading.key, loading.partitions, path)
+        _deal_out(db, f"FROM {loading.table}", loading.key, loading.partitions, path)
     return result, path
 
 
@@ -217,8 +233,17 @@ def _send(sender: _Partition | str, work: Work, partitions: int, query: str, key
     partition, query = (_Partition(0, {}), sender) if isinstance(sender, str) else (sender, query)
     path = work.new_path(".arrow")
     with partition.opened() as db:
-        exchange.send(db, query, key, partitions, path)
+        _deal_out(db, query, key, partitions, path)
     return path
+
+
+def _deal_out(db: sql.Database, query: str, key: str, partitions: int, path: str) -> None:
+    def fingerprints(ids: pa.ChunkedArray) -> pa.Array:
+        return pa.array(tensors.fingerprint(tensors.from_texts(ids)).numpy())
+
+    if _FINGERPRINT in key:
+        db.connection.create_function(_FINGERPRINT, fingerprints, ["VARCHAR"], "BIGINT", type="arrow")
+    exchange.send(db, query, key, partitions, path)
 
 
 def _receive(partition: int, work: Work, partitions: int, sent: list[str]) -> str:

@@ -68,6 +68,7 @@ def prepare(
         if stored:
             if changed := origin.difference(stored.identity, wanted.identity):
                 raise UserError(f"{folder} holds other data: {changed}. Choose another --output_dir")
+            work.discard(folder)  # The driver may have been killed just before it did this.
             return Prepared(folder)
         building.check_empty(folder)
         _build(folder, logs, wanted, preparation, earlier, updates)
@@ -131,7 +132,9 @@ def _prepare(
         like: Data of the same logs, whose fitted features and hashed vocabularies are taken.
     """
     learnt = wanted.learnt_paths()
-    staged = staging.stage(db, logs, learnt, earlier.manifest if earlier else None)
+    staged = staging.stage(
+        db, logs, learnt, earlier.manifest if earlier else None, hash_buckets=preparation.hash_buckets
+    )
     if learnt:
         staged.notes.append(f"{len(learnt):,} of the files were learnt by an earlier run, and were skipped.")
     carried = None

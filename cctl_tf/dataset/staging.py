@@ -24,7 +24,7 @@ from cctl_tf.errors import Tally, UserError
 from cctl_tf.features.columns import Columns
 from cctl_tf.io import sql
 from cctl_tf.io.tables import Table
-from cctl_tf.settings import Logs
+from cctl_tf.settings import Logs, Preparation
 from cctl_tf.spec import DOMAINS, HELD_OUT, SOURCE, TARGET, Task, Thresholds, domain_of, fold_name
 
 _MOST_DETAILS = 8  # Each costs a hash in every row, and a few are enough to tell rows apart.
@@ -43,6 +43,7 @@ class Staged:
         details: The names of the columns behind the staged `details`.
         absent: For a source's number, the columns that other sources have and it lacks.
         clock_offsets: The seconds that were added to each source's times, because it keeps another clock.
+        user_buckets: For each domain, as `partitions.user_buckets`.
         thresholds, click_rows: As in `Manifest`.
     """
 
@@ -54,6 +55,7 @@ class Staged:
     thresholds: dict[str, Thresholds]
     absent: dict[int, set[str]] = dataclasses.field(default_factory=dict)
     click_rows: list[str] = dataclasses.field(default_factory=list)
+    user_buckets: dict[str, int | None] = dataclasses.field(default_factory=dict)
     rows: dict[str, str] = dataclasses.field(default_factory=dict)
     precision: dict[str, int] = dataclasses.field(default_factory=lambda: dict.fromkeys(DOMAINS, 0))
     _made_files: int = 0
@@ -105,13 +107,19 @@ def _may_be_empty(earlier: Manifest | None, is_update: bool) -> Collection[str]:
 
 
 def stage(
-    db: sql.Database, logs: Logs, learnt: Collection[str] = (), earlier: Manifest | None = None, is_update: bool = False
+    db: sql.Database,
+    logs: Logs,
+    learnt: Collection[str] = (),
+    earlier: Manifest | None = None,
+    is_update: bool = False,
+    hash_buckets: int = Preparation.hash_buckets,
 ) -> Staged:
     """Stages the logs, except for the `learnt` files.
 
     Args:
         earlier: The data that a warm start or an update goes on from. Its sources keep their numbers.
         is_update: Whether there can be no new column or source, and either domain may have no rows.
+        hash_buckets: Those that a hashed user id will get, unless the earlier data has settled that.
     """
     paths = list_files(logs, learnt, earlier, is_update)
     may_be_empty = _may_be_empty(earlier, is_update)
@@ -119,16 +127,18 @@ def stage(
     survey: _Survey = files.survey
     source_logs = [log for log in paths if log.role == SOURCE]
     staged = _start(files, source_logs, logs, earlier, is_update)
+    for domain, columns in staged.columns.items():
+        staged.user_buckets[domain] = partitions.user_buckets(columns, earlier, hash_buckets)
 
     held_out = [Log(role) for role in HELD_OUT if Log(role) in survey.found]
     for role in (*DOMAINS, *(log.role for log in held_out)):
         _create_tables(db, staged, logs.task(), role)
     file_clocks = []
     for log in (Log(TARGET), *source_logs, *held_out):
-        if log in survey.found:
+        if paths[log]:
             file_clocks += _insert_log(files, log, staged, logs, may_be_empty=log.role in may_be_empty)
-            if log.role == SOURCE and not staged.sources.column:
-                staged.absent[log.source] = {feature.name for feature in staged.columns[SOURCE]} - survey.found[log]
+        if log in survey.found and log.role == SOURCE and not staged.sources.column:
+            staged.absent[log.source] = {feature.name for feature in staged.columns[SOURCE]} - survey.found[log]
     if not logs.events:
         _label_impressions(db, files, staged, logs, earlier.click_rows if earlier else [])
     if logs.time:
@@ -150,8 +160,9 @@ def _insert_log(files: LogFiles, log: Log, staged: Staged, logs: Logs, may_be_em
     """Stages the files of one flag, each of which must have every column that any of them has. Returns their clocks."""
     domain = domain_of(log.role)
     columns = staged.columns[domain]
-    inserter = Inserter(logs, log, columns, staged.sources, staged.thresholds, staged.details, files.survey.found[log])
-    key = partitions.key_of(domain, columns, staged.sources, logs, trackers.PLACE)
+    found = files.survey.found.get(log, set())
+    inserter = Inserter(logs, log, columns, staged.sources, staged.thresholds, staged.details, found)
+    key = partitions.key_of(domain, columns, staged.sources, logs, trackers.PLACE, staged.user_buckets.get(domain))
     inserted = files.each(log, inserter.insert, into=(f"staged_{log.role}", key))
     tally = Tally()
     by_path: dict[str, clocks.Clock] = {}

@@ -153,7 +153,8 @@ class Run:
         contents = files.entries(self.folder)
         if contents and "run.json" not in contents:
             raise UserError(f"{self.folder} is neither empty nor a run folder. Choose another --output_dir")
-        if not set(contents) - {"run.json"}:
+        has_data = files.gfile.exists(self.path("data", MANIFEST))
+        if not (has_data or set(contents) - {"run.json", "data"}):
             self._write_record(wanted, next(iter(entries.values())), warm_start)
             return
         if "data" not in contents:

@@ -4,6 +4,8 @@ import collections
 import contextlib
 import logging
 import os
+import socket
+import urllib.parse
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -17,6 +19,7 @@ from cctl_tf.version import __version__
 _Result = TypeVar("_Result")
 _RETRIES = 10  # Of a task whose process or node dies. One that dies so often is the cause itself.
 _TASKS_PER_CPU = 3  # That are under way at once. Their results wait in Ray's store until the driver takes them.
+_PATIENCE = 5.0  # Seconds, for a task before the cluster is looked at, and for the head to answer
 # Each task has one core. TensorFlow reads these as it is imported.
 _ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
@@ -62,6 +65,11 @@ class RayPool(Pool):
 
 
 def _result_of(task: ray.ObjectRef) -> Any:
+    has_warned = False
+    while not ray.wait([task], timeout=_PATIENCE, fetch_local=False)[0]:
+        if not (has_warned or ray.cluster_resources().get("CPU")):  # It waits, as an autoscaler may add a node.
+            logging.getLogger("cctl_tf").warning("No node of the cluster offers a CPU. Waiting for one to join.")
+            has_warned = True
     try:
         result = ray.get(task)
     except ray.exceptions.RayTaskError:
@@ -74,6 +82,16 @@ def _result_of(task: ray.ObjectRef) -> Any:
     return result
 
 
+def _check_address(address: str) -> None:
+    """Ray would try a wrong address for minutes, and would start a cluster of its own for "local"."""
+    if address == "auto":
+        return
+    url = urllib.parse.urlsplit(address if "://" in address else f"//{address}")
+    if not url.port:
+        raise ValueError("give the head's HOST:PORT, or auto")
+    socket.create_connection((url.hostname, url.port), _PATIENCE).close()
+
+
 @contextlib.contextmanager
 def connected(address: str, show_progress: bool) -> Iterator[RayPool]:
     """Connects for the block. A program that has called `ray.init` itself keeps that connection."""
@@ -81,8 +99,9 @@ def connected(address: str, show_progress: bool) -> Iterator[RayPool]:
         yield RayPool(show_progress)
         return
     try:
+        _check_address(address)
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, RuntimeError, ImportError) as error:
+    except (OSError, ValueError, RuntimeError, ImportError) as error:
         raise UserError(f"--cluster={address}: {error}") from error
     try:
         yield RayPool(show_progress)

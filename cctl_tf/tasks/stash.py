@@ -5,9 +5,13 @@ is unfinished, and only the release that wrote them reads them.
 """
 
 import mmap
+import os
 import pickle
 import struct
+import uuid
 from typing import Any
+
+from cctl_tf import files
 
 _ALIGNMENT = 64  # Bytes. Vector instructions want arrays to start at a multiple of this.
 _TRAILER = struct.Struct("<Q8s")
@@ -15,6 +19,16 @@ _END_MARK = b"complete"
 
 
 def save(path: str, value: Any) -> None:
+    """Where the mount allows, it replaces the file and does not overwrite it, since a task may have it mapped."""
+    if files.is_mounted_bucket(os.path.dirname(path)):
+        _write(path, value)
+        return
+    own = f"{path}-{uuid.uuid4().hex}"
+    _write(own, value)
+    os.replace(own, path)
+
+
+def _write(path: str, value: Any) -> None:
     buffers: list[pickle.PickleBuffer] = []
     pickled = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
     spans = []

@@ -89,7 +89,8 @@ def working_in(folder: str, job: Any) -> Iterator[Work]:
 
 
 def _folder_of(folder: str, job: Any) -> str:
-    digest = hashlib.sha256(json.dumps([__version__, job], default=repr).encode()).hexdigest()
+    """Results hold paths, so a folder that has been moved starts anew."""
+    digest = hashlib.sha256(json.dumps([__version__, os.path.abspath(folder), job], default=repr).encode()).hexdigest()
     return os.path.join(os.path.abspath(folder), FOLDER, digest[:_DIGEST_CHARACTERS])
 
 

@@ -13,7 +13,10 @@ from cctl_tf.errors import UserError
 from cctl_tf.models.layout import Layout
 from cctl_tf.settings import Settings
 from cctl_tf.spec import DOMAINS, TARGET, events_of
+from cctl_tf.statistics import Statistic
+from cctl_tf.statistics.affinities import Affinities
 from cctl_tf.statistics.encodings.sums import FEATURES, SUMS
+from cctl_tf.statistics.tastes import Tastes
 from cctl_tf.training.counter import SAMPLE_ROWS
 from cctl_tf.transfer.base import method_class
 
@@ -68,11 +71,17 @@ class Budget:
         if self._manifest.origin.identity["--warm_start"]:  # The earlier sums stay while their copies grow.
             sums += len(SUMS)
         encoding_bytes = _FLOAT_BYTES * layout.encodings.layout.rows * (len(FEATURES) + sums)
-        stored = [taste.entries for taste in layout.architecture.tastes]
-        stored += [affinity.entries for affinity in layout.architecture.affinities]
-        entries = (count + sum(self._rows.values()) for count in stored)
+        entries = [self._most_entries(statistic) for statistic in layout.statistics.values()]
         history_bytes = _ENTRY_BYTES * max(entries, default=0)
         return self.for_rows() + encoding_bytes + history_bytes + 2 * _other_bytes(layout)
+
+    def _most_entries(self, statistic: Statistic) -> int:
+        """The pairs of a user and an item that a statistic's histories may come to have."""
+        if not isinstance(statistic, Tastes | Affinities):
+            return 0
+        stored = statistic.taste.entries if isinstance(statistic, Tastes) else statistic.affinity.entries
+        rows = sum(self._rows.values()) if statistic.with_sources else self._rows[TARGET]
+        return min(stored + rows, statistic.nodes("user").total * statistic.nodes("item").total)
 
     def for_training(self, layout: Layout) -> float:
         """The peak in training: the embedding tables with their optimiser sums, and the statistics' tables."""
@@ -85,7 +94,7 @@ class Budget:
 
     def check_rows(self) -> None:
         what = f"counting {sum(self._rows_in_memory.values()):,} training rows at once"
-        _refuse_beyond_memory(self.for_rows(), what, "lower Preparation.partition_rows")
+        _refuse_beyond_memory(self.for_rows(), what, "declare fewer columns, or use a larger machine")
 
     def check_tables(self, layout: Layout, on_this_machine: bool) -> None:
         rows = max(layout.rows, layout.encodings.layout.rows)

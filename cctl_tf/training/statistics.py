@@ -17,6 +17,7 @@ from cctl_tf.models.statistics import ENCODINGS, EXTRA, Statistics, declare, enc
 from cctl_tf.spec import TARGET
 from cctl_tf.statistics import Rows, screening
 from cctl_tf.statistics.screening import Segment, TargetModel
+from cctl_tf.tasks import work
 from cctl_tf.training import memory, out_of_fold, redeciding, replay, warm_start
 from cctl_tf.training.counter import Counter, counting
 from cctl_tf.training.inputs import trained_shards
@@ -34,6 +35,7 @@ def fit_statistics(job: Job, trains_here: bool) -> None:
         trains_here: Whether the embedding tables will be in this machine's memory.
     """
     if job.checkpoints.has_counts:
+        work.discard(job.checkpoints.folder)  # The driver may have been killed just before it did this.
         return
     files.gfile.makedirs(job.checkpoints.folder)
     budget = memory.Budget(job.data.manifest, job.settings)
