@@ -12,7 +12,7 @@ from helpers import DAY, START, coin_flips, in_order, quick
 
 import cctl_tf
 from cctl_tf import Logs, UserError
-from cctl_tf.dataset import records, writing
+from cctl_tf.dataset import encoding, records
 from cctl_tf.training import counter, out_of_fold
 from cctl_tf.training.job import Job
 
@@ -43,7 +43,7 @@ def test_prepared_data_is_copied_where_it_cannot_be_linked(tmp_path, monkeypatch
 
 def test_logs_of_many_shards_need_few_open_files_and_are_sampled_over_their_whole_period(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "_SHARD_ROWS", 50)
-    monkeypatch.setattr(writing, "_CHUNK_CELLS", 1)
+    monkeypatch.setattr(encoding, "_CHUNK_CELLS", 1)
     rows, limits = coin_flips(30_000, 0, days=100).sort_values("time"), resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 200, limits[1]))
     try:

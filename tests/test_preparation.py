@@ -139,7 +139,9 @@ def test_shuffled_passes_cover_every_row_and_can_start_anywhere(tmp_path, monkey
         "label": np.ones((50, 1)),
     }
     split = records.split_of([records.write(str(tmp_path / "r"), [batch], records.deal_shards([50])[0], labels=1)])
-    stored = records.Records(str(tmp_path / "r"), split.shards, {"ids": 1, "numbers": 0, "label": 1})
+    stored = records.Records(
+        str(tmp_path / "r"), range(len(split.shards)), split.shards, {"ids": 1, "numbers": 0, "label": 1}
+    )
 
     def read(start, seed=0):
         chunks = shuffling.shuffled(shuffling.parts_of(stored), stored.widths, seed, start, 100 - start)
@@ -153,7 +155,7 @@ def test_shuffled_passes_cover_every_row_and_can_start_anywhere(tmp_path, monkey
 
 @given(st.lists(st.integers(1, 50), min_size=4, max_size=12), st.integers(1, 4))
 def test_workers_shares_are_equal_and_apart_and_have_few_files_in_common(shards, workers):
-    parts = shuffling.parts_of(records.Records("r", shards, {}))
+    parts = shuffling.parts_of(records.Records("r", range(len(shards)), shards, {}))
     shares = [shuffling.share(parts, worker, workers) for worker in range(workers)]
     rows = [[(part.paths[0], row) for part in own for row in range(part.start, part.stop)] for own in shares]
     assert [row for own in rows for row in own] == [(part.paths[0], row) for part in parts for row in range(part.rows)]

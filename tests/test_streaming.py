@@ -49,7 +49,7 @@ def test_remote_files_are_not_opened_to_tell_them_apart(remote, tmp_path, monkey
     assert len(set(digests.values())) == 12 and known.trained_paths(dict.fromkeys(digests, "")) == list(digests)
     cctl_tf.prepare(remote, tmp_path / "data")
     assert not opened & digests.keys()
-    files.gfile.copy(*list(digests)[:2], overwrite=True)
+    files.gfile.copy(max(digests), min(digests), overwrite=True)
     with pytest.raises(UserError, match=r"holds other data: Logs\.target"):
         cctl_tf.prepare(remote, tmp_path / "data")
 

@@ -180,7 +180,7 @@ class Records:
     """
 
     prefix: str
-    numbers: list[int]
+    numbers: Sequence[int]
     shards: list[int]
     widths: Mapping[str, int]
     added: str = ""
