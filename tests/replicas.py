@@ -44,7 +44,7 @@ def shared_variables():
             Prepared(data), cctl_tf.load_settings("pooled", gin_params=bindings), Checkpoints(f"{folder}/{name}"), ""
         )
         trainer, plan = fit.set_up(job, strategies.Devices(name))
-        trainer.round(0, next(trainer.rows.batches(plan, 0, range(1))), 1, {})
+        trainer.round(0, next(trainer.rows.batches(plan, 0)), 1, {})
         learnt.append({name: tf.convert_to_tensor(value).numpy() for name, value in trainer.variables().items()})
     assert learnt[0]["biases"].any() and learnt[0]["adam/steps"] == plan.steps
     for name, values in learnt[0].items():

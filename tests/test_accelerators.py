@@ -39,6 +39,7 @@ def with_every_kind(rows):
     )
 
 
+@pytest.mark.exhaustive
 def test_a_whole_run_compiles_and_learns_what_it_does_uncompiled(tmp_path, monkeypatch):
     sizes = {"source": (3000, 0), "target": (1500, 0), "valid": (500, 5)}
     frames = {name: readers(rows, n + 1, day, "en") for n, (name, (rows, day)) in enumerate(sizes.items())}

@@ -23,6 +23,7 @@ def test_a_new_item_is_matched_with_what_the_user_clicked(language, tmp_path):
     assert cctl_tf.evaluate(tmp_path / "run", frames["test"])["auc"] == pytest.approx(found["test_auc"], abs=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_a_harmful_source_among_two_is_named_and_a_refit_goes_on_to_a_warm_start(tmp_path):
     logs = Simulation(20_000, 5000, users=300, items=100).write_two_sources(tmp_path)
     settings = quick("cctl", "Transfer.control=False")

@@ -66,6 +66,7 @@ def test_a_source_that_grows_and_a_surface_that_starts_later(tmp_path, bindings)
     assert {"7", "new/7"} <= set(items) and "old/7" not in items
 
 
+@pytest.mark.exhaustive
 def test_words_that_come_after_the_first_night(tmp_path):
     taste = np.random.default_rng(0).choice([-2.5, 0.5], (200, 8))
 

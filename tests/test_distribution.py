@@ -139,7 +139,7 @@ def test_two_mirrored_replicas_under_xla_match_one(data, alone, tmp_path):
     assert_matches(Run(tmp_path), alone)
 
 
-@pytest.mark.parametrize("scenario", ["ring_order", "shared_variables"])
+@pytest.mark.parametrize("scenario", [pytest.param("ring_order", marks=pytest.mark.exhaustive), "shared_variables"])
 def test_replicas_learn_what_one_device_does(scenario, data, alone, tmp_path):
     script = [sys.executable, Path(__file__).with_name("replicas.py"), scenario, data, tmp_path, *QUICK, *BINDINGS]
     subprocess.run(script, check=True)
@@ -194,6 +194,7 @@ def test_two_workers_resume_after_one_is_killed_and_match_one(data, alone, tmp_p
 
 
 @needs_namespace
+@pytest.mark.exhaustive
 def test_a_worker_waits_for_files_that_its_mount_remembers_as_absent(data, alone, tmp_path):
     tasks = cluster({"worker": 2}, train(data, tmp_path), binary=[sys.executable, "-c", CACHED_MISSES])
     assert_ends_quietly(tasks["worker1"])
@@ -211,6 +212,7 @@ def test_a_worker_that_never_sees_the_chiefs_files_says_so(tmp_path, monkeypatch
 
 
 @needs_namespace
+@pytest.mark.exhaustive
 def test_a_worker_reads_half_of_the_records_where_there_are_two(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "_SHARD_ROWS", 2000)
     frames = {"source": coin_flips(120_000, 0, signal=1), "target": coin_flips(40_000, 1, signal=1)}

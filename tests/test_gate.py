@@ -43,6 +43,7 @@ def test_a_night_of_new_items_is_published_with_held_out_figures_alone(tmp_path)
     )
 
 
+@pytest.mark.exhaustive
 def test_a_lasting_change_of_click_rate_costs_one_night_which_is_still_learnt(tmp_path):
     night(tmp_path, 0, day(0, -3))
     held = night(tmp_path, 1, day(1, -1.2))

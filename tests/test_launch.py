@@ -104,6 +104,7 @@ def test_the_export_gives_a_top_k_and_takes_a_fresh_history(shop):
     assert set(items % GENRES) == {7} and not {7, 27, 47} & set(items)
 
 
+@pytest.mark.exhaustive
 def test_a_warm_start_on_events_passes_the_gate_and_keeps_what_was_had(shop):
     run, logs, _ = shop
     target = purchases(1500, 5, day=2).drop(columns="channel")

@@ -65,7 +65,7 @@ def logs_of(**changes):
 
 
 def prepared_twice(logs, folder, earlier=(None, None), **settings):
-    sizes = {"whole": 10**6, "apart": 1000}
+    sizes = {"whole": 10**6, "apart": 1400}
     return [
         cctl_tf.prepare(logs, folder / name, Preparation(partition_rows=rows, **settings), before)
         for (name, rows), before in zip(sizes.items(), earlier, strict=True)
@@ -238,6 +238,7 @@ def test_unfinished_data_that_was_moved_or_gets_other_settings_starts_anew(tmp_p
     assert interrupted("two", 1000) == first and "read the target" in interrupted("two", 1400)
 
 
+@pytest.mark.exhaustive
 def test_updates_and_a_warm_start_go_on_from_a_run_in_partitions(tmp_path):
     settings = quick("cctl", "Preparation.partition_rows=300", "Preparation.kept_rows=500", "Transfer.control=False")
     settings = dataclasses.replace(settings, schedule=dataclasses.replace(settings.schedule, window_rows=900))

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 WITHOUT_TASTES = ["Network.factors=0", "Network.neighbours=0"]
 
 
-@pytest.mark.parametrize("statistics", [True, False])
+@pytest.mark.parametrize("statistics", [pytest.param(True, marks=pytest.mark.exhaustive), False])
 def test_cctl_beats_the_alternatives_where_pairs_of_fields_mark_the_harm(tmp_path, statistics):
     world = Simulation(300_000, 100_000, users=600, items=200, source_rate=0.02, target_rate=0.02, harm="pair")
     logs = world.write(tmp_path, "parquet")

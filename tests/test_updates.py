@@ -147,6 +147,7 @@ def test_mistakes_are_named_and_change_nothing(run):
     assert snapshot(run) == before
 
 
+@pytest.mark.exhaustive
 def test_the_manuals_schedule_survives_kills(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/retraining.md").read_text(), re.S))
