@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import pyarrow as pa
+from duckdb.func import PythonUDFType
 
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.sources import Sources
@@ -242,7 +243,7 @@ def _deal_out(db: sql.Database, query: str, key: str, partitions: int, path: str
         return pa.array(tensors.fingerprint(tensors.from_texts(ids)).numpy())
 
     if _FINGERPRINT in key:
-        db.connection.create_function(_FINGERPRINT, fingerprints, ["VARCHAR"], "BIGINT", type="arrow")
+        db.connection.create_function(_FINGERPRINT, fingerprints, ["VARCHAR"], "BIGINT", type=PythonUDFType.ARROW)
     exchange.send(db, query, key, partitions, path)
 
 
