@@ -179,11 +179,11 @@ def _survey_files(
     openings = {}
     for log, of_log in opened.logs.items():
         optional = tables.optional_columns([table.file for table in of_log])
-        # A key inside a JSON object may be absent from a whole file too.
-        in_json = [table for table in of_log if table.file.format == "json"]
-        for name in logs.wanted_names():
-            if "." in name and any(table.find(name) for table in in_json):
-                optional["json"].setdefault(name, "JSON")
+        # A JSON file may lack a key, or one inside an object, that the survey saw only in a file of another format.
+        unjoined = [Table(db, table.file) for table in of_log]
+        for name in filter(None, logs.wanted_names()):
+            if any(table.find(name) for table in unjoined):
+                optional.setdefault("json", {}).setdefault(name, "JSON")
         openings[log] = _Opening(opened.joined[log], optional)
     return survey(opened, *arguments), openings
 
