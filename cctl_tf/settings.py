@@ -186,9 +186,7 @@ class Logs(_Checked):
         None, "The same for --valid. By default 1 or --negative_rate, as its click rate shows.", above=0, most=1
     )
     test_negative_rate: float | None = _option(None, "The same for --test.", above=0, most=1)
-    stream: bool = _option(
-        False, "Read the logs only once: tell files apart by their size and start, not all their bytes."
-    )
+    stream: bool = _option(False, "Tell files apart by their size and start, which saves a pass over them.")
     reading: Reading = dataclasses.field(default_factory=Reading)
     source_column: str = _option("", "A column of the source whose values are sources of their own.")
     group: str = _option("", "The column that says which rows were shown together, such as a request id.")

@@ -12,12 +12,13 @@ from cctl_tf import files
 from cctl_tf.dataset import opening
 from cctl_tf.dataset.opening import Log, Opened
 from cctl_tf.dataset.partitions import Partitioned
-from cctl_tf.errors import ClusterError, NoRows
+from cctl_tf.errors import NoRows
 from cctl_tf.io import readers, sql, tables, unpacking
 from cctl_tf.io.parallel import map_ahead
 from cctl_tf.io.tables import Table
 from cctl_tf.settings import Logs
 from cctl_tf.spec import SOURCE
+from cctl_tf.tasks import work
 
 _Result = TypeVar("_Result")
 _SURVEYED_FILES = 4  # Of each log, so that one odd file does not decide which columns there are
@@ -160,11 +161,6 @@ def _batches(pieces: list[_Piece], db: Partitioned) -> Iterator[list[_Piece]]:
     yield batch
 
 
-def _check_visible(path: str) -> None:
-    if not files.gfile.exists(path):
-        raise ClusterError(f"{path}: no such file on a node of the cluster; mount the logs at one path on every node")
-
-
 def _survey_files(
     db: sql.Database,
     logs: Logs,
@@ -174,7 +170,7 @@ def _survey_files(
     arguments: tuple,
 ) -> tuple[Any, dict[Log, _Opening]]:
     for path in (path for of_log in paths.values() for path in of_log):
-        _check_visible(path)
+        work.check_visible(path)
     opened: Opened = opening.open_logs(db, logs, paths, may_be_empty)
     openings = {}
     for log, of_log in opened.logs.items():
@@ -201,7 +197,7 @@ def _read_files(
     renames = logs.renames() if log.role.startswith(SOURCE) else {}
     results = []
     for piece, number in batch:
-        _check_visible(piece.path)
+        work.check_visible(piece.path)
         try:
             file = readers.open_file(db, piece.path, logs.reading, logs.wanted_names(), piece.rows)
         except NoRows:

@@ -8,10 +8,10 @@ from typing import Any
 
 from cctl_tf import files
 from cctl_tf.dataset import opening
-from cctl_tf.errors import ClusterError, Note, Say, UserError
+from cctl_tf.errors import Note, Say, UserError
 from cctl_tf.io import readers
 from cctl_tf.settings import Logs, Preparation, bindings, from_dict, to_dict
-from cctl_tf.tasks import pools
+from cctl_tf.tasks import pools, work
 
 # The settings that name files.
 _TRAINING_PATHS = ("Logs.source", "Logs.target")
@@ -120,8 +120,7 @@ def digests_of_logs(logs: Logs, say: Say) -> dict[str, str]:
 
 
 def _digest(path: str, whole: bool) -> str:
-    if not files.gfile.exists(path):
-        raise ClusterError(f"{path}: no such file on a node of the cluster; mount the logs at one path on every node")
+    work.check_visible(path)
     hasher = hashlib.sha256()
     for chunk in _identifying_bytes(path, whole, by_url=True):
         hasher.update(chunk)

@@ -20,7 +20,7 @@ from cctl_tf.features.columns import Columns
 from cctl_tf.io import exchange, sql
 from cctl_tf.settings import Logs
 from cctl_tf.spec import SOURCE
-from cctl_tf.tasks.work import Work
+from cctl_tf.tasks.work import Work, title_of
 
 _Result = TypeVar("_Result")
 _FINGERPRINT = "id_fingerprint"  # In SQL, the hash that gives a hashed id its bucket
@@ -94,14 +94,14 @@ class Partitioned(sql.Database):
         return self.work.new_path(f"-{file}")
 
     def apply(self, function: Callable[..., _Result], *arguments: Any, changes: Sequence[str] = ()) -> list[_Result]:
-        title = function.__name__.strip("_").replace("_", " ")
+        title = title_of(function)
         done = self._map(title, _apply, self._each(arguments, changes), self.work, function, arguments, changes)
         for index, table in enumerate(changes):
             self._set(table, [[paths[index]] for _, paths in done])
         return [result for result, _ in done]
 
     def apply_once(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
-        title = function.__name__.strip("_").replace("_", " ")
+        title = title_of(function)
         whole = _Partition(0, {table: self._all_files(table) for table in self._used(arguments)})
         ((result, _),) = self._map(title, _apply, [whole], self.work, function, arguments, ())
         return result

@@ -62,6 +62,17 @@ class Work:
         return [stash.load(path, mapped=False) for path in paths]
 
 
+def title_of(function: Callable[..., Any]) -> str:
+    """A task's name in words, for its progress bar."""
+    return function.__name__.strip("_").replace("_", " ")
+
+
+def check_visible(path: str) -> None:
+    """In a task, refuses a file of the logs that its node cannot see."""
+    if not files.gfile.exists(path):
+        raise ClusterError(f"{path}: no such file on a node of the cluster; mount the logs at one path on every node")
+
+
 def _checked(item: Any, folder: str, function: Callable[..., _Result], *shared: Any) -> _Result:
     if not os.path.isdir(folder):
         shown = os.path.dirname(os.path.dirname(folder))

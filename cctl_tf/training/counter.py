@@ -180,7 +180,7 @@ class PartitionedCounter(Counter):
         """A small target comes whole, though the sources have only some of its users."""
         self._samples += 1
         sample = self.data.subset({domain: _sample(self.data, [domain]) for domain in DOMAINS})
-        title = function.__name__.strip("_").replace("_", " ")
+        title = work.title_of(function)
         name = f"sample-{self._samples}"
         return self.work.map_once(name, title, _on_loaded, [sample], self.settings, function, arguments)[0]
 
