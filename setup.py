@@ -25,6 +25,7 @@ setup(
         "gin-config>=0.5",
         "importlib_resources",  # tensorflow-datasets imports it without declaring it
         "jinja2>=3.1",
+        "ml-dtypes!=0.7.*",  # TensorFlow imports it, and these releases take most of a second for that
         "numpy>=2,<2.6",  # TensorFlow 2.22 fails on import with a later one
         "psutil",
         "pyarrow>=19",
@@ -37,6 +38,7 @@ setup(
         "tensorflow-recommenders==0.7.2; sys_platform == 'darwin'",
         "tensorflow-serving-api>=2.20",
         "tf-keras>=2.20,<2.23",
+        "threadpoolctl>=3.5",
         "tqdm",
         "typeguard>=4",
     ],

@@ -16,6 +16,7 @@ def upgrade(manifest: _Json, name_source: Callable[[str], str]) -> _Json:
         manifest = _from_format_1(manifest, name_source)
     if version <= 2:
         manifest = _from_format_2(manifest)
+    manifest["origin"].pop("by_url", None)  # Some data of format 3 has it, beside digests of the older kind.
     return manifest
 
 

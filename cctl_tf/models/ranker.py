@@ -1,5 +1,6 @@
 """The ranking model: one embedding table, and a backbone and a head for each label."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from cctl_tf.statistics.logistic import log_odds
 
 # The lookup groups of single ids, whose biases are added to the logit. `Pooling` gives the biases of lists.
 _ID_GROUPS = ("shared", "private", "ids", "unserved", "extra")
+_POLICY_LOCK = threading.Lock()  # Keras has one precision policy for all threads.
 
 
 class Inputs(NamedTuple):
@@ -183,13 +185,14 @@ class Ranker(keras.Model):
 
     def _backbone(self, settings: Settings, fields: int, precision: str) -> keras.layers.Layer:
         """Builds a backbone, with its weights, under a precision policy that applies to it alone."""
-        policy = keras.mixed_precision.global_policy()
-        keras.mixed_precision.set_global_policy(precision)
-        try:
-            backbone = BACKBONES.find(settings.network.backbone)(settings.network.units, fields, self._size)
-            backbone(tf.zeros([1, self.width]))
-        finally:
-            keras.mixed_precision.set_global_policy(policy)
+        with _POLICY_LOCK:
+            policy = keras.mixed_precision.global_policy()
+            keras.mixed_precision.set_global_policy(precision)
+            try:
+                backbone = BACKBONES.find(settings.network.backbone)(settings.network.units, fields, self._size)
+                backbone(tf.zeros([1, self.width]))
+            finally:
+                keras.mixed_precision.set_global_policy(policy)
         return backbone
 
     def named_tables(self) -> dict[str, Any]:

@@ -34,11 +34,11 @@ class RunResults:
     models: dict[str, dict[str, Any]]
     verdict: dict[str, Any]
     routes: dict[str, Any]
-    trust: dict[str, Any] | None
     cohorts: list[dict[str, Any]]
     reliability: list[dict[str, float]]
     history: list[dict[str, float]]
     data: dict[str, Any]
+    trust: dict[str, Any] | None = None
     choice: dict[str, float] | None = None
     evidence: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
     validated_on: str = ""

@@ -9,7 +9,6 @@ from cctl_tf.dataset.outcomes import slice_name
 from cctl_tf.evaluation import comparisons, intervals, metrics
 from cctl_tf.models.architecture import Architecture
 from cctl_tf.report.results import RunResults
-from cctl_tf.runs import trust
 from cctl_tf.runs.choice import Choice
 from cctl_tf.runs.folder import CONTROL, EXPORT, MODEL
 from cctl_tf.runs.held_out import HeldOut, Scored
@@ -28,7 +27,7 @@ def gain(held_out: HeldOut, split: str, model: Scored, control: Scored, label: i
 
 
 def assess(held_out: HeldOut, model: Scored, control: Scored | None, choice: Choice) -> RunResults:
-    """Gathers a run's results. Those that are not given for each label are of the first."""
+    """Gathers a run's results, apart from its `diagnostics`. Those not given for each label are of the first."""
     split = held_out.verdict_split
     manifest = held_out.data.manifest
     progress = model.progress
@@ -38,7 +37,6 @@ def assess(held_out: HeldOut, model: Scored, control: Scored | None, choice: Cho
     valid_gain = gain(held_out, "valid", model, control) if control else None
     labels = {name: _label(held_out, scored, choice, label) for label, name in enumerate(held_out.labels)}
     architecture = model.checkpoints.layout(manifest, model.settings).architecture
-    source_trust = trust.measure(held_out.data, model)
 
     export_score = choice.scores[split][:, 0]
     score_pairs = {}  # The two scores behind each gain that is broken down by slice
@@ -48,11 +46,6 @@ def assess(held_out: HeldOut, model: Scored, control: Scored | None, choice: Cho
     if manifest.task.baseline:
         score_pairs["baseline_gain"] = export_score, held_out.column(split, "baseline").to_numpy()
         baseline = comparisons.against_baseline(held_out.outcomes(split), *score_pairs["baseline_gain"])
-
-    importance = scored[exported].importance
-    importance_from_source = {}
-    if control and exported == MODEL:
-        importance_from_source = {name: value - control.importance[name] for name, value in importance.items()}
 
     return RunResults(
         train_rows=progress.rows,
@@ -64,16 +57,12 @@ def assess(held_out: HeldOut, model: Scored, control: Scored | None, choice: Cho
         validated_on=held_out.digest,
         keeps_source_ids=choice.keeps_source_ids,
         labels=labels,
-        sources=trust.by_source(manifest, model.settings, source_trust),
         routes=_routes(held_out, model, architecture),
-        trust=source_trust,
         baseline=baseline,
         slices={
             name: comparisons.by_slice(held_out.outcomes(split), masks, export_score, score_pairs)
             for name, masks in _slices(held_out).items()
         },
-        importance=importance,
-        importance_from_source=importance_from_source,
         crosses=[encoding.columns for encoding in architecture.encodings if encoding.is_cross and exported == MODEL],
         ranked_within=manifest.task.group or "user",
         cohorts=_cohorts(held_out, model, control),

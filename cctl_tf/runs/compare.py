@@ -16,7 +16,7 @@ from cctl_tf.errors import Note, Say, UserError, silent
 from cctl_tf.evaluation import intervals, metrics
 from cctl_tf.io import frames, sql, writers
 from cctl_tf.report import words
-from cctl_tf.runs import assessment, choice
+from cctl_tf.runs import assessment, choice, diagnostics
 from cctl_tf.runs.folder import Run
 from cctl_tf.runs.held_out import HeldOut, Scored
 from cctl_tf.runs.train import check_settings, check_source, finish, take_data
@@ -86,7 +86,8 @@ def compare(
         model = scored[first_name][0]
         control = scored[CONTROL][0] if first_name != CONTROL else None
         results = assessment.assess(held_out, model, control, choice.choose(held_out, model, control))
-        finish(run, dataclasses.replace(results, comparison=table), first)
+        diagnosed = diagnostics.measure(held_out, model, {}, results.exported)
+        finish(run, dataclasses.replace(results, comparison=table, **diagnosed), first)
         tell(f"{words.comparison(table)}\n\nReport: {run.path('report.html')}")
         return table
 

@@ -11,7 +11,6 @@ import pyarrow as pa
 from cctl_tf import files
 from cctl_tf.dataset import outcomes, records
 from cctl_tf.dataset.prepared import Prepared
-from cctl_tf.evaluation import importance
 from cctl_tf.evaluation.calibration import Calibration, Level, calibrate, information
 from cctl_tf.evaluation.metrics import Outcomes
 from cctl_tf.io import times
@@ -117,13 +116,14 @@ class Scored:
     progress: Progress
     calibrations: list[Calibration]
     scores: dict[str, np.ndarray]
-    importance: dict[str, float]
     frozen_scores: np.ndarray | None = None
 
     @classmethod
-    def of(cls, held_out: HeldOut, settings: Settings, checkpoints: Checkpoints, explain: bool = False) -> "Scored":
-        """Loads, calibrates and applies a model. With `explain`, it measures each column's permutation importance."""
-        model = Trained(held_out.data, settings, checkpoints)
+    def of(
+        cls, held_out: HeldOut, settings: Settings, checkpoints: Checkpoints, model: Trained | None = None
+    ) -> "Scored":
+        """Calibrates and applies a model, which it loads unless the caller has."""
+        model = model or Trained(held_out.data, settings, checkpoints)
         replayed = Replayed(held_out.data, checkpoints)
 
         def logits_of(split: str) -> np.ndarray:
@@ -132,12 +132,5 @@ class Scored:
         logits = {split: logits_of(split) for split in held_out.rows}
         calibrations = held_out.calibrations(logits["valid"], checkpoints.finished())
         scores = {split: calibrated(calibrations, split_logits) for split, split_logits in logits.items()}
-        frozen = None
-        if replayed and explain:
-            frozen = calibrated(calibrations, held_out.apply(model, held_out.verdict_split))
-        important = {}
-        if explain:
-            columns = held_out.data.manifest.columns[TARGET]
-            sample = held_out.data.sample(held_out.verdict_split, importance.sample_size(columns))
-            important = importance.permutation_importance(model, columns, sample)
-        return cls(settings, checkpoints, checkpoints.finished(), calibrations, scores, important, frozen)
+        frozen = calibrated(calibrations, held_out.apply(model, held_out.verdict_split)) if replayed else None
+        return cls(settings, checkpoints, checkpoints.finished(), calibrations, scores, frozen)

@@ -1,10 +1,12 @@
 """The pipeline from logs to a finished run folder: prepare, fit statistics, train, refit, evaluate, export."""
 
 import contextlib
+import dataclasses
 import datetime
+import functools
 import gc
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,20 +18,23 @@ from cctl_tf.dataset.prepare import complete_stream, prepare, scratch_for
 from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.staging import spec_of
 from cctl_tf.errors import Say, UserError, silent
+from cctl_tf.io.parallel import meanwhile
 from cctl_tf.layers.backbones import BACKBONES
 from cctl_tf.models.statistics import find_layer
 from cctl_tf.report import page, words
 from cctl_tf.report.results import RunResults
-from cctl_tf.runs import assessment, chain, choice, publish, ranking, scored_rows
+from cctl_tf.runs import assessment, chain, choice, diagnostics, publish, ranking, scored_rows
 from cctl_tf.runs import refit as refits
 from cctl_tf.runs.folder import CONTROL, MODEL, Run, models
 from cctl_tf.runs.held_out import HeldOut, Scored
 from cctl_tf.runs.ledger import Ledger
+from cctl_tf.serving.trained import Trained
 from cctl_tf.settings import Logs, Settings, bindings, with_bindings
 from cctl_tf.spec import DOMAINS, TARGET, parse_names
 from cctl_tf.storage.checkpoints import Checkpoints
 from cctl_tf.tasks import pools, work
-from cctl_tf.training.fit import fit
+from cctl_tf.training import memory
+from cctl_tf.training.fit import fit_all
 from cctl_tf.training.job import Job
 from cctl_tf.training.strategies import Devices
 from cctl_tf.transfer.base import METHODS
@@ -93,7 +98,7 @@ def train(
         if saved_steps:
             tell(f"Resuming from step {saved_steps:,}.")
 
-        # 2. Fit statistics, and 3. train: both for the transfer model, and then both for its control.
+        # 2. Fit statistics, and 3. train: both for the transfer model and for its control.
         _fit_statistics_and_train(run, run_settings, earlier_run, devices, show_progress=bool(say))
 
         # 4. Refit the embeddings, where there are many, on the held-out rows.
@@ -104,20 +109,22 @@ def train(
             return {}
 
         # 5. Evaluate: calibrate, choose between the two models, and measure them on held-out rows.
-        results, test_scores = _evaluate(run, earlier_run)
+        results, test_scores, diagnose = _evaluate(run, earlier_run)
         results.resumed_from_step = saved_steps
-        gc.collect()
+        with meanwhile(diagnose, in_thread=memory.is_small(run.data().manifest)) as diagnosed:
+            gc.collect()
 
-        # 6. Count the held-out rows into what is exported. It keeps the calibration that unseen rows gave.
-        if refit_splits is not None:
-            refits.count(run, refit_splits, results.served_models)
-            rows = sum(run.data(refit=True).manifest.splits[domain].rows for domain in DOMAINS)
-            results.refit = {"rows": rows, "splits": refit_splits}
+            # 6. Count the held-out rows into what is exported. It keeps the calibration that unseen rows gave.
+            if refit_splits is not None:
+                refits.count(run, refit_splits, results.served_models)
+                rows = sum(run.data(refit=True).manifest.splits[domain].rows for domain in DOMAINS)
+                results.refit = {"rows": rows, "splits": refit_splits}
 
-        # 7. Export, and report.
-        publish.export_run(run, results, export_dir)
-        if test_scores is not None:
-            scored_rows.write(run, test_scores, results.export if results.refit else None)
+            # 7. Export, and report.
+            publish.export_run(run, results, export_dir)
+            if test_scores is not None:
+                scored_rows.write(run, test_scores, results.export if results.refit else None)
+        results = dataclasses.replace(results, **diagnosed.result())
         finish(run, results, run_settings)
         tell(words.closing_summary(results, run.path("report.html")))
         return run.metrics()
@@ -156,18 +163,14 @@ def _saved_steps(run: Run, settings: Settings) -> int:
 def _fit_statistics_and_train(
     run: Run, settings: Settings, earlier_run: Run | None, devices: Devices, show_progress: bool
 ) -> None:
-    """Takes each model in turn through `fit`, which fits its statistics and then trains its network.
-
-    One model is finished and freed before the next begins, so only one is in memory at a time.
-    """
+    jobs = []
     for name, model_settings in models(settings).items():
         earlier = None
         # A run with no target has no control.
         if earlier_run and name in models(earlier_run.settings()) and not run.data().manifest.recounts:
             earlier = refits.earlier_model(earlier_run, name, earlier_run.stage(earlier_run.goes_on_from_refit))
-        job = Job(run.data(), model_settings, run.checkpoints(name), run.path("tensorboard", name), earlier)
-        fit(job, devices, show_progress)
-        gc.collect()
+        jobs.append(Job(run.data(), model_settings, run.checkpoints(name), run.path("tensorboard", name), earlier))
+    fit_all(jobs, devices, show_progress)
 
 
 def check_settings(settings: Settings) -> None:
@@ -235,16 +238,16 @@ def finish(run: Run, results: RunResults, settings: Settings) -> None:
     run.write_results(results)
 
 
-def _evaluate(run: Run, earlier_run: Run | None) -> tuple[RunResults, np.ndarray | None]:
-    """Returns the results, and the chosen model's scores of the test rows, [rows, labels], if there are any."""
+def _evaluate(run: Run, earlier_run: Run | None) -> tuple[RunResults, np.ndarray | None, Callable[[], dict[str, Any]]]:
+    """Returns the results; the chosen model's scores of any test rows, [rows, labels]; and a call for `diagnostics`."""
     held_out = HeldOut(run.data())
-    scored = {
-        name: Scored.of(held_out, settings, run.checkpoints(name), explain=True)
-        for name, settings in models(run.settings()).items()
-    }
+    settings = models(run.settings())
+    loaded = {name: Trained(held_out.data, settings[name], run.checkpoints(name)) for name in settings}
+    scored = {name: Scored.of(held_out, settings[name], run.checkpoints(name), loaded[name]) for name in settings}
     earlier_results = earlier_run.results() if earlier_run else None
     chosen = choice.choose(held_out, scored[MODEL], scored.get(CONTROL), earlier_results)
     results = assessment.assess(held_out, scored[MODEL], scored.get(CONTROL), chosen)
     if held_out.data.manifest.has_events:
         results.ranking = ranking.of_run(held_out.data, held_out.verdict_split, scored)
-    return results, chosen.scores.get("test")
+    diagnose = functools.partial(diagnostics.measure, held_out, scored[MODEL], loaded, chosen.exported)
+    return results, chosen.scores.get("test"), diagnose

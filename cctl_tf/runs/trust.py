@@ -16,7 +16,7 @@ from cctl_tf.statistics.screening import SOURCE_NUMBER, Segment
 from cctl_tf.transfer.base import method_class
 from cctl_tf.transfer.weighing import selector_columns
 
-_SAMPLE_ROWS = 50_000  # The report shows only means and a histogram, for which a sample is enough.
+_SAMPLE_ROWS = 20_000  # The report shows only means and a histogram, for which a sample is enough.
 _BINS = 20  # The bars of the histogram, and the points of the chart over time
 
 

@@ -18,6 +18,7 @@ import scipy.linalg
 import tensorflow as tf
 
 from cctl_tf.features.tensors import find
+from cctl_tf.io.parallel import map_ahead
 from cctl_tf.statistics.pairs import PAIR_BASE
 
 Raw = Mapping[str, Any]  # Columns as a request holds them. One of a single row stands for all rows.
@@ -33,6 +34,7 @@ _NEW_ITEMS = 8
 _LEAST_RETRIEVED = 90  # From each of the lists
 _RETRIEVED_PER_ITEM = 4  # For a longer top
 _PAIRS = 2**14  # In one call of the model, which bounds the memory
+_CACHED_PAIRS = 2**12  # Where there are many calls. The activations of so many stay in the cache.
 _DENSE_CELLS = 2**23  # Users times items, likewise
 _LEAST_SCORE = 1e-7  # Keeps a score's logit finite
 
@@ -137,8 +139,9 @@ def _score_pairs(scorer: Scorer, users: Raw, items: Raw, user: tf.Tensor, row: t
         return tf.gather(column, user[: tf.where(is_single, 1, tf.size(user))] % tf.shape(column)[0])
 
     if tf.executing_eagerly() and len(row) > 2 * _PAIRS:
-        parts = (slice(start, start + _PAIRS) for start in range(0, len(row), _PAIRS))
-        return tf.concat([_score_pairs(scorer, users, items, user[part], row[part]) for part in parts], axis=0)
+        parts = (slice(start, start + _CACHED_PAIRS) for start in range(0, len(row), _CACHED_PAIRS))
+        scores = map_ahead(lambda part: _score_pairs(scorer, users, items, user[part], row[part]), parts)
+        return tf.concat(list(scores), axis=0)
     pairs = {name: of_users(column) for name, column in users.items()}
     return tf.convert_to_tensor(scorer.score(pairs | {name: tf.gather(cells, row) for name, cells in items.items()}))
 

@@ -59,4 +59,4 @@ class Trained:
     def __call__(self, batch: Batch) -> np.ndarray:
         if "encodings" in batch:  # They are from a replay. What is left is too few ops to be worth tracing.
             return in_chunks(self.ranker, batch, (*COLUMNS, "encodings"))
-        return in_chunks_by_user(self.function.get_concrete_function(), batch, self._columns)
+        return in_chunks_by_user(self.function.get_concrete_function(), batch, self._columns, threaded=True)

@@ -10,6 +10,7 @@ import numpy as np
 from cctl_tf.dataset import event_logs, records
 from cctl_tf.dataset.training_rows import Loaded
 from cctl_tf.errors import UserError
+from cctl_tf.io.parallel import map_in_threads
 from cctl_tf.models.input_scaling import Scaling
 from cctl_tf.models.statistics import Statistics
 from cctl_tf.spec import SOURCE, TARGET
@@ -17,6 +18,7 @@ from cctl_tf.statistics import Folds, Rows, Statistic, screening
 from cctl_tf.statistics.arrays import evenly
 from cctl_tf.statistics.folds import OutOfFold
 from cctl_tf.statistics.screening import Segment
+from cctl_tf.training import memory
 from cctl_tf.training.counter import Counter, Shards, own_shards
 from cctl_tf.training.job import Job
 
@@ -83,10 +85,13 @@ def count(
     """
     folds = choose_folds(job, counter.times)
     names = [f"count-{attempt}-{number}" for number in range(len(statistics))]
-    fitted = {}
-    for name, (key, statistic) in zip(names, statistics.items(), strict=True):
+
+    def count_one(name: str, statistic: Statistic) -> Statistic:
         fit = functools.partial(statistic.fit_partitions, folds=folds)
-        fitted[key] = counter.apply(name, fit, statistic, segments, shards)
+        return counter.apply(name, fit, statistic, segments, shards)
+
+    each = map_in_threads if memory.is_small(job.data.manifest) else map
+    fitted = dict(zip(statistics, each(count_one, names, statistics.values()), strict=True))
     declared = [statistic.with_arrays({}) for statistic in fitted.values()]
     parts = counter.map_outputs(_write_part, names, shards, declared, segments, shards, job.checkpoints.encoded_prefix)
 

@@ -1,5 +1,6 @@
 """Serving collaborative filtering: a user's history against the item model. `statistics.tastes` has the formulas."""
 
+import math
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -31,6 +32,24 @@ class _Entries(NamedTuple):
     histories: tf.Tensor
 
 
+class _Links(NamedTuple):
+    """The neighbours of a batch's items that may be in their rows' histories. Each is [links].
+
+    Attributes:
+        row, place: The row of the batch, and the place among its item's neighbours.
+        entry: That of the neighbour, or the number of entries if the history lacks it after all.
+    """
+
+    row: tf.Tensor
+    place: tf.Tensor
+    entry: tf.Tensor
+    similarity: tf.Tensor
+
+    def terms(self, values: tf.Tensor) -> tf.Tensor:
+        """From a value for each entry to that of each link, times its similarity."""
+        return tf.gather(tf.pad(values, [[0, 1]]), self.entry) * self.similarity
+
+
 class TastesLayer(GraphLayer):
     """Reads stored histories, with any clicks that a request lists.
 
@@ -53,8 +72,13 @@ class TastesLayer(GraphLayer):
         features += reading.degree_features(read_rows(self.tables["item_totals"], items), TENSORFLOW)
         if taste.rank:
             features += self._factor_features(entries, values, history, items)
-        if taste.neighbours or taste.meetings:
-            features += self._looked_up_features(entries, values, history, items, side)
+        if taste.neighbours:
+            links = self._links(entries, history, items)
+            for matrix in (values.clicks, values.residuals):
+                sums = tf.math.unsorted_segment_sum(links.terms(matrix), links.row, tf.size(items))
+                features.append(reading.neighbour_feature(sums, TENSORFLOW))
+        if taste.meetings:
+            features.append(self._meetings(entries, history, items, side))
         return tf.ensure_shape(tf.concat(features, axis=1), [None, self.statistic.width])
 
     @property
@@ -147,27 +171,26 @@ class TastesLayer(GraphLayer):
             TENSORFLOW,
         )
 
-    def _looked_up_features(
-        self, entries: _Entries, values: item_model.Scaled, history: tf.Tensor, items: tf.Tensor, side: str
-    ) -> list[tf.Tensor]:
-        """The parts that look for items in a history: the candidate's neighbours, and the candidate itself."""
-        taste = self.statistic.taste
-        wanted = tf.expand_dims(items, 1)
-        if taste.neighbours:
-            wanted = tf.concat([wanted, read_rows(self.tables["neighbours"], items)], axis=1)
-        found = find(self._keys(entries.history, entries.item), self._keys(tf.expand_dims(history, 1), wanted))
-        found = tf.ensure_shape(found, [None, 1 + taste.neighbours])
-        features = []
-        if taste.neighbours:
-            similarities = read_rows(self.tables["similarities"], items)
-            for matrix in (values.clicks, values.residuals):
-                at_neighbours = tf.gather(tf.pad(matrix, [[0, 1]]), found[:, 1:])
-                features.append(reading.neighbour_feature(at_neighbours, similarities, TENSORFLOW))
-        if taste.meetings:
-            sums, listed = (tf.gather(tf.pad(part, [[0, 1], [0, 0]]), found[:, 0]) for part in entries[2:4])
-            sums = tf.maximum(sums, tf.gather(listed, [0, 0, 1, 1], axis=1))  # A listed click is a row and a click.
-            features.append(tf.math.log1p(tf.gather(sums, reading.meeting_order(side == SOURCE), axis=1)))
-        return features
+    def _find(self, entries: _Entries, history: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
+        """The entry of each history and item, [n], or the number of entries where they have none."""
+        return tf.ensure_shape(find(self._keys(entries.history, entries.item), self._keys(history, items)), [None])
+
+    def _links(self, entries: _Entries, history: tf.Tensor, items: tf.Tensor) -> _Links:
+        least_size = tf.cast(reading.FILTER_CELLS_PER_ENTRY * tf.size(entries.item) + 1, tf.float32)
+        size = tf.bitwise.left_shift(2, tf.cast(tf.math.log(least_size) / math.log(2), tf.int32))
+        occupied = reading.filter_cells(entries.history, entries.item, size)
+        is_occupied = tf.scatter_nd(occupied[:, None], tf.ones_like(occupied, tf.bool), size[None])
+        neighbours = read_rows(self.tables["neighbours"], items)
+        cells = tf.where(tf.gather(is_occupied, reading.filter_cells(history[:, None], neighbours, size)))
+        row, place = tf.unstack(cells, num=2, axis=1)
+        entry = self._find(entries, tf.gather(history, row), tf.gather_nd(neighbours, cells))
+        return _Links(row, place, entry, tf.gather_nd(read_rows(self.tables["similarities"], items), cells))
+
+    def _meetings(self, entries: _Entries, history: tf.Tensor, items: tf.Tensor, side: str) -> tf.Tensor:
+        entry = self._find(entries, history, items)
+        sums, listed = (tf.gather(tf.pad(part, [[0, 1], [0, 0]]), entry) for part in (entries.sums, entries.listed))
+        sums = tf.maximum(sums, tf.gather(listed, [0, 0, 1, 1], axis=1))  # A listed click is a row and a click.
+        return tf.math.log1p(tf.gather(sums, reading.meeting_order(side == SOURCE), axis=1))
 
 
 def _columns(values: tf.Tensor) -> list[tf.Tensor]:

@@ -23,7 +23,9 @@ _NEIGHBOUR_UNIT = 3e-4
 _LEAST_SQUARED_NORM = 1e-10  # Keeps the cosine finite for an id with no clicks
 _LOG_SCALE = 0.25  # It brings log counts to within about 2.
 _BIAS_SCALE = 4.0  # About a logit
-_CHUNK_ROWS = 2**14  # Their factors and neighbours take some 50 MB.
+_CHUNK_ROWS = 2**13  # Their factors and neighbours take some 25 MB.
+FILTER_CELLS_PER_ENTRY = 16  # At least. At most one in so many of the pairs that have not met then passes the filter.
+_FILTER_STRIDE = 40_503  # 2¹⁶ over the golden ratio, which spreads users evenly
 
 
 def _bands(firsts: tuple[int, ...], rank: int) -> np.ndarray:
@@ -62,10 +64,18 @@ def factor_features(
     ]
 
 
-def neighbour_feature(values: Any, similarities: Any, library: Any = np) -> Any:
-    """From the user's C or R at the item's neighbours, and their similarities, each [rows, count], to [rows, 1]."""
-    weights = np.full((similarities.shape[1], 1), 1 / _NEIGHBOUR_UNIT, np.float32)
-    return library.arcsinh((values * similarities) @ weights)
+def neighbour_feature(sums: Any, library: Any = np) -> Any:
+    """From the user's C or R at the item's neighbours, summed with their similarities as weights, to [rows, 1]."""
+    return library.arcsinh(sums / _NEIGHBOUR_UNIT)[:, None]
+
+
+def filter_cells(users: Any, items: Any, size: Any) -> Any:
+    """A hash of users and items, which are int32 and may wrap around, below a `size` that is a power of two.
+
+    Few of an item's neighbours are in a user's history. A table of the cells that the histories occupy, which is a
+    Bloom filter with one hash, rules out most of the others at a fraction of the cost of a search.
+    """
+    return (users * _FILTER_STRIDE + items) & (size - 1)
 
 
 def meeting_order(is_source: bool) -> list[int]:
@@ -102,13 +112,17 @@ def _read_chunk(
     # Entries are numbered from 1, so that 0 stands for a pair that has not met.
     numbered = histories.matrix(np.arange(1, len(histories.items) + 1, dtype=np.int32))
     if model.neighbours.shape[1]:
-        similarities = model.similarities[items]
-        is_real = (similarities > 0) & (np.diff(histories.starts) > 0)[users, None]  # The others need no search.
-        entries = np.zeros(is_real.shape, np.int32)
-        if is_real.any():
-            entries[is_real] = numbered[np.repeat(users, is_real.sum(axis=1)), model.neighbours[items][is_real]]
+        size = 1 << (FILTER_CELLS_PER_ENTRY * len(histories.items)).bit_length()
+        is_occupied = np.zeros(size, bool)
+        is_occupied[filter_cells(histories.users, histories.items, size)] = True
+        neighbours = model.neighbours[items]
+        cells = np.flatnonzero(is_occupied.take(filter_cells(users.astype(np.int32)[:, None], neighbours, size)))
+        row, place = np.divmod(cells, neighbours.shape[1])
+        entries = numbered[users[row], neighbours.take(cells)] if len(cells) else cells
+        similarities = model.similarities[items[row], place]
         for matrix in values[:2]:
-            features.append(neighbour_feature(np.take(np.pad(matrix, (1, 0)), entries), similarities))
+            sums = np.bincount(row, np.pad(matrix, (1, 0))[entries] * similarities, len(users))
+            features.append(neighbour_feature(sums.astype(np.float32)))
     if meetings:
         sums = np.pad(histories.sums, ((1, 0), (0, 0)))[numbered[users, items]]
         features.append(np.log1p(sums[:, meetings].astype(np.float32)))
