@@ -13,8 +13,7 @@ import pandas as pd
 from common import cctl, flags_of, header, latency, row
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-import cctl_tf  # isort: skip - it chooses Keras 2 before TensorFlow starts
-
+import cctl_tf
 from cctl_tf.dataset.simulator import Simulation
 
 _PAIRS_PER_ROW = 5

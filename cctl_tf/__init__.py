@@ -8,19 +8,16 @@ cctl_tf.predict("run", "candidates.csv", "scored.csv")
 """
 
 import importlib
-import os
 from typing import TYPE_CHECKING, Any
 
 from cctl_tf.errors import UserError
 from cctl_tf.settings import Logs, Reading, Settings
 from cctl_tf.version import __version__
 
-# TensorFlow Recommenders runs on Keras 2 only, and TensorFlow reads this when it is first imported.
-os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
-
 if TYPE_CHECKING:
     from cctl_tf.cli.config import load_settings
     from cctl_tf.dataset.prepare import prepare
+    from cctl_tf.estimator import Classifier
     from cctl_tf.runs.annotate import predict, weights
     from cctl_tf.runs.compare import compare
     from cctl_tf.runs.evaluate import evaluate
@@ -34,6 +31,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `cctl-tf --help` does not wait for TensorFlow.
 _HOMES = {
+    "Classifier": "estimator",
     "load_settings": "cli.config",
     "prepare": "dataset.prepare",
     "evaluate": "runs.evaluate",
@@ -49,6 +47,7 @@ _HOMES = {
     "history": "runs.history",
 }
 __all__ = [
+    "Classifier",
     "Logs",
     "Reading",
     "Settings",
@@ -74,3 +73,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'cctl_tf' has no attribute {name!r}")
     return getattr(importlib.import_module(f"cctl_tf.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__  # So that a notebook completes the names that are not imported yet

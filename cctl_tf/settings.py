@@ -8,12 +8,12 @@ import dataclasses
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any
 
 from cctl_tf.errors import UserError, nearest
 from cctl_tf.references import Reference
-from cctl_tf.spec import MAX_SOURCES, Column, Task, declare, fold_name, parse_names
+from cctl_tf.spec import MAX_SOURCES, Column, Task, declare, fold_name, join_names, parse_names, quote_name
 
 # What each method makes of the `Transfer` settings that are left open.
 _CCTL = {"rows": "selected", "statistics": True, "control": True, "credit": True, "guard": True, "adaptive": True}
@@ -54,6 +54,26 @@ def _rows(text: str) -> Any:
     return _option("", text, rows=True)
 
 
+def _names(text: str, has_kinds: bool = False) -> Any:
+    """A field that takes comma-separated text or, in Python, a list."""
+    return _option("", text, has_kinds=has_kinds)
+
+
+def as_text(names: Any, has_kinds: bool = False) -> Any:
+    """Turns a list of names into comma-separated text, and a dict into `key=value,...`. All else stays as it is."""
+    if isinstance(names, Mapping):
+        separator = ":" if has_kinds else "="
+        return ",".join(f"{quote_name(str(name))}{separator}{join_names([other])}" for name, other in names.items())
+    is_list = isinstance(names, Collection) and not isinstance(names, str | bytes | Set)  # A set has no first name.
+    return join_names(names, has_kinds) if is_list and getattr(names, "ndim", 1) == 1 else names
+
+
+def are_paths(value: Any) -> bool:
+    """Whether it is a list of paths."""
+    is_list = isinstance(value, list | tuple) and bool(value)
+    return is_list and all(isinstance(entry, str | os.PathLike) for entry in value)
+
+
 def _as_rows(name: str, value: Any) -> Any:
     if isinstance(value, str | os.PathLike):
         return os.fspath(value)
@@ -63,6 +83,8 @@ def _as_rows(name: str, value: Any) -> Any:
         )
     if name == "Logs.source" and isinstance(value, dict):
         return {str(key): _as_rows("Each source", source) for key, source in value.items()}
+    if are_paths(value):
+        return ",".join(map(os.fspath, value))
     if not is_frame(value):
         raise UserError(f"{name} must be a path or a frame, not {type(value).__name__}")
     return value
@@ -74,6 +96,8 @@ def _checked_value(name: str, value: Any, expected: Any, limits: Mapping[str, An
         return _as_sizes(name, value)
     if "rows" in limits:
         return _as_rows(name, value)
+    if "has_kinds" in limits:
+        value = as_text(value, limits["has_kinds"])
     if "component" in limits:
         value = _as_component(value)
     if type(value) is int and isinstance(0.0, expected):
@@ -132,15 +156,15 @@ class Reading(_Checked):
     )
     delimiter: str = _option("", "An unusual separator of delimited text, such as :: or \\037.", escapes=True)
     encoding: str = _option("utf-8", "The encoding of text files: any that Python knows.")
-    column_names: str = _option("", "The columns of logs that have no header: a,b,c.")
+    column_names: str = _names("The columns of logs that have no header: a,b,c.")
     time_format: str = _option("", "A strptime format for times that are ambiguous or unusual, such as %d/%m/%Y.")
     decimal_mark: str = _option(
         "", "A point or a comma, for numbers whose thousands are separated by the other.", choices=("", ".", ",")
     )
     user_table: Any = _rows("Files to join on the first user column.")
-    user_table_columns: str = _option("", "The columns of a user table that has no header.")
+    user_table_columns: str = _names("The columns of a user table that has no header.")
     item_table: Any = _rows("Files to join on the first item column.")
-    item_table_columns: str = _option("", "The columns of an item table that has no header.")
+    item_table_columns: str = _names("The columns of an item table that has no header.")
     quoting: str = _option(
         "",
         "How quotes inside cells are written: double, backslash or none. By default, whichever reads most rows.",
@@ -165,22 +189,24 @@ class Logs(_Checked):
     target: Any = _rows("The logs of the surface to predict for. Leave it out if that has none yet.")
     valid: Any = _rows("Target rows to validate on. Without it, the target is split 80/10/10.")
     test: Any = _rows("Target rows to test on. They steer nothing.")
-    label: str = _option("", "The column to predict, 0/1 or true/false; or several, of which the first steers.")
+    label: str = _names("The column to predict, 0/1 or true/false; or several, of which the first steers.")
     label_threshold: float | None = _option(
         None, "Read ratings as 1 from this value up. Labels of 0 and 1 stay.", least=-math.inf
     )
-    user: str = _option("", "User columns, as name[:kind],... The first is the user id.")
-    item: str = _option("", "Item columns, likewise. Kinds: id, hashed, numeric, tags, sequence, vector, text.")
-    context: str = _option("", "Other columns, likewise.")
-    shared: str = _option("", "Columns whose ids mean the same thing in both domains.")
+    user: str = _names("User columns, as name[:kind],... The first is the user id.", has_kinds=True)
+    item: str = _names(
+        "Item columns, likewise. Kinds: id, hashed, numeric, tags, sequence, vector, text.", has_kinds=True
+    )
+    context: str = _names("Other columns, likewise.", has_kinds=True)
+    shared: str = _names("Columns whose ids mean the same thing in both domains.", has_kinds=True)
     time: str = _option("", "The column of times. It orders the split and gives each user a history.")
     weight: str = _option("", "A column of row weights.")
-    training_only: str = _option("", "Columns such as position: learnt from, but not asked for at serving.")
+    training_only: str = _names("Columns such as position: learnt from, but not asked for at serving.", has_kinds=True)
     list_separator: str = _option("", "What separates the parts of lists. By default, a bar.", escapes=True)
-    source_names: str = _option("", "Columns that the source names differently: user_id=uid,click=clk.")
+    source_names: str = _names("Columns that the source names differently: user_id=uid,click=clk.")
     domain_column: str = _option("", "In one log of both domains, the column that tells them apart.")
-    target_values: str = _option("", "The values of the domain column that make a row the target's: a,b.")
-    source_values: str = _option("", "The values that make a row the source's. By default, all others.")
+    target_values: str = _names("The values of the domain column that make a row the target's: a,b.")
+    source_values: str = _names("The values that make a row the source's. By default, all others.")
     negative_rate: float = _option(1.0, "The share of the target's non-clicks kept by down-sampling.", above=0, most=1)
     valid_negative_rate: float | None = _option(
         None, "The same for --valid. By default 1 or --negative_rate, as its click rate shows.", above=0, most=1
@@ -191,10 +217,10 @@ class Logs(_Checked):
     source_column: str = _option("", "A column of the source whose values are sources of their own.")
     group: str = _option("", "The column that says which rows were shown together, such as a request id.")
     baseline: str = _option("", "A column with the score of the model in production, to compare with.")
-    slices: str = _option("", "Columns to break the figures down by. They need not be features.")
+    slices: str = _names("Columns to break the figures down by. They need not be features.")
     events: bool = _option(False, "Every row of every log is something that a user did, and there is no --label.")
     source_events: bool = _option(False, "The same for sources that have no non-clicks, beside a target with labels.")
-    positive: str = _option("", "The values of the label column that are clicks: a,b. All others are impressions.")
+    positive: str = _names("The values of the label column that are clicks: a,b. All others are impressions.")
     target_clicks: Any = _rows("Clicks that are logged apart from the target's impressions, which then need no label.")
     source_clicks: Any = _rows("The same for the sources.")
     impressions: str = _option("", "The column of impressions, where the label is a number of clicks out of those.")
@@ -346,7 +372,7 @@ class Network(_Checked):
     )
     pieces: bool = _option(True, "Whether single words and tags, and fine bins of numbers, get target encodings.")
     indicators: bool = _option(True, "Whether the tower reads columns of few values as one-hot codes.")
-    extra_statistics: str = _option("", "Statistics of your own, by their layers: 'package.module:Class,...'.")
+    extra_statistics: str = _names("Statistics of your own, by their layers: 'package.module:Class,...'.")
     precision: str = _option(
         "float32", "Or mixed_bfloat16, for the backbone in training.", choices=("float32", "mixed_bfloat16")
     )
@@ -384,7 +410,7 @@ class Transfer(_Checked):
     adaptive: bool | None = _option(
         None, "Keep embeddings, SAN and REN only in the forms that the training rows call for."
     )
-    without: str = _option("", "Sources to leave out, by name: a,b.")
+    without: str = _names("Sources to leave out, by name: a,b.")
     significance: float = _option(0.02, "The chance that screening distrusts part of a sound source.", most=1)
     san_units: int = _option(8, "Hidden units of each token's Semantic Align Network. 0 leaves it out.")
     alpha: float = _option(0.1, "α, the weight of the towers' reward in the selector's advantage.")

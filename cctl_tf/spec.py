@@ -120,6 +120,19 @@ def quote_name(name: str) -> str:
     return '"{}"'.format(name.replace('"', '""'))
 
 
+def join_names(entries: Iterable[object], has_kinds: bool = False) -> str:
+    """From a list to the text that `parse_names` reads, or with `has_kinds` that `parse_columns` does.
+
+    Each entry is one name, whatever it holds. With `has_kinds` a colon starts its kind, unless it is quoted already.
+    """
+    texts = []
+    for entry in map(str, entries):
+        name, colon, kind = entry.partition(":") if has_kinds else (entry, "", "")
+        needs_quotes = not re.match(_QUOTED, entry) and re.search('[,"]', name)
+        texts.append(quote_name(name) + colon + kind if needs_quotes else entry)
+    return ",".join(texts)
+
+
 def parse_names(text: str) -> list[str]:
     """Parses `name,...`, where a name with a comma goes in double quotes."""
     entries = re.findall(rf'(?:{_QUOTED}|[^,"])+', text)

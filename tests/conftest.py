@@ -1,6 +1,7 @@
 import gc
 import os
 
+os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Test files run side by side, where threads would only get in each other's way.
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
@@ -9,8 +10,6 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import hypothesis
 import pytest
-
-import cctl_tf  # noqa: F401 - chooses Keras 2 before a test imports TensorFlow
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)

@@ -36,6 +36,7 @@ def start_tensorflow() -> None:
     if "tensorflow" in sys.modules:
         return
     gc.disable()
+    os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")  # Otherwise it would import Keras 3 too, for nothing.
     if "TF_CPP_MIN_LOG_LEVEL" not in os.environ:
         _import_quietly()
     import tensorflow  # noqa: F401

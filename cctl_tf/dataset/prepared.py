@@ -6,13 +6,14 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cctl_tf import files
 from cctl_tf.dataset.manifest import FORMAT, Manifest
 from cctl_tf.dataset.records import Batch, Records
 from cctl_tf.errors import UserError
-from cctl_tf.features import Feature
+from cctl_tf.features import Feature, tensors
 from cctl_tf.features.encoder import Encoder
 from cctl_tf.features.kinds.history import History
 from cctl_tf.spec import SOURCE, domain_of
@@ -128,6 +129,17 @@ class Prepared:
             columns, manifest.vocabularies, manifest.list_separator, manifest.tidy_ids, ids, stored_histories
         )
 
+    def ids_by_index(self, domain: str, feature: Feature) -> np.ndarray:
+        """An id column's value at each index, or "". A hashed bucket has its commonest id, if that was kept."""
+        vocabulary = self.manifest.vocabularies[feature.vocabulary]
+        ids = self.vocabulary(feature.vocabulary, ["id"])["id"]
+        indexes = 1 + np.arange(len(ids))
+        if vocabulary.hashed:
+            indexes = feature.category(self.encoder(domain, [feature]).encode(feature, tensors.from_texts(ids))).numpy()
+        by_index = np.full(vocabulary.size, "", object)
+        by_index[indexes[::-1]] = ids.to_numpy()[::-1]
+        return by_index
+
     def records(self, split: str) -> Records:
         stored = self.manifest.splits[split]
         numbers = list(range(len(stored.shards)))
@@ -159,6 +171,11 @@ class Prepared:
     def steering_rows(self) -> Batch:
         """The validation rows that steer training: all, or a sample of very many."""
         return self.sample("valid", _STEERING_ROWS)
+
+    def is_blank(self, split: str, feature: Feature) -> np.ndarray:
+        """Whether each row of a held-out split has an empty cell in an id column, [rows]."""
+        cells = files.read_parquet(self.held_out_path(split), [feature.staged])[0]
+        return pc.equal(cells.fill_null(""), "").to_numpy()
 
     def raw_rows(self, split: str, rows: np.ndarray) -> pa.Table:
         """Returns the staged form of some held-out records, given their "row", in the order given."""

@@ -49,7 +49,7 @@ def summarise(db: sql.Database, data: Prepared, rows: Mapping[str, str], notes: 
         if first.vocabulary and not manifest.vocabularies[first.vocabulary].hashed:
             column |= _count_ids(db, data, features, notes)
             if TARGET in features and first.served:
-                column["unknown"] = _unknown_share(manifest, valid, first)
+                column["unknown"] = _unknown_share(data, valid, first)
         for domain in features:
             if splits[domain]["rows"] and _is_always_empty(db, rows[domain], first):
                 notes.append(f"{name} is empty in every {domain} training row.")
@@ -113,12 +113,14 @@ def _features_by_domain(manifest: Manifest, name: str) -> dict[str, Feature]:
     return {domain: feature for domain, feature in features.items() if feature}
 
 
-def _unknown_share(manifest: Manifest, valid: Batch, feature: Feature) -> float:
+def _unknown_share(data: Prepared, valid: Batch, feature: Feature) -> float:
     """Returns the share of a column's ids in the validation rows that the target's training rows do not have."""
-    ids = manifest.columns[TARGET].read(valid, feature.name)
-    is_unknown = (ids == 0) | (ids >= manifest.vocabularies[feature.vocabulary].target_size)
+    ids = data.manifest.columns[TARGET].read(valid, feature.name)
+    is_unknown = (ids == 0) | (ids >= data.manifest.vocabularies[feature.vocabulary].target_size)
     is_present = ids >= 0  # Lists are padded with negative indexes.
-    return float(is_unknown.sum() / max(is_present.sum(), 1))
+    if feature.is_id:  # An empty cell has the index of unknown ids, and is no id at all.
+        is_present = ~data.is_blank("valid", feature)[valid["row"], None]
+    return float((is_unknown & is_present).sum() / max(is_present.sum(), 1))
 
 
 def _is_always_empty(db: sql.Database, query: str, feature: Feature) -> bool:

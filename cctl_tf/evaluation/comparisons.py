@@ -10,8 +10,10 @@ import pyarrow.compute as pc
 
 from cctl_tf.evaluation import intervals, metrics
 from cctl_tf.evaluation.metrics import Outcomes
+from cctl_tf.io import times
 
 _MOST_VALUES = 30  # Slices of one column. More would not be read, and would have few rows each.
+_TIMESTAMP_OR_BLANK = r"^(\d{4}-\d\d-\d\d([ T]\d\d:\d\d.*)?)?$"
 
 
 def as_dict(difference: intervals.Difference | None) -> dict[str, float] | None:
@@ -32,14 +34,27 @@ def against_baseline(outcomes: Outcomes, score: np.ndarray, baseline: np.ndarray
     return figures | {"gain": as_dict(auc_gain), "ranking_gain": as_dict(gauc_gain)}
 
 
-def by_value(values: pa.Array | pa.ChunkedArray) -> dict[str, np.ndarray]:
-    """Returns a mask of rows, [rows], for each of a column's commonest values, and one for all "(other)" values."""
-    if isinstance(values, pa.ChunkedArray):
-        values = values.combine_chunks()
-    encoded = pc.dictionary_encode(values.fill_null(""))
+def by_value(values: pa.Array | pa.ChunkedArray, seconds: np.ndarray | None = None) -> dict[str, np.ndarray]:
+    """Returns a mask of rows, [rows], for each of a column's commonest values, and one for all "(other)" values.
+
+    A column of timestamps is cut into days, in their order.
+
+    Args:
+        seconds: For the --time column, each row's time. Other columns are known by their spelling.
+    """
+    texts = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    texts = texts.fill_null("")
+    if seconds is not None and len(seconds) and times.is_date(np.median(seconds)):
+        texts = pa.array(seconds.astype(np.int64).astype("datetime64[s]")).cast(pa.string())
+    is_by_day = pc.all(pc.match_substring_regex(texts, _TIMESTAMP_OR_BLANK)).as_py()
+    if is_by_day:
+        texts = pc.utf8_slice_codeunits(texts, 0, len("YYYY-MM-DD"))
+    encoded = pc.dictionary_encode(texts)
     codes = encoded.indices.to_numpy()
     commonest = np.argsort(-np.bincount(codes), kind="stable")[:_MOST_VALUES]
     masks = {encoded.dictionary[code].as_py() or "(empty)": codes == code for code in commonest.tolist()}
+    if is_by_day:
+        masks = {day: masks[day] for day in sorted(masks)}
     return masks | {"(other)": ~np.isin(codes, commonest)}
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cctl_tf.dataset import records
+from cctl_tf.statistics.arrays import distinct
 from cctl_tf.statistics.auc import auc as area_under_roc
 
 _EPSILON = 1e-7  # Scores are kept this far from 0 and 1, so that the log loss is finite.
@@ -157,7 +158,7 @@ def measure(outcomes: Outcomes, score: np.ndarray) -> dict[str, float | None]:
     """Returns every metric of the scores, [rows]. One that is undefined on these rows is None.
 
     GAUC (group AUC) = Σ weight × AUC ÷ Σ weight, over the groups that have both classes. NDCG (normalised discounted
-    cumulative gain) is the plain mean over the same groups.
+    cumulative gain) is the plain mean over the same groups. "groups" counts those, and "users" the user ids.
     """
     observed = np.sum(outcomes.label * outcomes.weight, dtype=float)
     groups = Groups.of(outcomes, score)
@@ -165,6 +166,8 @@ def measure(outcomes: Outcomes, score: np.ndarray) -> dict[str, float | None]:
     return {
         "rows": clicks + non_clicks,
         "clicks": clicks,
+        "users": len(distinct(outcomes.user[(outcomes.weight > 0) & (outcomes.user >= 0)])),
+        "groups": len(groups.auc),
         "auc": auc(outcomes, score),
         "gauc": float(np.average(groups.auc, weights=groups.weight)) if len(groups.auc) else None,
         "ndcg": float(groups.ndcg.mean()) if len(groups.auc) else None,

@@ -9,6 +9,7 @@ import functools
 import math
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -18,7 +19,7 @@ import pyarrow.parquet as pq
 
 from cctl_tf import files
 from cctl_tf.errors import UserError
-from cctl_tf.settings import Logs, Reading, is_frame
+from cctl_tf.settings import Logs, Reading, are_paths, is_frame
 from cctl_tf.spec import HELD_OUT, fold_name, top_level_names
 
 # Each column's name, with a function that converts it to Arrow. Those of unused columns are never called.
@@ -96,12 +97,17 @@ def _without_views(arrow_type: pa.DataType) -> pa.DataType:
     return arrow_type
 
 
-def _save(frame: Any, path: str, name: str, wanted: Collection[str] | None) -> None:
-    """Writes a frame, which messages call `name`, as Parquet.
+def to_table(frame: Any, name: str, wanted: Collection[str] | None) -> pa.Table:
+    """Converts a frame, which messages call `name`, to Arrow.
 
-    If `wanted` is given, other columns are written as nulls. They then cost nothing to convert, and a message about a
-    misspelt column can still suggest them.
+    If `wanted` is given, other columns become nulls. They then cost nothing to convert, and a message about a misspelt
+    column can still suggest them.
     """
+    if not _holds_rows(frame):
+        raise UserError(
+            f"{name} must be a path, a pandas, Polars or Arrow frame, a dict of columns or a list of dicts, "
+            f"not {type(frame).__name__}"
+        )
     used_names = None if wanted is None else top_level_names(wanted)
 
     def is_used(column: str) -> bool:
@@ -134,9 +140,26 @@ def _save(frame: Any, path: str, name: str, wanted: Collection[str] | None) -> N
     if not arrays:
         raise UserError(f"the frame {name} has no columns")
     try:
-        pq.write_table(pa.table(arrays), path)
+        return pa.table(arrays)
     except pa.ArrowException as error:
         raise UserError(f"the frame {name} cannot be read as a table: {error}") from error
+
+
+def like(given: Any, table: pa.Table, has_same_rows: bool = False) -> Any:
+    """Returns a table as a pandas or a Polars frame if the `given` rows were one, and else as it is.
+
+    Args:
+        has_same_rows: Whether it has the given rows in their order, so that a pandas index still holds.
+    """
+    if hasattr(given, "collect_schema"):
+        return sys.modules["polars"].from_arrow(table)
+    if not _is_pandas(given):
+        return table
+    frame = table.to_pandas()
+    if has_same_rows and hasattr(given, "columns"):
+        frame = frame.drop(columns=[name for name in given.index.names if name in frame and name not in given])
+        frame.index = given.index
+    return frame
 
 
 def _holds_rows(value: Any) -> bool:
@@ -157,13 +180,13 @@ class Scratch:
         """
         if isinstance(rows, str | os.PathLike):
             return os.fspath(rows)
-        if not _holds_rows(rows):
-            raise UserError(
-                f"{name} must be a path, a pandas, Polars or Arrow frame, a dict of columns or a list of dicts, "
-                f"not {type(rows).__name__}"
-            )
+        if are_paths(rows):
+            return ",".join(map(os.fspath, rows))
         path = os.path.join(self._folder, f"{name}.parquet")
-        _save(rows, path, name, wanted)
+        try:
+            pq.write_table(to_table(rows, name, wanted), path)
+        except pa.ArrowException as error:
+            raise UserError(f"the frame {name} cannot be read as a table: {error}") from error
         return path
 
     def reading(self, reading: Reading | None, wanted: Collection[str]) -> Reading:

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cctl_tf.errors import UserError
+from cctl_tf.io.parallel import map_ahead
 
 MEMORY_LIMIT = "1500MB"  # DuckDB spills to the scratch folder beyond this.
 
@@ -143,14 +144,15 @@ class Database(contextlib.AbstractContextManager["Database"]):
 
     def save_in_order(self, query: str, file: str) -> int:
         """As `save`, with the same bytes each time. DuckDB's own writer cuts row groups differently from run to run."""
-        count = 0
         with self.in_order():
             batches = self.batches(query, _GROUP_ROWS)
             with pq.ParquetWriter(file, batches.schema) as writer:
-                for batch in batches:
+
+                def write(batch: pa.RecordBatch) -> int:
                     writer.write_batch(batch)
-                    count += len(batch)
-        return count
+                    return len(batch)
+
+                return sum(map_ahead(write, batches, threads=1))
 
     # Each of these runs its query or its function in every partition by itself, unless it says otherwise.
 

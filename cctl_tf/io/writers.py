@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import pyarrow as pa
 
@@ -29,7 +30,7 @@ def _output_format(output: str) -> str:
 
 
 def kept_columns(
-    tables: list[Table], output: str, added: list[str], separator: str
+    tables: list[Table], output: str | None, added: list[str], separator: str
 ) -> tuple[list[dict[str, str]], list[str]]:
     """Works out how to carry the input's columns over to the output, which has the columns of all the `tables`.
 
@@ -39,7 +40,7 @@ def kept_columns(
     Returns:
         For each table, the SQL of each output column by name; and the columns that hold JSON to write as it is.
     """
-    file_format = _output_format(output)
+    file_format = "parquet" if output is None else _output_format(output)  # A table in memory holds the same types.
     cells_by_table = [{fold_name(cell.name): cell for cell in table.own} for table in tables]
     input_names = list(dict.fromkeys(name for table_cells in cells_by_table for name in table_cells))
     columns_by_table: list[dict[str, str]] = [{} for _ in tables]
@@ -103,6 +104,13 @@ def _select_list(db: sql.Database, schema: pa.Schema, file_format: str, as_json:
                 value = formulas.escape(value)
         columns[name] = value
     return ", ".join(f"{value} AS {sql.name(name)}" for name, value in columns.items())
+
+
+def deliver(db: sql.Database, batches: Iterator[pa.RecordBatch], output: str | None, as_json: list[str]) -> Any:
+    """As `write`; or with no `output`, returns the rows as one table."""
+    if output is None:
+        return pa.concat_tables((pa.table(batch) for batch in batches), promote_options="permissive")
+    return write(db, batches, output, as_json)
 
 
 def write(db: sql.Database, batches: Iterator[pa.RecordBatch], output: str, as_json: list[str]) -> int:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
-import tensorflow_recommenders as tfrs
 import tf_keras as keras
 
+from cctl_tf.layers import recommenders
 from cctl_tf.registry import Registry
 
 BACKBONES = Registry("backbone", "cctl_tf.layers")
@@ -37,7 +37,7 @@ class MLP(keras.layers.Layer):
         self.units = tuple(units)
         self.fields = fields
         self.size = size
-        self.hidden = tfrs.layers.blocks.MLP(list(units), final_activation="relu")
+        self.hidden = recommenders.load().layers.blocks.MLP(list(units), final_activation="relu")
         self.top = keras.layers.Dense(
             1, use_bias=False, kernel_initializer=keras.initializers.RandomNormal(stddev=_OUTPUT_STDDEV)
         )
@@ -75,7 +75,7 @@ class DCN(MLP):
 
     def __init__(self, units: Sequence[int], fields: int, size: int, **options: Any) -> None:
         super().__init__(units, fields, size, **options)
-        self.crosses = [tfrs.layers.dcn.Cross() for _ in range(_CROSS_LAYERS)]
+        self.crosses = [recommenders.load().layers.dcn.Cross() for _ in range(_CROSS_LAYERS)]
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         crossed = inputs
@@ -89,7 +89,7 @@ class DLRM(MLP):
 
     def __init__(self, units: Sequence[int], fields: int, size: int, **options: Any) -> None:
         super().__init__(units, fields, size, **options)
-        self.interaction = tfrs.layers.feature_interaction.DotInteraction(skip_gather=True)
+        self.interaction = recommenders.load().layers.feature_interaction.DotInteraction(skip_gather=True)
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         if self.fields > 1:

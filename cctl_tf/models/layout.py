@@ -138,6 +138,15 @@ class Layout:
                 self.tables[block] = range(self.rows, self.rows + size)
                 self.rows += size
 
+    def served_groups(self, domain: str) -> dict[str, tuple[list[Feature], str]]:
+        """The features in each group of `lookups` that a served row has, and the part of the table that they read."""
+        return {
+            "shared": (self.per_domain, COMMON),
+            "private": (self.per_domain, domain),
+            "ids": (self.slots.ids[len(self.per_domain) :], COMMON),
+            **{f"list{index}": ([feature], COMMON) for index, feature in enumerate(self.slots.lists)},
+        }
+
     def lookups(self, batch: Batch, domain: str, unserved: bool, extra: bool) -> dict[str, tf.Tensor]:
         """Returns the table rows that records read, in groups of [batch, cells]. Empty groups are left out.
 
@@ -148,12 +157,7 @@ class Layout:
             unserved: Whether to add the group of training-only columns.
             extra: Whether to add the groups of features that only sources have.
         """
-        groups = {
-            "shared": (self.per_domain, COMMON),
-            "private": (self.per_domain, domain),
-            "ids": (self.slots.ids[len(self.per_domain) :], COMMON),
-            **{f"list{index}": ([feature], COMMON) for index, feature in enumerate(self.slots.lists)},
-        }
+        groups = self.served_groups(domain)
         if unserved:
             groups["unserved"] = self._unserved, COMMON
         if extra:

@@ -39,7 +39,17 @@ class Chart:
     has_dots: bool = False
 
 
-def _axis(values: Sequence[float], spell: Callable[[float], str]) -> tuple[Callable[[float], float], dict[str, float]]:
+def _number(value: float) -> str:
+    return f"{round(value, _DIGITS) + 0.0:,g}"  # The sum turns −0 into 0.
+
+
+def _percent(share: float) -> str:
+    return f"{_number(100 * share)}%"
+
+
+def axis(
+    values: Sequence[float], spell: Callable[[float], str] = _number
+) -> tuple[Callable[[float], float], dict[str, float]]:
     """Fits an axis to `values`. Returns a function from a value to its position, and the ticks' positions by label."""
     low = min(values)
     high = max(values)
@@ -54,10 +64,6 @@ def _axis(values: Sequence[float], spell: Callable[[float], str]) -> tuple[Calla
     return position, {spell(float(tick)): position(tick) for tick in ticks}
 
 
-def _number(value: float) -> str:
-    return f"{round(value, _DIGITS):,g}"
-
-
 def _day(seconds: float) -> str:
     return str(np.datetime64(int(seconds), "s"))[_MONTH_AND_DAY] if times.is_date(seconds) else _number(seconds)
 
@@ -69,11 +75,12 @@ def _chart(
     y_covers: Sequence[float] = (),
     spell_x: Callable[[float], str] = _number,
     band: Points = (),
+    spell_y: Callable[[float], str] = _number,
 ) -> Chart:
     """Scales `lines`, which are by their legends, to fit a chart. Its y axis also takes in the values of `y_covers`."""
     all_points = [point for points in lines.values() for point in points] + list(band)
-    x_position, x_ticks = _axis([x for x, _ in all_points], spell_x)
-    y_position, y_ticks = _axis([*y_covers, *(y for _, y in all_points)], _number)
+    x_position, x_ticks = axis([x for x, _ in all_points], spell_x)
+    y_position, y_ticks = axis([*y_covers, *(y for _, y in all_points)], spell_y)
     scaled: dict[str, Points] = {}
     for legend, points in lines.items():
         scaled[legend] = [(x_position(x), y_position(y)) for x, y in points]
@@ -105,11 +112,18 @@ def draw(results: RunResults) -> dict[str, Chart]:
     deciles = [(decile["predicted"], decile["observed"]) for decile in results.reliability]
     diagonal = [(predicted, predicted) for predicted, _ in deciles]
     loss_legends = {"loss_pure": "pure tower", "loss_tgt": "mixed tower"} if trust else {"loss_tgt": ""}
+    lines = {"the model": deciles, "ideal": diagonal}
+    calibration = _chart("predicted click rate", "observed", lines, spell_x=_percent, spell_y=_percent)
     charts = {
-        "reliability": _chart("predicted click rate", "observed", {"by tenth": deciles, "ideal": diagonal}),
+        "reliability": dataclasses.replace(calibration, has_dots=True),
         "auc": over_training("validation AUC", {"valid_auc": ""}),
         "losses": over_training("loss on target rows", loss_legends),
     }
+    for name, entries in results.position_bias.items():
+        if all(entry["value"].isdecimal() for entry in entries):
+            curve = _chart(name, "relative odds of a click", {"": [(int(e["value"]), e["odds"]) for e in entries]}, [0])
+            ticks = {label: position for label, position in curve.x_ticks.items() if "." not in label}
+            charts[f"bias of {name}"] = dataclasses.replace(curve, x_ticks=ticks, has_dots=True)
     if trust:
         bins = len(trust["histogram"])
         histogram = [((index + 0.5) / bins, share) for index, share in enumerate(trust["histogram"])]  # At bin centres

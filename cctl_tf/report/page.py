@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from cctl_tf.report import charts, tables, words
+from cctl_tf.report import charts, plots, tables, words
 from cctl_tf.report.results import RunResults
 
 _MOST_VALUES = 24  # A column with more shows its lowest and highest weights.
@@ -40,5 +40,11 @@ def render(results: RunResults, settings: Mapping[str, Any]) -> str:
     """Returns the page's HTML."""
     columns = _weights_by_column(results.trust) if results.trust else []
     return template("page.html").render(
-        results=results, settings=settings, charts=charts.draw(results), words=words, tables=tables, columns=columns
+        results=results,
+        settings=settings,
+        charts=charts.draw(results),
+        plots=plots,
+        words=words,
+        tables=tables,
+        columns=columns,
     )

@@ -46,6 +46,8 @@ class RunResults:
     labels: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     sources: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     baseline: dict[str, Any] | None = None
+    item_rate: dict[str, Any] | None = None
+    position_bias: dict[str, list[dict[str, Any]]] = dataclasses.field(default_factory=dict)
     slices: dict[str, dict[str, dict[str, Any]]] = dataclasses.field(default_factory=dict)
     importance: dict[str, float] = dataclasses.field(default_factory=dict)
     importance_from_source: dict[str, float] = dataclasses.field(default_factory=dict)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from cctl_tf.evaluation.metrics import LEAST_CLICKS_TO_COMPARE
 from cctl_tf.evaluation.top_lists import POPULAR, TOP
 from cctl_tf.report.results import RunResults
 
@@ -18,7 +19,9 @@ _FIGURES = {
 }
 _BRIEF_FIGURES = ("auc", "gauc", "predicted_over_observed")  # They leave room for the gains.
 _GAINS = {"baseline_gain": "AUC over the baseline", "gain": "AUC from the source"}
-_MOST_LABEL_CHARACTERS = 60  # A slice's label is a value from the logs, which may be of any length.
+_LEAST_SLICE_ROWS = 100  # With fewer, even a balanced slice has an AUC that is uncertain by more than 0.1.
+ITEM_RATE = "item's click rate"
+MOST_LABEL_CHARACTERS = 60  # A slice's label is a value from the logs, which may be of any length.
 
 
 def figure(value: float | None, spec: str = ".4f") -> str:
@@ -77,8 +80,21 @@ def columns(summary: Mapping[str, Any]) -> Table:
     return [["column", "kind", "source ids", "target ids", "overlap", "unknown in validation"], *rows]
 
 
+def large_slices(slices: Mapping[str, Mapping[str, Any]]) -> dict[str, Mapping[str, Any]]:
+    """Those with enough rows, clicks and non-clicks for their figures to mean something."""
+
+    def is_large(entry: Mapping[str, Any]) -> bool:
+        rarer = min(entry["clicks"], entry["rows"] - entry["clicks"])
+        return entry["rows"] >= _LEAST_SLICE_ROWS and rarer >= LEAST_CLICKS_TO_COMPARE
+
+    return {name: entry for name, entry in slices.items() if is_large(entry)}
+
+
 def figures(rows: Mapping[str, Mapping[str, Any]], title: str = "", brief: bool = False) -> Table:
-    """A row for each entry's figures. A `brief` table has fewer of them, and adds any gains that the entries have."""
+    """A row for each entry's figures. A `brief` table has fewer of them, and adds any gains that the entries have.
+
+    "groups" are the users or requests that have both classes, and so count in GAUC and NDCG.
+    """
     shown = _FIGURES
     gains = {}
     if brief:
@@ -86,18 +102,19 @@ def figures(rows: Mapping[str, Mapping[str, Any]], title: str = "", brief: bool 
         gains = {key: name for key, name in _GAINS.items() if any(key in entry for entry in rows.values())}
     body = [
         [
-            label[:_MOST_LABEL_CHARACTERS],
+            label[:MOST_LABEL_CHARACTERS],
             f"{entry['rows']:,}",
+            figure(entry.get("groups"), ","),
             *(figure(entry.get(key)) for key in shown),
             *(interval(entry[key]) for key in gains),
         ]
         for label, entry in rows.items()
     ]
-    return [[title, "rows", *shown.values(), *gains.values()], *body]
+    return [[title, "rows", "groups", *shown.values(), *gains.values()], *body]
 
 
 def models(results: RunResults, label: str | None = None) -> Table:
-    """Each model on each held-out split, for one label; by default the first, with the baseline."""
+    """Each model on each held-out split, for one label; by default the first, with the baselines."""
     label_models = results.labels[label]["models"] if label else results.models
     rows = {}
     for split, split_name in _HELD_OUT.items():
@@ -106,6 +123,8 @@ def models(results: RunResults, label: str | None = None) -> Table:
                 rows[f"{model['method']}, {split_name}"] = model[split]
     if results.baseline and not label:
         rows[f"baseline, {_HELD_OUT[results.verdict['split']]}"] = results.baseline
+    if results.item_rate and not label:
+        rows[f"{ITEM_RATE}, {_HELD_OUT[results.verdict['split']]}"] = results.item_rate
     return figures(rows, label or "")
 
 
@@ -137,19 +156,10 @@ def sources(results: RunResults) -> Table:
     return [["source", "rows", "mean weight"], *body]
 
 
-def importance(results: RunResults) -> Table:
-    """Each column's permutation importance and, if it was measured, the part of that which the source gives."""
-    from_source = results.importance_from_source
-    header = ["column", "AUC lost without it"]
-    if from_source:
-        header.append("of which from the source")
-    body = []
-    for name, auc_lost in results.importance.items():
-        row = [name, f"{auc_lost:+.4f}"]
-        if from_source:
-            row.append(f"{from_source[name]:+.4f}")
-        body.append(row)
-    return [header, *body]
+def source_part(results: RunResults, column: str) -> float | None:
+    """The part of a column's importance that the control lacks, or None where that is no part of the whole."""
+    part = results.importance_from_source.get(column)
+    return part if part is not None and 0 < part <= results.importance[column] else None
 
 
 def cohorts(results: RunResults) -> Table:
@@ -157,17 +167,18 @@ def cohorts(results: RunResults) -> Table:
     body = [
         [cohort["history"], f"{cohort['rows']:,}", figure(cohort["model"]), figure(cohort["control"])]
         for cohort in results.cohorts
+        if cohort["rows"] >= _LEAST_SLICE_ROWS and cohort["model"] is not None
     ]
     return [["target history", "rows", "AUC with the source", "without"], *body]
 
 
+def gain_of(row: Mapping[str, Any], key: str) -> dict[str, float] | None:
+    """One of the gains in a row of a comparison, with its interval."""
+    return None if row[key] is None else {"value": row[key], "low": row[f"{key}_low"], "high": row[f"{key}_high"]}
+
+
 def comparison(rows: Sequence[Mapping[str, Any]]) -> Table:
     """A row for each method that was compared, with its figures over the seeds and its gains."""
-
-    def gain(row: Mapping[str, Any], key: str) -> str:
-        if row[key] is None:
-            return "–"
-        return interval({"value": row[key], "low": row[f"{key}_low"], "high": row[f"{key}_high"]})
 
     first = rows[0]
     gains = {"gain": "over target_only (95%)"}
@@ -180,6 +191,6 @@ def comparison(rows: Sequence[Mapping[str, Any]]) -> Table:
         auc = f"{row['auc']:.4f}"
         if row["seeds"] > 1:
             auc += f" ± {row['auc_sd']:.4f}"
-        gain_cells = [gain(row, key) for key in gains]
+        gain_cells = [interval(gain_of(row, key)) for key in gains]
         body.append([row["method"], figure(row.get("valid_auc")), auc, f"{row['log_loss']:.4f}", *gain_cells])
     return [header, *body]

@@ -58,7 +58,7 @@ def comparing_caveats(has_events: bool, has_target: bool) -> list[str]:
     return caveats
 
 
-def _direction(gain: Mapping[str, float]) -> str:
+def direction(gain: Mapping[str, float]) -> str:
     """Calls a gain better or worse only if it is not negligible and its whole interval is on one side of zero."""
     if abs(gain["value"]) < NEGLIGIBLE:
         return _UNCLEAR
@@ -71,7 +71,7 @@ def _direction(gain: Mapping[str, float]) -> str:
 
 def answer(gain: Mapping[str, float]) -> str:
     """To "is it better?", by one gain."""
-    return {_BETTER: "Yes.", _UNCLEAR: "Not clearly.", _WORSE: "No, it is worse."}[_direction(gain)]
+    return {_BETTER: "Yes.", _UNCLEAR: "Not clearly.", _WORSE: "No, it is worse."}[direction(gain)]
 
 
 def judge(gain: Mapping[str, float] | None, ranking: Mapping[str, float] | None, rows: str, within: str) -> Verdict:
@@ -84,11 +84,11 @@ def judge(gain: Mapping[str, float] | None, ranking: Mapping[str, float] | None,
     """
     if not gain:
         return Verdict("Not clearly.", f"The {rows} are all of one class.")
-    directions = {_direction(gain)}
+    directions = {direction(gain)}
     evidence = f"AUC {interval(gain)}"
     if ranking:
-        directions.add(_direction(ranking))
-        evidence += f", and ranking within a {within} is {_direction(ranking)}: GAUC {interval(ranking)}"
+        directions.add(direction(ranking))
+        evidence += f", and ranking within each {within} is {direction(ranking)}: GAUC {interval(ranking)}"
     if directions == {_BETTER}:
         answer = "Yes."
     elif _BETTER in directions:
@@ -100,18 +100,33 @@ def judge(gain: Mapping[str, float] | None, ranking: Mapping[str, float] | None,
     return Verdict(answer, f"{evidence}. The intervals are 95%, on {rows}.")
 
 
-def _judged_rows(results: RunResults) -> str:
-    """Names the rows that a run's verdicts were measured on."""
-    on_test = results.verdict["split"] == "test"
-    return "test rows" if on_test else "validation rows, which also steered the run and so flatter it"
+def basis(figures: Mapping[str, Any], kind: str = "") -> str:
+    """Says how many rows, and of how many users, some figures rest on."""
+    rows = " ".join(filter(None, [f"{figures['rows']:,}", kind, "rows"]))
+    return f"{rows} of {figures['users']:,} users" if figures.get("users") else rows
+
+
+def _judged_rows(results: RunResults, figures: Mapping[str, Any] | None = None) -> str:
+    """Names the rows that a run's verdicts were measured on, and counts them if their `figures` are given."""
+    kind = "test" if results.verdict["split"] == "test" else "validation"
+    rows = basis(figures, kind) if figures else f"{kind} rows"
+    return rows if kind == "test" else f"{rows}, which also steered the run and so flatter it"
+
+
+def _against(results: RunResults, other: Mapping[str, Any]) -> Verdict:
+    return judge(other["gain"], other["ranking_gain"], _judged_rows(results, other), results.ranked_within)
+
+
+def item_rate_verdict(results: RunResults) -> Verdict:
+    """The answer to "is it better than the item's click rate?"."""
+    assert results.item_rate
+    return _against(results, results.item_rate)
 
 
 def baseline_verdict(results: RunResults) -> Verdict:
     """The answer to "is it better than the baseline?"."""
     assert results.baseline
-    return judge(
-        results.baseline["gain"], results.baseline["ranking_gain"], _judged_rows(results), results.ranked_within
-    )
+    return _against(results, results.baseline)
 
 
 def verdict(results: RunResults, label: str | None = None) -> Verdict:
@@ -127,12 +142,15 @@ def verdict(results: RunResults, label: str | None = None) -> Verdict:
         return Verdict("Not measured.", reason)
 
     models = results.labels[label]["models"] if label else results.models
-    rows = models["model"][measured["split"]]["rows"]
-    clicks = models["model"][measured["split"]]["clicks"]
+    figures = models["model"][measured["split"]]
+    rows = figures["rows"]
+    clicks = figures["clicks"]
     if min(clicks, rows - clicks) < LEAST_CLICKS_TO_COMPARE:
         return Verdict("Not clearly.", f"The {rows:,} held-out rows have too few clicks, or non-clicks, to tell.")
 
-    judged = judge(measured["gain"], measured.get("ranking_gain"), _judged_rows(results), results.ranked_within)
+    judged = judge(
+        measured["gain"], measured.get("ranking_gain"), _judged_rows(results, figures), results.ranked_within
+    )
     answer = judged.answer.replace("it is worse", "it hurt")
     evidence = f"Against a model of the target alone, {judged.evidence}"
     if measured["split"] == "test" and results.choice and not label:
@@ -152,6 +170,15 @@ def _by_top_lists(results: RunResults, other: str, description: str) -> Verdict:
 def popular_verdict(results: RunResults) -> Verdict:
     """The answer to "is it better than the most popular items?"."""
     return _by_top_lists(results, POPULAR, "those")
+
+
+def performance(results: RunResults) -> str:
+    """The export's own figures, in a sentence."""
+    figures = results.models["export" if results.keeps_source_ids else results.exported][results.verdict["split"]]
+    text = f"The model has an AUC of {tables.figure(figures['auc'])}"
+    if figures["predicted_over_observed"]:
+        text += f", and predicts {figures['predicted_over_observed']:.2f} clicks for each one observed"
+    return f"{text}."
 
 
 def scope(results: RunResults) -> list[str]:
@@ -219,6 +246,8 @@ def closing_summary(results: RunResults, report: str) -> str:
         lines.append(f"Is it better than the most popular items? {popular_verdict(results)}")
     if results.baseline:
         lines.append(f"Is it better than the baseline? {baseline_verdict(results)}")
+    elif results.item_rate:
+        lines.append(f"Is it better than the item's click rate? {item_rate_verdict(results)}")
     lines.append(f"Did the source help? {verdict(results)}")
     for name in list(results.labels)[1:]:
         lines.append(_further_label(results, name))
@@ -291,11 +320,23 @@ def evaluation(figures: Mapping[str, Any]) -> str:
         rows["baseline"] = figures["baseline"]
     parts = [aligned(tables.figures(rows))]
     if baseline := figures.get("baseline"):
-        answer = judge(baseline["gain"], baseline["ranking_gain"], "these rows", "group")
+        answer = judge(baseline["gain"], baseline["ranking_gain"], basis(baseline), "group")
         parts.append(f"Is it better than the baseline? {answer}")
     for name, slices in figures.get("slices", {}).items():
-        parts.append(aligned(tables.figures(slices, name, brief=True)))
+        large = tables.large_slices(slices)
+        table = aligned(tables.figures(large, name, brief=True)) if large else f"{name}:"
+        parts.append(f"{table}\n{small_slices(slices)}".rstrip())
     return "\n\n".join(parts)
+
+
+def small_slices(slices: Mapping[str, Mapping[str, Any]]) -> str:
+    """Says what `tables.large_slices` leaves out, if anything."""
+    small = slices.keys() - tables.large_slices(slices).keys()
+    if not small:
+        return ""
+    rows = sum(slices[name]["rows"] for name in small)
+    count = "1 slice" if len(small) == 1 else f"{len(small)} slices"
+    return f"Left out as too small to measure: {count}, with {rows:,} rows."
 
 
 def comparison(rows: Sequence[Mapping[str, Any]]) -> str:

@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
+import tensorflow as tf
 
 from cctl_tf import files
 from cctl_tf.arguments import checked
@@ -19,64 +19,95 @@ from cctl_tf.io import frames, readers, sql, writers
 from cctl_tf.io.cells import Parsed
 from cctl_tf.io.parallel import map_ahead
 from cctl_tf.io.tables import Table
-from cctl_tf.runs import trust
+from cctl_tf.runs import exporting, trust
 from cctl_tf.runs.folder import MODEL, Run, check_not_stored
-from cctl_tf.runs.loading import load
+from cctl_tf.runs.ledger import Ledger
+from cctl_tf.runs.loading import Model, load
+from cctl_tf.serving.explaining import Explainer
 from cctl_tf.serving.trained import Trained
-from cctl_tf.settings import Reading
+from cctl_tf.settings import Reading, Serving
 from cctl_tf.spec import SOURCE
 
 
 @checked
 def predict(
-    model: files.PathLike, input: Any, output: files.PathLike, reading: Reading | None = None, *, say: Say | None = None
-) -> int:
-    """Writes the input's rows, in order, plus `score` and one for each further label. Returns how many there were."""
+    model: files.PathLike,
+    input: Any,
+    output: files.PathLike | None = None,
+    reading: Reading | None = None,
+    *,
+    explain: bool = False,
+    say: Say | None = None,
+) -> Any:
+    """Writes the input's rows, in order, plus `score` and one for each further label.
+
+    Args:
+        explain: Add the columns of `serving.explaining`, which say what made each score. It needs a run folder.
+
+    Returns:
+        The number of rows; or with no `output` the rows themselves, as the kind of frame that `input` is.
+    """
     loaded = load(model)
     export = loaded.export
-    output = os.fspath(output)
+    output = None if output is None else os.fspath(output)
     tell = say or silent
-    unknown_by_batch: list[dict[str, int]] = []  # A list, because several threads score batches at once.
+    explainer = _explainer(loaded) if explain else None
+    added = dict.fromkeys(export.score_names, pa.float32()) | (explainer.types if explainer else {})
+    # Lists, because several threads score batches at once
+    unknown: list[dict[str, int]] = []
+    blank: list[dict[str, int]] = []
     with frames.scratch() as scratch, sql.Database() as db:
         request = loaded.request(reading).with_tables(scratch)
         spec = scratch.path(input, "input")
         check_output(output, [spec], request.logs.reading)
 
-        def score(rows: pa.RecordBatch) -> np.ndarray:
+        def score(rows: pa.RecordBatch) -> list[Any]:
             raw = request.tensors(rows)
             if say:
-                unknown_by_batch.append(export.count_unknown(raw))
-            return export(raw)
+                unknown.append(export.count_unknown(raw))
+                blank.append(export.count_blank(raw))
+            scores = export(raw)
+            return [*scores.T, *(explainer(raw, scores[:, 0]) if explainer else ())]
 
         tables = loaded.open(request, db, spec, tell)
-        count = _annotate(tables, request.cells, score, export.score_names, output, request.logs.separator)
+        delivered = _annotate(tables, request.cells, score, added, output, request.logs.separator)
 
-    unknown = collections.Counter[str]()
-    for batch_counts in unknown_by_batch:
-        unknown += collections.Counter(batch_counts)
-    for name, unknown_rows in unknown.items():
-        kind = "unknown or empty" if name in export.inputs.id_names.values() else "unknown"
-        tell(Note(f"{unknown_rows:,} of {count:,} rows have an {kind} {name}."))
-    return count
+    count = len(delivered) if output is None else delivered
+    for by_batch, kind in ((unknown, "an unknown"), (blank, "no")):
+        totals = sum(map(collections.Counter, by_batch), collections.Counter[str]())
+        for name, rows in totals.items():
+            tell(Note(f"{rows:,} of {count:,} rows have {kind} {name}."))
+    return frames.like(input, delivered, has_same_rows=True) if output is None else delivered
+
+
+def _explainer(loaded: Model) -> Explainer:
+    run = loaded.run("--explain")
+    histories = loaded.export.description.histories
+    serving = run.settings().serving if histories is None else Serving(histories)
+    with tf.device("CPU"):
+        return Explainer(exporting.chosen_model(run, run.results(), serving, Ledger(run).current()), serving.histories)
 
 
 @checked
 def weights(
     model: files.PathLike,
     input: Any,
-    output: files.PathLike,
+    output: files.PathLike | None = None,
     reading: Reading | None = None,
     *,
     source: str | None = None,
     say: Say | None = None,
-) -> int:
+) -> Any:
     """Writes source rows, in order, plus the selector's `weight`, whichever model was exported.
 
     Args:
         source: The name of the source that they are from, if the run has several and their file's name does not tell.
+
+    Returns:
+        As `predict`.
     """
-    run = Run(model)
-    output = os.fspath(output)
+    run = model.run("weights") if isinstance(model, Model) else Run(model)
+    output = None if output is None else os.fspath(output)
     say = say or silent
     run.results()  # Raises if the folder holds no finished run.
     settings = run.settings()
@@ -98,11 +129,13 @@ def weights(
             features = {feature.staged: known.cells(table, feature, logs, number) for feature in request.columns}
             return features | {"source": f"{number}::INTEGER"}
 
-        def weigh(rows: pa.RecordBatch) -> np.ndarray:
+        def weigh(rows: pa.RecordBatch) -> list[Any]:
             records = encoder(request.tensors(rows)) | {"source": rows["source"].to_numpy()}
-            return selector(records)[:, None]
+            return [selector(records)]
 
-        return _annotate(request.open(db, spec, say), cells, weigh, ["weight"], output, logs.separator)
+        tables = request.open(db, spec, say)
+        delivered = _annotate(tables, cells, weigh, {"weight": pa.float32()}, output, logs.separator)
+    return frames.like(input, delivered, has_same_rows=True) if output is None else delivered
 
 
 def _source_number(known: sources.Sources, table: Table, request: Request, named: str | None, say: Say) -> str:
@@ -128,8 +161,10 @@ def _source_number(known: sources.Sources, table: Table, request: Request, named
     raise UserError(f"{path}: say which source this is with --source, one of {', '.join(known.names)}")
 
 
-def check_output(output: str, specs: Sequence[str], reading: Reading) -> None:
+def check_output(output: str | None, specs: Sequence[str], reading: Reading) -> None:
     """Raises if writing to `output` would overwrite an input, a table of users or items, or what a run has stored."""
+    if output is None:
+        return
     inputs: list[str] = []
     for spec in (*specs, reading.user_table, reading.item_table):
         if spec:
@@ -142,31 +177,32 @@ def check_output(output: str, specs: Sequence[str], reading: Reading) -> None:
 def _annotate(
     tables: list[Table],
     cells: Callable[[Table], Mapping[str, Parsed | str]],
-    function: Callable[[pa.RecordBatch], np.ndarray],
-    added: list[str],
-    output: str,
+    function: Callable[[pa.RecordBatch], list[Any]],
+    added: Mapping[str, pa.DataType],
+    output: str | None,
     separator: str,
-) -> int:
-    """Copies the tables' rows to `output` with some columns added, and returns the number of rows.
+) -> Any:
+    """Copies the tables' rows to `output` with some columns added. Returns what `writers.deliver` does.
 
     Args:
         cells: Returns the SQL for each column of a table that `function` reads.
-        function: Takes a batch of those columns, and returns the new values, [rows, len(added)].
-        added: The names of the new columns.
+        function: Takes a batch of those columns, and returns the values of each new one, [rows].
+        added: The names and types of the new columns.
     """
     feature_cells = [cells(table) for table in tables]
-    copied_cells, as_json = writers.kept_columns(tables, output, added, separator)
+    copied_cells, as_json = writers.kept_columns(tables, output, list(added), separator)
     copied_names = list(copied_cells[0])
     # The copied columns are read under aliases, so that their names cannot clash with the features'.
     aliases = [f"own {index}" for index in range(len(copied_names))]
 
     def annotated(rows: pa.RecordBatch) -> pa.RecordBatch:
-        values = function(rows) if len(rows) else np.zeros((0, len(added)), np.float32)
-        return pa.record_batch([*rows.select(aliases).columns, *map(pa.array, values.T)], [*copied_names, *added])
+        values = function(rows) if len(rows) else [[]] * len(added)
+        columns = map(pa.array, values, added.values())
+        return pa.record_batch([*rows.select(aliases).columns, *columns], [*copied_names, *added])
 
     def batches() -> Iterator[pa.RecordBatch]:
         for table, features, copied in zip(tables, feature_cells, copied_cells, strict=True):
             aliased = dict(zip(aliases, copied.values(), strict=True))
             yield from requests.batches(table, {**features, **aliased})
 
-    return writers.write(tables[0].db, map_ahead(annotated, batches()), output, as_json)
+    return writers.deliver(tables[0].db, map_ahead(annotated, batches()), output, as_json)

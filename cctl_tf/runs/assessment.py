@@ -10,9 +10,10 @@ from cctl_tf.evaluation import comparisons, intervals, metrics
 from cctl_tf.models.architecture import Architecture
 from cctl_tf.report.results import RunResults
 from cctl_tf.runs.choice import Choice
+from cctl_tf.runs.counts import Counts
 from cctl_tf.runs.folder import CONTROL, EXPORT, MODEL
 from cctl_tf.runs.held_out import HeldOut, Scored
-from cctl_tf.spec import TARGET
+from cctl_tf.spec import TARGET, fold_name
 
 _LITTLE_HISTORY = 10  # The report treats a user with at most so many training rows as still nearly cold.
 _RELIABILITY_BINS = 10  # A reliability diagram is customarily drawn by decile.
@@ -47,6 +48,9 @@ def assess(held_out: HeldOut, model: Scored, control: Scored | None, choice: Cho
         score_pairs["baseline_gain"] = export_score, held_out.column(split, "baseline").to_numpy()
         baseline = comparisons.against_baseline(held_out.outcomes(split), *score_pairs["baseline_gain"])
 
+    counted = Counts(held_out.data, scored[exported])
+    rates = counted.item_rates(held_out.rows[split].get("item id"), held_out.negative_rate)
+
     return RunResults(
         train_rows=progress.rows,
         train_rows_per_second=progress.timed_rows / max(progress.timed_seconds, _LEAST_SECONDS),
@@ -59,6 +63,10 @@ def assess(held_out: HeldOut, model: Scored, control: Scored | None, choice: Cho
         labels=labels,
         routes=_routes(held_out, model, architecture),
         baseline=baseline,
+        item_rate=comparisons.against_baseline(held_out.outcomes(split), export_score, rates)
+        if rates is not None
+        else None,
+        position_bias=counted.position_bias(),
         slices={
             name: comparisons.by_slice(held_out.outcomes(split), masks, export_score, score_pairs)
             for name, masks in _slices(held_out).items()
@@ -139,13 +147,17 @@ def _measure(held_out: HeldOut, scores: dict[str, np.ndarray], label: int) -> di
 
 
 def _training_rows(held_out: HeldOut, token: str) -> np.ndarray | None:
-    """For each of the verdict's rows, the target training rows of its user or its item; None if that is not known."""
+    """For each of the verdict's rows, the target training rows of its user or its item; −1 if it has no id.
+
+    It returns None where those rows are not known.
+    """
     data = held_out.data
     feature = data.manifest.columns[TARGET].ids.get(token)
     if not feature or data.manifest.vocabularies[feature.vocabulary].hashed:
         return None
     counts = np.append(0, data.vocabulary(feature.vocabulary, [TARGET])[TARGET].to_numpy())
-    return counts[held_out.rows[held_out.verdict_split][f"{token} id"]]
+    split = held_out.verdict_split
+    return np.where(data.is_blank(split, feature), -1, counts[held_out.rows[split][f"{token} id"]])
 
 
 def _slices(held_out: HeldOut) -> dict[str, dict[str, np.ndarray]]:
@@ -154,9 +166,12 @@ def _slices(held_out: HeldOut) -> dict[str, dict[str, np.ndarray]]:
     for token in ("item", "user"):
         seen = _training_rows(held_out, token)
         if seen is not None:
-            masks[f"new and known {token}s"] = {"new": seen == 0, "known": seen > 0}
-    for name in held_out.data.manifest.task.slices:
-        masks[name] = comparisons.by_value(held_out.column(held_out.verdict_split, slice_name(name)))
+            masks[f"new and known {token}s"] = {"new": seen == 0, "known": seen > 0, "no id": seen < 0}
+    task = held_out.data.manifest.task
+    split = held_out.verdict_split
+    for name in task.slices:
+        seconds = held_out.column(split, "time").to_numpy() if fold_name(name) == fold_name(task.time) else None
+        masks[name] = comparisons.by_value(held_out.column(split, slice_name(name)), seconds)
     return masks
 
 

@@ -1,5 +1,6 @@
 """The results that the export does not wait for: each column's importance, and the weights of source rows."""
 
+import functools
 from typing import Any
 
 from cctl_tf.evaluation import importance
@@ -26,10 +27,17 @@ def measure(held_out: HeldOut, model: Scored, loaded: dict[str, Trained], export
 def _importance(held_out: HeldOut, loaded: dict[str, Trained], exported: str) -> dict[str, Any]:
     columns = held_out.data.manifest.columns[TARGET]
     sample = held_out.data.sample(held_out.verdict_split, importance.sample_size(columns))
-    losses = importance.permutation_importance(loaded[exported], columns, sample)
+
+    def of_model(name: str) -> dict[str, float]:
+        model = functools.partial(
+            loaded[name], threaded=False
+        )  # The export, which runs beside this, has the other cores.
+        return importance.permutation_importance(model, columns, sample)
+
+    losses = of_model(exported)
     if exported != MODEL or CONTROL not in loaded:
         return {"importance": losses}
-    without_source = importance.permutation_importance(loaded[CONTROL], columns, sample)
+    without_source = of_model(CONTROL)
     return {
         "importance": losses,
         "importance_from_source": {name: losses[name] - without_source[name] for name in losses},

@@ -15,10 +15,11 @@ from cctl_tf.evaluation import comparisons, metrics
 from cctl_tf.io import frames, readers, sql
 from cctl_tf.io.parallel import map_ahead
 from cctl_tf.io.tables import Table, open_all
+from cctl_tf.report.notebook import Evaluation
 from cctl_tf.runs import ranking
 from cctl_tf.runs.loading import Model, load
 from cctl_tf.settings import Reading
-from cctl_tf.spec import Task, parse_names
+from cctl_tf.spec import Task, fold_name, parse_names
 
 _ROWS = "evaluated"  # A DuckDB table
 _BATCH_ROWS = 16384  # Enough that the cost of each call to the model does not count
@@ -33,10 +34,10 @@ def evaluate(
     negative_rate: float | None = None,
     baseline: str = "",
     group: str | None = None,
-    slices: str = "",
+    slices: Any = "",
     target_clicks: Any = "",
     say: Say | None = None,
-) -> dict[str, Any]:
+) -> Evaluation:
     """Measures an export on labelled rows: AUC, GAUC, NDCG, log loss and predicted ÷ observed clicks.
 
     Args:
@@ -51,7 +52,7 @@ def evaluate(
     """
     loaded = load(model)
     say = say or silent
-    flags = {"baseline": baseline, "slices": slices}
+    flags = {"baseline": baseline, "slices": slices or ""}
     if group is not None:
         flags["group"] = group
     with frames.scratch() as scratch, sql.Database() as db:
@@ -59,7 +60,9 @@ def evaluate(
         logs = request.logs
         spec = scratch.path(input, "input", request.wanted)
         clicks = scratch.path(target_clicks, "target_clicks", request.wanted)
-        task = Task((), tuple(loaded.labels), "", logs.weight, logs.group, baseline, tuple(parse_names(slices)))
+        task = Task(
+            (), tuple(loaded.labels), logs.time, logs.weight, logs.group, baseline, tuple(parse_names(logs.slices))
+        )
         _stage(db, loaded, request, task, [group or "", baseline, *task.slices], spec, clicks, say)
         if logs.events:
             figures, rows = _rank(db, loaded, request)
@@ -74,7 +77,7 @@ def evaluate(
         )
         say(Note(f"The model was trained on about {share_seen:.0%} of these rows, {effect}."))
         figures["trained_on"] = share_seen
-    return figures
+    return Evaluation(figures)
 
 
 def _measure(rows: records.Batch, task: Task, negative_rate: float) -> dict[str, Any]:
@@ -94,7 +97,8 @@ def _measure(rows: records.Batch, task: Task, negative_rate: float) -> dict[str,
         figures["baseline"] = comparisons.against_baseline(first_label, score, rows["baseline"])
         gains["baseline_gain"] = (score, rows["baseline"])
     for name in task.slices:
-        masks = comparisons.by_value(pa.array(rows[outcomes.slice_name(name)]))
+        seconds = rows.get("time") if fold_name(name) == fold_name(task.time) else None
+        masks = comparisons.by_value(pa.array(rows[outcomes.slice_name(name)]), seconds)
         figures.setdefault("slices", {})[name] = comparisons.by_slice(first_label, masks, score, gains)
     return figures
 
@@ -165,7 +169,8 @@ def _score(db: sql.Database, loaded: Model, request: Request, task: Task, spec: 
 
     def score(rows: pa.RecordBatch) -> records.Batch:
         raw = request.tensors(rows)
-        copied = {name: rows[name].to_numpy(False) for name in ("baseline", *map(outcomes.slice_name, task.slices))}
+        names = ("baseline", "time", *map(outcomes.slice_name, task.slices))
+        copied = {name: rows[name].to_numpy(False) for name in names if name in rows.schema.names}
         return copied | {
             "group": outcomes.codes(rows["group"]),
             "label": outcomes.labels(rows, len(task.labels)),

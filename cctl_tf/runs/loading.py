@@ -17,6 +17,7 @@ from cctl_tf.features.kinds.lists import Sequence
 from cctl_tf.io import frames, sql
 from cctl_tf.io.parallel import map_ahead
 from cctl_tf.io.tables import Table
+from cctl_tf.report import notebook
 from cctl_tf.runs.folder import Run
 from cctl_tf.serving.scoring import DESCRIPTION, Export, live_version
 from cctl_tf.settings import Logs, Reading
@@ -24,11 +25,26 @@ from cctl_tf.spec import parse_names
 
 
 class Model:
-    """A loaded export."""
+    """A loaded export. Wherever a function takes a `model`, this does too."""
 
-    def __init__(self, export: Export) -> None:
-        self.export = export
-        self.labels = export.description.labels
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.export = Export(folder)
+        self.labels = self.export.description.labels
+        self._exports, _ = os.path.split(folder.rstrip("/") if files.is_remote(folder) else os.path.abspath(folder))
+
+    def __fspath__(self) -> str:
+        return self.folder
+
+    def _repr_html_(self) -> str | None:
+        return notebook.report_frame(os.path.dirname(self._exports))
+
+    def run(self, purpose: str) -> Run:
+        """The run whose folder it was loaded from. The error for one that was not names the `purpose`."""
+        run = Run(os.path.dirname(self._exports))
+        if os.path.basename(self._exports) != "export" or not run.finished:
+            raise UserError(f"{self.folder} is an export alone, and {purpose} needs the checkpoints of its run folder")
+        return run
 
     def request(self, reading: Reading | None, **flags: Any) -> Request:
         """Returns how to read rows for this model. `flags` replace those of `Logs` that the export recorded."""
@@ -100,11 +116,13 @@ class Model:
 @checked
 def load(model: files.PathLike) -> Model:
     """Loads one version's folder, or the newest export of a run folder or under a base path."""
+    if isinstance(model, Model):
+        return model
     folder = os.fspath(model)
     if files.gfile.exists(os.path.join(folder, DESCRIPTION)):
-        return Model(Export(folder))
+        return Model(folder)
     newest = live_version(os.path.join(folder, "export")) or live_version(folder)
     if not newest:
         Run(folder).results()  # Raises, with the reason, if the folder holds no finished run.
         raise UserError(f"{folder} has no export; make one with `cctl-tf export`")
-    return Model(Export(newest))
+    return Model(newest)

@@ -67,11 +67,12 @@ def recommend(
     *,
     exclude: Any = None,
     say: Say | None = None,
-) -> int:
+) -> Any:
     """Writes each user row's `top` items, best first, with the columns of both, `rank` and `score`.
 
     Item columns come from `items` and all others from `users`, unless only the other has them. The catalogue is held
-    in memory, and the pairs never are. Returns the number of rows written.
+    in memory, and the pairs never are. Returns the number of rows written, or with no `output` the rows themselves, as
+    the kind of frame that `users` is.
 
     Args:
         items: By default, the target's items as the export holds them.
@@ -80,11 +81,10 @@ def recommend(
     """
     if top < 1:
         raise UserError(f"--top must be at least 1, got {top}")
-    if output is None:
-        raise UserError("recommend(): output is required")
     loaded = load(model)
     export = loaded.export
-    output = os.fspath(output)
+    output = None if output is None else os.fspath(output)
+    given_users = users
     tell = say or silent
     with frames.scratch() as scratch, sql.Database() as db:
         request = loaded.request(reading).with_tables(scratch)
@@ -136,7 +136,8 @@ def recommend(
 
         with tqdm.tqdm(total=user_count, unit="user", leave=False, disable=None if say else True) as progress:
             batches = map_ahead(recommendations, user_batches())
-            return writers.write(db, batches, output, user_side.as_json + item_side.as_json)
+            delivered = writers.deliver(db, batches, output, user_side.as_json + item_side.as_json)
+    return frames.like(given_users, delivered) if output is None else delivered
 
 
 def _own_items(export: Export, model: files.PathLike) -> pa.Table:
@@ -190,7 +191,7 @@ def _hashes(ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
 
 
 def _sides(
-    export: Export, request: Request, user_tables: list[Table], item_tables: list[Table], output: str
+    export: Export, request: Request, user_tables: list[Table], item_tables: list[Table], output: str | None
 ) -> tuple[_Side, _Side]:
     """Shares the export's inputs out between the users and the items, and returns the two sides in that order."""
 

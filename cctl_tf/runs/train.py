@@ -19,9 +19,11 @@ from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.staging import spec_of
 from cctl_tf.errors import Say, UserError, silent
 from cctl_tf.io.parallel import meanwhile
+from cctl_tf.layers import recommenders
 from cctl_tf.layers.backbones import BACKBONES
 from cctl_tf.models.statistics import find_layer
 from cctl_tf.report import page, words
+from cctl_tf.report.notebook import RunMetrics
 from cctl_tf.report.results import RunResults
 from cctl_tf.runs import assessment, chain, choice, diagnostics, publish, ranking, scored_rows
 from cctl_tf.runs import refit as refits
@@ -52,7 +54,7 @@ def train(
     strategy: str = "auto",
     cluster: str | None = None,
     say: Say | None = None,
-) -> dict[str, Any]:
+) -> RunMetrics:
     """Trains, exports and reports. An unfinished run is resumed, and a finished one is left as it is.
 
     Args:
@@ -66,7 +68,7 @@ def train(
         say: Receives the data summary and the closing summary. With it, a terminal also shows a progress bar.
 
     Returns:
-        The content of metrics.json. Workers other than the chief return an empty dict.
+        The content of metrics.json, which is empty for workers other than the chief. It also stands for the folder.
     """
     run = Run(output_dir)
     devices = Devices(strategy)
@@ -91,7 +93,7 @@ def train(
         if run.finished:
             advice = " To publish it now, use `cctl-tf export`." if export_dir else ""
             tell(f"{run.folder} is already finished; nothing was changed.{advice}")
-            return run.metrics() if devices.is_chief else {}
+            return RunMetrics(run.metrics() if devices.is_chief else {}, run.folder)
         words.tell_data(run.data().manifest.summary, tell)
         run_settings = run.settings(settings)
         saved_steps = _saved_steps(run, run_settings)
@@ -106,7 +108,7 @@ def train(
         if refit_splits is not None:
             refits.train_embeddings(run, refit_splits, devices, show_progress=bool(say))
         if not devices.is_chief:
-            return {}
+            return RunMetrics({}, run.folder)
 
         # 5. Evaluate: calibrate, choose between the two models, and measure them on held-out rows.
         results, test_scores, diagnose = _evaluate(run, earlier_run)
@@ -127,7 +129,7 @@ def train(
         results = dataclasses.replace(results, **diagnosed.result())
         finish(run, results, run_settings)
         tell(words.closing_summary(results, run.path("report.html")))
-        return run.metrics()
+        return RunMetrics(run.metrics(), run.folder)
 
 
 def _flags_of(logs: Logs | files.PathLike) -> Logs:
@@ -175,6 +177,7 @@ def _fit_statistics_and_train(
 
 def check_settings(settings: Settings) -> None:
     """Looks up each class that the settings name, so that a wrong name fails before any work is done."""
+    recommenders.load()  # So does the wrong Keras, and the classes' own modules may need the right one.
     BACKBONES.find(settings.network.backbone)
     METHODS.find(settings.transfer.rows or "")
     for name in parse_names(settings.network.extra_statistics):

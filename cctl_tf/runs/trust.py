@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.dataset.prepared import Prepared
@@ -35,7 +34,7 @@ def measure(data: Prepared, model: Scored) -> dict[str, Any] | None:
     if not has_selector(model.settings) or not manifest.splits[SOURCE].rows:
         return None
     rows = data.sample(SOURCE, _SAMPLE_ROWS)
-    weights = Trained(data, model.settings, model.checkpoints, SOURCE)(rows).astype(float)
+    weights = Trained(data, model.settings, model.checkpoints, SOURCE)(rows, threaded=False).astype(float)
     names = {feature.name: _names(data, feature) for feature in selector_columns(manifest)}
     columns = {
         column: _by_value(manifest.columns[SOURCE].read(rows, column)[:, 0], weights, values)
@@ -74,11 +73,7 @@ def _by_value(cells: np.ndarray, weights: np.ndarray, values: dict[int, str]) ->
 
 def _names(data: Prepared, feature: Feature) -> dict[int, str]:
     """The values of a source column, by their indexes."""
-    values = ["", *data.vocabulary(feature.vocabulary, ["id"])["id"].to_pylist()]
-    if not data.manifest.vocabularies[feature.vocabulary].hashed:
-        return dict(enumerate(values))
-    indexes = feature.category(data.encoder(SOURCE, [feature]).encode(feature, tf.constant(values)))
-    return dict(zip(indexes.numpy().tolist(), values, strict=True))
+    return {index: value for index, value in enumerate(data.ids_by_index(SOURCE, feature)) if value or not index}
 
 
 def _describe(data: Prepared, segment: Segment, names: dict[str, dict[int, str]]) -> dict[str, Any]:

@@ -137,7 +137,7 @@ class Export:
         return np.stack([outputs[name].numpy() for name in self.score_names], axis=1)
 
     def count_unknown(self, raw: Mapping[str, tf.Tensor]) -> dict[str, int]:
-        """Counts, for each id column, the rows with an id that the export does not know, or with no user or item id.
+        """Counts, for each id column, the rows with an id that the export does not know. A blank is no such id.
 
         Hashed columns are left out. Format 2 counts only the user and the item id, and format 1 nothing.
         """
@@ -145,4 +145,12 @@ class Export:
         if not count_unknown:
             return {}
         counts = count_unknown({name: raw[name] for name in count_unknown.input_signature[0]})
-        return {name: int(rows) for name, rows in counts.items()}
+        unknown = {name: int(rows) for name, rows in counts.items()}
+        for name in unknown.keys() & self.inputs.id_names.values():  # The stored function counts their blanks too.
+            unknown[name] -= self.count_blank(raw)[name]
+        return unknown
+
+    def count_blank(self, raw: Mapping[str, tf.Tensor]) -> dict[str, int]:
+        """Counts the rows with no user id, and those with no item id."""
+        names = self.inputs.id_names.values()
+        return {name: int(tf.math.count_nonzero(raw[name] == "")) for name in names}

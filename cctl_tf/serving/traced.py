@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from cctl_tf.dataset.records import Batch
 from cctl_tf.features import Feature
 from cctl_tf.features.kinds.history import HISTORY, History
 from cctl_tf.features.kinds.lists import Sequence as ItemList
@@ -96,13 +97,19 @@ class Traced:
             if name in names
         }
 
-    def _score_columns(self, given: list[tf.Tensor]) -> tf.Tensor:
-        raw = {feature.name: column for feature, column in zip(self.features, given, strict=True)}
+    def records(self, raw: Raw) -> Batch:
+        """What the model reads of raw columns."""
+        blank = tf.constant([""])
+        raw = {feature.name: raw.get(feature.name, blank) for feature in self.features}
         batch = self.encoder(raw)
         batch |= {REQUEST_CLICKS[side]: listed for side, listed in self._listed(raw).items()}
         if self._reads_clicks:
             batch["fresh"] = self.encoder.fresh_clicks(batch[REQUEST_CLICKS[TARGET]], batch)
-        return self._chosen.in_graph(batch)
+        return batch
+
+    def _score_columns(self, given: list[tf.Tensor]) -> tf.Tensor:
+        raw = {feature.name: column for feature, column in zip(self.features, given, strict=True)}
+        return self._chosen.in_graph(self.records(raw))
 
     def _retrieval_functions(self) -> dict[str, Any]:
         statistics = self._chosen.main.model.ranker.statistics.parts.values()

@@ -29,6 +29,7 @@ class Trained:
         self, data: Prepared, settings: Settings, checkpoints: Checkpoints, domain: str = TARGET, profiles: bool = True
     ) -> None:
         self.data = data
+        self.checkpoints = checkpoints
         self.layout = checkpoints.layout(data.manifest, settings)
         is_source = domain == SOURCE
         statistics = self.layout.statistic_layers(served=not is_source, with_histories=profiles)
@@ -56,7 +57,7 @@ class Trained:
         }
         self.function = tf.function(lambda batch: forward(batch), input_signature=[signature], autograph=False)
 
-    def __call__(self, batch: Batch) -> np.ndarray:
+    def __call__(self, batch: Batch, threaded: bool = True) -> np.ndarray:
         if "encodings" in batch:  # They are from a replay. What is left is too few ops to be worth tracing.
             return in_chunks(self.ranker, batch, (*COLUMNS, "encodings"))
-        return in_chunks_by_user(self.function.get_concrete_function(), batch, self._columns, threaded=True)
+        return in_chunks_by_user(self.function.get_concrete_function(), batch, self._columns, threaded)

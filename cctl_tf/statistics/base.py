@@ -31,6 +31,13 @@ class Remapping(NamedTuple):
         return self.target if domain == TARGET_DOMAIN else self.source
 
 
+class Provenance(NamedTuple):
+    """Of one of a statistic's numbers: the target's columns that it follows from, and whether it counts source rows."""
+
+    columns: Sequence[str]
+    is_from_source: bool = False
+
+
 @dataclasses.dataclass(frozen=True)
 class Statistic(abc.ABC):
     """Something that is counted over the training rows, and gives each row `width` numbers for the model to read.
@@ -76,6 +83,13 @@ class Statistic(abc.ABC):
     def likeness_columns(self) -> list[int]:
         """Those that say how like the candidate is to its user's clicks in all domains. Screening reads them."""
         return []
+
+    @property
+    def provenance(self) -> list[Provenance]:
+        """That of each of its numbers, for `predict --explain`. By default its whole columns, or its token's id."""
+        target = self.schema.target
+        columns = [target.ids[self.token]] if self.token in target.ids else list(target.fields)
+        return [Provenance(self.whole_columns or columns)] * self.width
 
     @abc.abstractmethod
     def table_specs(self, served: bool = False) -> dict[str, ArraySpec]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from cctl_tf.statistics.base import Remapping, Statistic
+from cctl_tf.statistics.base import Provenance, Remapping, Statistic
 from cctl_tf.statistics.rows import Rows
 from cctl_tf.statistics.schema import TARGET_DOMAIN
 
@@ -80,6 +80,13 @@ class GraphStatistic(Statistic):
         nodes = self.nodes(token)
         start = nodes.source_start if is_source else 0
         return library.where((indexes > 0) & (indexes + start < nodes.total), indexes + start, 0)
+
+    def _provenance(self, of_user: range, of_item: range) -> list[Provenance]:
+        """Numbers other than these are of the user and the item together."""
+        user = self.schema.target.ids["user"]
+        item = self.schema.target.ids["item"]
+        columns = dict.fromkeys(of_user, (user,)) | dict.fromkeys(of_item, (item,))
+        return [Provenance(columns.get(number, (user, item)), self.with_sources) for number in range(self.width)]
 
     def _new_nodes(self, token: str, remapped: Self, remapping: Remapping) -> np.ndarray:
         """For each node, its number in the remapped statistic, or 0 for a forgotten id."""

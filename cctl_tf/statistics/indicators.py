@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from cctl_tf.statistics.arrays import move_rows
-from cctl_tf.statistics.base import ArraySpec, Remapping, Statistic, fit_part
+from cctl_tf.statistics.base import ArraySpec, Provenance, Remapping, Statistic, fit_part
 from cctl_tf.statistics.folds import Folds, OutOfFold
 from cctl_tf.statistics.partitions import Partitions
 from cctl_tf.statistics.rows import Rows
@@ -47,6 +47,10 @@ class Indicators(Statistic):
     def read_by(self, is_source: bool) -> list[str]:
         """The columns that a row has. A source's values mean the same only where they are shared."""
         return [name for name in self.sizes if not is_source or self.schema.target.fields[name].shared]
+
+    @property
+    def provenance(self) -> list[Provenance]:
+        return [Provenance([name]) for name, size in self.sizes.items() for _ in range(size)]
 
     def table_specs(self, served: bool = False) -> dict[str, ArraySpec]:
         return {"places": ArraySpec((sum(map(len, self.spans.values())),), np.int32)}

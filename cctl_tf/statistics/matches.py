@@ -17,7 +17,7 @@ import scipy.sparse
 
 from cctl_tf.statistics import contents, narrowing
 from cctl_tf.statistics.arrays import evenly, move_rows
-from cctl_tf.statistics.base import ArraySpec, Remapping, Statistic
+from cctl_tf.statistics.base import ArraySpec, Provenance, Remapping, Statistic
 from cctl_tf.statistics.folds import Folds, OutOfFold
 from cctl_tf.statistics.partitions import Part, Partitions
 from cctl_tf.statistics.rows import Cells, Rows
@@ -127,6 +127,12 @@ class ProfileMatch(Statistic):
     @property
     def whole_columns(self) -> list[str]:
         return [self.match.column]
+
+    @property
+    def provenance(self) -> list[Provenance]:
+        both = [self.match.column, self.user] if self.user else [self.match.column]
+        likenesses = [Provenance(both, domain > 0) for domain in range(self.domains) for _ in LIKENESS_SCALES]
+        return likenesses + [Provenance([self.match.column])] * self.match.described
 
     def table_specs(self, served: bool = False) -> dict[str, ArraySpec]:
         fields = self.schema.target.fields

@@ -17,7 +17,7 @@ import scipy.sparse
 
 from cctl_tf.statistics import confirming, logistic
 from cctl_tf.statistics.arrays import move_rows
-from cctl_tf.statistics.base import ArraySpec, Remapping, Statistic
+from cctl_tf.statistics.base import ArraySpec, Provenance, Remapping, Statistic
 from cctl_tf.statistics.folds import Folds
 from cctl_tf.statistics.rows import Rows, observed
 from cctl_tf.statistics.schema import HALF_RANGE, TARGET_DOMAIN, Schema
@@ -62,6 +62,10 @@ class PieceEncodings(Statistic):
     @property
     def whole_columns(self) -> list[str]:
         return [self.column]
+
+    @property
+    def provenance(self) -> list[Provenance]:
+        return [Provenance([self.column], number >= self.schema.labels) for number in range(self.width)]
 
     def table_specs(self, served: bool = False) -> dict[str, ArraySpec]:
         return {"lifts": ArraySpec((self.size, self.width))}

@@ -17,7 +17,7 @@ import numpy as np
 
 from cctl_tf.statistics import logistic, narrowing
 from cctl_tf.statistics.arrays import evenly, move_rows
-from cctl_tf.statistics.base import ArraySpec, Remapping, Statistic
+from cctl_tf.statistics.base import ArraySpec, Provenance, Remapping, Statistic
 from cctl_tf.statistics.folds import Folds, OutOfFold
 from cctl_tf.statistics.partitions import OUT_OF_FOLD, Part, Partitions
 from cctl_tf.statistics.rows import Rows
@@ -105,6 +105,10 @@ class RecentCounts(Statistic):
     @property
     def width(self) -> int:
         return self.sides * len(self.recent.half_lives) * 2
+
+    @property
+    def provenance(self) -> list[Provenance]:
+        return [Provenance([self.recent.column], number >= self.width // self.sides) for number in range(self.width)]
 
     def table_specs(self, served: bool = False) -> dict[str, ArraySpec]:
         return {"features": ArraySpec((self.size, self.width))}

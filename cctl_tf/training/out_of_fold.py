@@ -24,6 +24,7 @@ from cctl_tf.training.job import Job
 
 _INNER_QUANTILES = (0.01, 0.99)  # A span between these ignores a few rows with a wrong clock.
 _SCALING_ROWS = 20_000  # Enough for the mean and the size of each column
+_FLOAT16_EXPONENT = 0x7C00  # All these bits are set in a NaN or an infinity. `isfinite` is slow on float16.
 _MOST_LAG = 0.25  # Of the training period. With a longer lag, too many rows would read no statistics at all.
 
 
@@ -152,7 +153,7 @@ def _write_side(
                 numbers = loaded.record_numbers[domain]
                 in_shard = slice(*np.searchsorted(numbers, np.array([start, start + rows], numbers.dtype)))
                 values[numbers[in_shard] - start] = by_domain[domain][in_shard]
-            if not np.isfinite(values).all():
+            if (values.view(np.uint16) & _FLOAT16_EXPONENT).max(initial=0) == _FLOAT16_EXPONENT:
                 raise UserError(
                     f"{type(statistic).__name__}.transform gave NaN, or a number too large for float16. "
                     "It must also work before any row has been counted"

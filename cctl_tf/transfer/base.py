@@ -1,15 +1,16 @@
 """The interface of a transfer method: its losses, what it does after a round, and its state."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
-import tensorflow_recommenders as tfrs
 import tf_keras as keras
 
 from cctl_tf.dataset.records import Batch
+from cctl_tf.layers import recommenders
 from cctl_tf.layers.embeddings import Embedded
 from cctl_tf.models.ranker import Inputs, Ranker
 from cctl_tf.registry import Registry
@@ -18,7 +19,11 @@ from cctl_tf.spec import SOURCE, TARGET
 from cctl_tf.statistics.screening import Segment, TargetModel
 
 METHODS = Registry("way to use source rows", "cctl_tf.transfer.methods")
-_RANKING = tfrs.tasks.Ranking(keras.losses.BinaryCrossentropy(from_logits=True, reduction="none"))
+
+
+@functools.cache
+def _ranking_task() -> Any:
+    return recommenders.load().tasks.Ranking(keras.losses.BinaryCrossentropy(from_logits=True, reduction="none"))
 
 
 def cross_entropy(label: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
@@ -29,7 +34,7 @@ def cross_entropy(label: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     missing = tf.math.is_nan(label)
     # The loss averages over the last axis, so an axis of length 1 keeps the labels apart.
     label = tf.expand_dims(tf.where(missing, 0.0, label), 2)
-    losses = _RANKING(label, tf.expand_dims(logits, 2), compute_metrics=False)
+    losses = _ranking_task()(label, tf.expand_dims(logits, 2), compute_metrics=False)
     return tf.reduce_sum(tf.where(missing, 0.0, losses), axis=1)
 
 

@@ -8,7 +8,7 @@ from cctl_tf.dataset.records import Batch
 from cctl_tf.features.tensors import find
 from cctl_tf.layers.statistics.graph import FACTOR_CANDIDATES, LISTED, TENSORFLOW, GraphLayer, Requests
 from cctl_tf.layers.tables import read_rows
-from cctl_tf.spec import SOURCE
+from cctl_tf.spec import SOURCE, TARGET
 from cctl_tf.statistics.affinities import Affinities, links, reading
 from cctl_tf.statistics.affinities.item_model import ItemModel, scale
 from cctl_tf.statistics.affinities.statistic import HISTORY_TABLES
@@ -64,6 +64,13 @@ class AffinitiesLayer(GraphLayer):
             fading = tf.constant(reading.FADING.sum(axis=1))
             scores.append(self._linked(model.transitions, users.latest[:, : len(reading.FADING)], fading))
         return scores
+
+    def clicked_neighbours(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+        items = self._nodes(batch, TARGET, "item")[:, None]
+        history, requests = self._distinct_requests(batch, TARGET)
+        latest = tf.gather(self._summaries(self._entries(requests), tf.size(requests.users)).latest, history)
+        slots = self.statistic.affinity.slots
+        return latest, links.strengths(self.tables["neighbours"], slots, latest, items, TENSORFLOW)
 
     @property
     def _model(self) -> ItemModel:

@@ -59,6 +59,13 @@ class GraphLayer(StatisticLayer):
         """Cheap scores to retrieve candidates by. Each is [users, n], for the first n indexes of the target's items."""
         raise NotImplementedError
 
+    def clicked_neighbours(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+        """For target rows: some item nodes, and each one's term in the sum over the user's clicks, each [batch, n].
+
+        It needs a table of "neighbours".
+        """
+        raise NotImplementedError
+
     @property
     def _sides(self) -> tuple[str, ...]:
         """Those whose listed clicks it takes."""

@@ -9,7 +9,7 @@ from cctl_tf.dataset.records import Batch
 from cctl_tf.features.tensors import find
 from cctl_tf.layers.statistics.graph import FACTOR_CANDIDATES, LISTED, TENSORFLOW, GraphLayer, Requests
 from cctl_tf.layers.tables import read_rows
-from cctl_tf.spec import SOURCE
+from cctl_tf.spec import SOURCE, TARGET
 from cctl_tf.statistics.tastes import Tastes, item_model, reading
 from cctl_tf.statistics.tastes.histories import SUMS, Outcomes
 from cctl_tf.statistics.tastes.statistic import HISTORY_TABLES
@@ -103,6 +103,16 @@ class TastesLayer(GraphLayer):
             history = tf.gather(entries.history, clicked)
             scores.append(self._summed_links(history, neighbours, strengths, entries.histories))
         return scores
+
+    def clicked_neighbours(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+        items = self._nodes(batch, TARGET, "item")
+        history, requests = self._distinct_requests(batch, TARGET)
+        entries = self._entries(requests)
+        links = self._links(entries, history, items)
+        neighbours = read_rows(self.tables["neighbours"], items)
+        cells = tf.stack([links.row, links.place], axis=1)
+        terms = links.terms(self._scaled(entries).clicks)
+        return neighbours, tf.scatter_nd(cells, terms, tf.shape(neighbours, tf.int64))
 
     @property
     def _sides(self) -> tuple[str, ...]:

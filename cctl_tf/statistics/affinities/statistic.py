@@ -9,7 +9,7 @@ import numpy as np
 from cctl_tf.statistics.affinities import item_model, links, reading
 from cctl_tf.statistics.affinities.item_model import Histories, ItemModel, Others
 from cctl_tf.statistics.arrays import padded, room_for
-from cctl_tf.statistics.base import ArraySpec, Remapping
+from cctl_tf.statistics.base import ArraySpec, Provenance, Remapping
 from cctl_tf.statistics.folds import Folds, OutOfFold
 from cctl_tf.statistics.graph import GraphStatistic, by_user_ranges
 from cctl_tf.statistics.partitions import OUT_OF_FOLD, Part, Partitions
@@ -126,6 +126,10 @@ class Affinities(GraphStatistic):
         """The cosines. Links lead only to the target's items, so a source's rows may read none."""
         factors = self.parts["factors"]
         return list(factors[len(factors) // 2 :]) if self.with_sources else []
+
+    @property
+    def provenance(self) -> list[Provenance]:
+        return self._provenance(self.parts["user"], self.parts["item"])
 
     def table_specs(self, served: bool = False) -> dict[str, ArraySpec]:
         affinity = self.affinity

@@ -10,13 +10,14 @@ import numpy as np
 
 from cctl_tf.statistics import logistic
 from cctl_tf.statistics.arrays import distinct, move_rows, room_for
-from cctl_tf.statistics.base import ArraySpec, Remapping, Statistic
+from cctl_tf.statistics.base import ArraySpec, Provenance, Remapping, Statistic
 from cctl_tf.statistics.encodings.counting import Counting
 from cctl_tf.statistics.encodings.layout import Block, Encoding, EncodingLayout
 from cctl_tf.statistics.encodings.sums import (
     CLICKS,
     EFFECT,
     FEATURES,
+    HESSIAN,
     ROWS,
     SUMS,
     Priors,
@@ -83,6 +84,11 @@ class TargetEncodings(Statistic):
     @property
     def crosses(self) -> list[int]:
         return [number for number, encoding in enumerate(self.encodings) if encoding.is_cross]
+
+    @property
+    def provenance(self) -> list[Provenance]:
+        of_label = [Provenance(self.encodings[read.encoding].columns, bool(read.other)) for read in self.layout.inputs]
+        return of_label * self.schema.labels
 
     def table_specs(self, served: bool = False) -> dict[str, ArraySpec]:
         table = ArraySpec((self.layout.served_rows if served else self.layout.rows, len(FEATURES)))
@@ -301,6 +307,20 @@ class TargetEncodings(Statistic):
                         add_borrowed(without_rows, 1.0, lenders)
                     values[hidden, column] = without_rows
         return values
+
+    def borrowed_table(self) -> np.ndarray:
+        """As the TABLE, with only what the target's effects borrow from the sources. Format 1 borrowed nothing."""
+        table = np.zeros_like(self._table)
+        effect = FEATURES.index("effect")
+        rows = {block: slice(span.start, span.stop) for block, span in self.layout.blocks.items()}
+        for block in rows:
+            if self.layout.lenders(block) and sums_name(block) in self.arrays:
+                shrinkage = self.priors[block.name].shrinkage(self.arrays[sums_name(block)][:, HESSIAN])
+                lenders = [
+                    (multiple_of(b, self.priors), self._table[rows[b], effect]) for b in self.layout.lenders(block)
+                ]
+                add_borrowed(table[rows[block], effect], shrinkage, lenders)
+        return table
 
     # Between arrays and sums
 

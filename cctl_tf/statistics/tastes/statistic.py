@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from cctl_tf.statistics.arrays import group_indexes, padded, room_for
-from cctl_tf.statistics.base import ArraySpec, Remapping, Statistic
+from cctl_tf.statistics.base import ArraySpec, Provenance, Remapping, Statistic
 from cctl_tf.statistics.folds import Folds, OutOfFold
 from cctl_tf.statistics.graph import GraphStatistic, by_user_ranges
 from cctl_tf.statistics.partitions import OUT_OF_FOLD, Part, Partitions
@@ -99,6 +99,11 @@ class Tastes(GraphStatistic):
             return []
         cosines = self.parts.get("factors", range(0))[2 * reading.product_width(self.taste.rank) :]
         return [*cosines, *self.parts.get("neighbours", [])[:1]]
+
+    @property
+    def provenance(self) -> list[Provenance]:
+        degrees = self.parts["degrees"]
+        return self._provenance(degrees[: reading.USER_DEGREES], degrees[reading.USER_DEGREES :])
 
     def table_specs(self, served: bool = False) -> dict[str, ArraySpec]:
         taste = self.taste
