@@ -103,12 +103,14 @@ class Writer:
         new_item[old_item[old_item > 0]] = np.flatnonzero(old_item > 0)
         old = self.earlier.history(domain)
         histories = np.full((manifest.vocabularies[user.vocabulary].size, old.shape[1]), tensors.PADDING, np.int32)
-        known = np.flatnonzero(old_user > 0)
-        histories[known] = new_item[old[old_user[known]]]
+        # Histories are padded on the left, so a user with any click has one in the last place.
+        known = np.flatnonzero((old_user > 0) & (old[:, -1] != tensors.PADDING)[old_user])
+        moved = new_item[old[old_user[known]]]
         # A forgotten item leaves a gap, which the older clicks move up into.
-        with_gaps = np.flatnonzero(((histories[:, :-1] > 0) & (histories[:, 1:] <= 0)).any(axis=1))
-        order = np.argsort(histories[with_gaps] > 0, axis=1, kind="stable")
-        histories[with_gaps] = np.take_along_axis(histories[with_gaps], order, axis=1)
+        with_gaps = np.flatnonzero(((moved[:, :-1] > 0) & (moved[:, 1:] <= 0)).any(axis=1))
+        order = np.argsort(moved[with_gaps] > 0, axis=1, kind="stable")
+        moved[with_gaps] = np.take_along_axis(moved[with_gaps], order, axis=1)
+        histories[known] = moved
         return histories
 
     def _describe_sources(self, rows: str, logged: str) -> None:

@@ -25,7 +25,10 @@ Raw = Mapping[str, Any]  # Columns as a request holds them. One of a single row 
 
 MOST_RANKED_WHOLE = 400  # A catalogue of so many items takes no longer to rank whole.
 ANCHORS = 48
-SHORTLIST = 4096  # The items that the low-rank copy covers: the best for a few anchors
+# The low-rank copy covers the items that are best for a few anchors: a third of all, within these bounds.
+SHORTLIST = 4096
+_LEAST_SHORTLIST = 1024
+_ITEMS_PER_SHORTLISTED = 3
 
 _PROBES = 16
 _ANCHORS_PER_SHORTLISTER = 16  # One anchor in so many scores every item, to choose the shortlist.
@@ -96,6 +99,7 @@ class Catalogue(NamedTuple):
         row_of_index[0] = -1
         low_rank = None
         if anchors and count > MOST_RANKED_WHOLE:
+            shortlist = min(max(count // _ITEMS_PER_SHORTLISTED, _LEAST_SHORTLIST), shortlist)
             new_items = np.flatnonzero(indexes == 0)[-_NEW_ITEMS:]
             low_rank = LowRank(
                 *map(tf.constant, (*_fit_low_rank(scorer, columns, count, anchors, shortlist), np.int32(new_items)))

@@ -14,6 +14,8 @@ from cctl_tf.spec import SOURCE, TARGET
 from cctl_tf.storage.checkpoints import Checkpoints
 from cctl_tf.transfer.weighing import Weigher
 
+_MOST_UNTRACED_ROWS = 256  # As many as an export is checked on. Tracing would take longer than scoring them.
+
 
 class Trained:
     """The best checkpoint, loaded as a function of one domain's records.
@@ -60,4 +62,6 @@ class Trained:
     def __call__(self, batch: Batch, threaded: bool = True) -> np.ndarray:
         if "encodings" in batch:  # They are from a replay. What is left is too few ops to be worth tracing.
             return in_chunks(self.ranker, batch, (*COLUMNS, "encodings"))
+        if len(batch["ids"]) <= _MOST_UNTRACED_ROWS:
+            return in_chunks(self.function.python_function, batch)
         return in_chunks_by_user(self.function.get_concrete_function(), batch, self._columns, threaded)

@@ -4,7 +4,8 @@ An array called `name` is stored in one of three ways:
 
     whole     `name` in the main bundle
     sparse    `name` has only the rows that are not all zero, and the mask `name:kept` says which they are
-    chunked   `name:rows` in the main bundle is its length, and each chunk is `name` in a bundle of its own
+    chunked   `name:rows` in the main bundle is its length, and each chunk is `name` in a bundle of its own,
+              whole or sparse
 """
 
 import contextlib
@@ -65,7 +66,7 @@ def write(prefix: str, arrays: Mapping[str, Any]) -> None:
         main_bundle[f"{name}:rows"] = np.int64(array.shape[0])
         for number, rows in enumerate(tables.chunks(array.shape)):
             chunk = array[rows] if isinstance(array, np.ndarray) else tables.read_rows(tables.copies(array)[0], rows)
-            _save(_chunk_prefix(prefix, name, number), {name: chunk})
+            _save(_chunk_prefix(prefix, name, number), _without_blank_rows(name, chunk))
     _save(prefix, main_bundle)
 
 
@@ -115,7 +116,7 @@ class Stored:
         start = 0
         number = 0
         while start < total_rows:
-            chunk = np.asarray(self._read(_chunk_prefix(self._prefix, name, number), name, dtype))
+            chunk = Stored(_chunk_prefix(self._prefix, name, number), {})._read_unchunked(name, dtype)
             yield start, chunk
             start += len(chunk)
             number += 1

@@ -249,7 +249,7 @@ class TargetEncodings(Statistic):
             if new_indexes is None:
                 new_indexes = remapping.side(block.domain)[encodings[block.encoding].columns[0]][: len(old)]
             is_kept = (new_indexes > 0) & (new_indexes < size)
-            moved = move_rows(old, np.where(is_kept, new_indexes, -1), size)
+            moved = move_rows(old, np.where(is_kept & (old[:, ROWS] > 0), new_indexes, -1), size)
             # The rows of forgotten values join those of missing ones, so that the totals stay whole.
             moved[0, ROWS : CLICKS + 1] = old[~is_kept, ROWS : CLICKS + 1].sum(axis=0)
             arrays[sums_name(block)] = moved
@@ -365,9 +365,13 @@ class TargetEncodings(Statistic):
 
         for block in filter(self.layout.blocks.__contains__, self._counted_blocks()):
             counted = sums[block.label, block.domain]
+            values = counted.occupied(block.encoding)  # All features of the others are 0.
             for name in self.encodings[block.encoding].features:
-                feature_of(block, name)[:] = counted.feature(block.encoding, name)
-            lenders = [(multiple_of(b, self.priors), feature_of(b, "effect")) for b in self.layout.lenders(block)]
-            if lenders:
-                add_borrowed(feature_of(block, "effect"), counted.shrinkage(block.encoding, slice(None)), lenders)
+                feature_of(block, name)[values] = counted.feature(block.encoding, name, values)
+            for lender in self.layout.lenders(block):
+                lent = sums[lender.label, lender.domain].occupied(lender.encoding)
+                effect = feature_of(block, "effect")[lent]
+                lenders = [(multiple_of(lender, self.priors), feature_of(lender, "effect")[lent])]
+                add_borrowed(effect, counted.shrinkage(block.encoding, lent), lenders)
+                feature_of(block, "effect")[lent] = effect
         return table

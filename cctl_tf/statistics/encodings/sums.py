@@ -161,6 +161,11 @@ class Sums:
             tables[number][EFFECT] = evidence / (tables[number][HESSIAN] + precision)
         return dataclasses.replace(self, tables=tables)
 
+    def occupied(self, number: int) -> np.ndarray | slice:
+        """The values that have rows, or all if most do. A hashed column may have few."""
+        values = np.flatnonzero(self.tables[number][ROWS])
+        return values if 2 * len(values) < self.tables[number].shape[1] else slice(None)
+
     def shrinkage(self, number: int, index: np.ndarray | slice) -> np.ndarray:
         return self.priors[number].shrinkage(self.tables[number][HESSIAN][index])
 

@@ -143,7 +143,7 @@ class SourceSample:
         residuals = self.weight * (self.label - self._cell_rates(cell, self.weight))
         agreement = 0.0
         for cluster in self.clusters:
-            matrix = scipy.sparse.csr_array((residuals, (cell, cluster)))
+            matrix = scipy.sparse.csr_array((residuals, (cell, Codes.of(cluster, int(cluster.max()) + 1).codes)))
             matrix.data = np.tanh(matrix.data)  # So that a few heavy users do not decide it
             agreement += (matrix @ matrix.T).toarray() / np.sqrt((matrix**2 @ matrix.T**2).toarray() + 1e-9)
         if np.min(agreement) > -2 * SURE_Z:  # Twice, since many pairs of values are looked at

@@ -43,7 +43,7 @@ class Histories:
         entries[order] = np.cumsum(is_first, dtype=np.int32) - 1
         del order
         keys = keys[is_first]
-        starts = np.searchsorted(keys, np.arange(shape[0] + 1) * shape[1]).astype(np.int32)
+        starts = np.cumsum(np.bincount(keys // shape[1] + 1, minlength=shape[0] + 1), dtype=np.int32)
         sums = np.zeros((len(keys), len(SUMS)), np.float16)
         return cls(starts, (keys % shape[1]).astype(np.int32), sums, shape[1]), entries
 
@@ -62,7 +62,9 @@ class Histories:
     @property
     def users(self) -> np.ndarray:
         """The user of each entry, [entries]."""
-        return self.of_user(np.arange(self.shape[0], dtype=np.int32))
+        lengths = np.diff(self.starts)
+        users = np.flatnonzero(lengths).astype(np.int32)
+        return np.repeat(users, lengths[users])
 
     def plus(self, entries: np.ndarray, amounts: dict[int, np.ndarray]) -> "Histories":
         """With amounts, each [n] and under its column of SUMS, added to some entries, [n]."""

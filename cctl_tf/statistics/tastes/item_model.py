@@ -10,6 +10,7 @@ from cctl_tf.statistics.tastes.histories import BIAS_PRIOR_ROWS, CLICKS, ROWS, H
 
 MOST_ENTRIES = 8_000_000  # Beyond that it is fitted to a sample of the users, which bounds its time and memory.
 _BIAS_SWEEPS = 2
+_LEAST_OCCUPIED = 0.5  # Of the users. With fewer, a copy of the histories without the others saves time.
 # A user's clicks are paired within random groups of at most so many, so that the pairs grow linearly with the clicks.
 _GROUP_CLICKS = 64
 # Neighbours are ranked by one sort of 64-bit keys: the item within its chunk, the similarity, and the neighbour.
@@ -84,6 +85,9 @@ def fit(histories: Histories, rank: int, neighbours: int) -> ItemModel:
     every = -(-len(histories.items) // MOST_ENTRIES)
     if every > 1:
         histories = histories.of_users(np.arange(0, histories.shape[0], every))
+    users = np.flatnonzero(np.diff(histories.starts))
+    if len(users) < _LEAST_OCCUPIED * histories.shape[0]:  # As in a hashed column, most of whose buckets are empty
+        histories = histories.of_users(users)
     totals = np.array([column.sum(dtype=float) for column in histories.sums.T])
     rates = np.array(list(map(logistic.smoothed_rate, totals[CLICKS], totals[ROWS])), np.float32)
     outcomes = outcomes_of(histories, rates)
