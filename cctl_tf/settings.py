@@ -188,8 +188,10 @@ class Logs(_Checked):
     )
     target: Any = _rows("The logs of the surface to predict for. Leave it out if that has none yet.")
     valid: Any = _rows("Target rows to validate on. Without it, the target is split 80/10/10.")
-    test: Any = _rows("Target rows to test on. They steer nothing.")
-    label: str = _names("The column to predict, 0/1 or true/false; or several, of which the first steers.")
+    test: Any = _rows("Target rows to test on. They play no part in training or in any choice.")
+    label: str = _names(
+        "The column to predict, 0/1 or true/false; or several, of which the first decides stopping and the export."
+    )
     label_threshold: float | None = _option(
         None, "Read ratings as 1 from this value up. Labels of 0 and 1 stay.", least=-math.inf
     )

@@ -53,10 +53,11 @@ def test_other_commands_parse(page):
 
 
 def test_python_examples_run(tmp_path, monkeypatch):
-    first, frames, backbone, last = blocks("docs/python.md", "python")
+    estimator, first, frames, backbone, last = blocks("docs/python.md", "python")
     (tmp_path / "gated.py").write_text(backbone)
     monkeypatch.syspath_prepend(tmp_path)
-    exec(first + frames + last, {})
+    exec(estimator + first + frames + last, names := {})
+    assert len(names["probabilities"]) == len(names["why"]) and len(names["top"]) == 15
     assert (tmp_path / "runs/scores.parquet").exists() and (tmp_path / "runs/gated/export/1").exists()
 
 
