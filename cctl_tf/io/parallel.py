@@ -5,7 +5,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
@@ -23,12 +23,6 @@ def map_ahead(function: Callable[[_In], _Out], chunks: Iterable[_In], threads: i
                 yield pending.popleft().result()
         for future in pending:
             yield future.result()
-
-
-def map_in_threads(function: Callable[..., _Out], *arguments: Iterable[Any]) -> list[_Out]:
-    """As `map`, for a few pieces of work of unequal length."""
-    with ThreadPoolExecutor(THREADS) as pool:
-        return list(pool.map(function, *arguments))
 
 
 @contextlib.contextmanager

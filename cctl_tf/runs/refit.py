@@ -12,6 +12,7 @@ from cctl_tf.dataset import further
 from cctl_tf.dataset.manifest import Manifest
 from cctl_tf.runs.folder import Run, Stage, models
 from cctl_tf.spec import HELD_OUT, SOURCE
+from cctl_tf.training import side_by_side
 from cctl_tf.training.counting_on import count_on
 from cctl_tf.training.fit import fit
 from cctl_tf.training.job import Earlier, Job
@@ -78,7 +79,11 @@ def count(run: Run, splits: list[str], served: Iterable[str]) -> None:
     """Refits, by counting alone, any other model that is `served`, or that a warm start will go on from."""
     prepare(run, splits)
     settings = models(run.settings())
-    for name in settings if run.goes_on_from_refit else served:
+
+    def count_model(name: str) -> None:
         earlier = earlier_model(run, name, run.stage())
         count_on(earlier, run.data(refit=True), settings[name], run.checkpoints(name, refit=True), is_update=False)
         gc.collect()
+
+    with side_by_side.blas_threads(run.data().manifest):
+        side_by_side.each(run.data().manifest, count_model, settings if run.goes_on_from_refit else served)

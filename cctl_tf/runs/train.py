@@ -35,8 +35,8 @@ from cctl_tf.settings import Logs, Settings, bindings, with_bindings
 from cctl_tf.spec import DOMAINS, TARGET, parse_names
 from cctl_tf.storage.checkpoints import Checkpoints
 from cctl_tf.tasks import pools, work
-from cctl_tf.training import memory
-from cctl_tf.training.fit import fit_all
+from cctl_tf.training import side_by_side
+from cctl_tf.training.fit import fit, fit_with_control
 from cctl_tf.training.job import Job
 from cctl_tf.training.strategies import Devices
 from cctl_tf.transfer.base import METHODS
@@ -113,7 +113,7 @@ def train(
         # 5. Evaluate: calibrate, choose between the two models, and measure them on held-out rows.
         results, test_scores, diagnose = _evaluate(run, earlier_run)
         results.resumed_from_step = saved_steps
-        with meanwhile(diagnose, in_thread=memory.is_small(run.data().manifest)) as diagnosed:
+        with meanwhile(diagnose, in_thread=side_by_side.is_small(run.data().manifest)) as diagnosed:
             gc.collect()
 
             # 6. Count the held-out rows into what is exported. It keeps the calibration that unseen rows gave.
@@ -172,7 +172,11 @@ def _fit_statistics_and_train(
         if earlier_run and name in models(earlier_run.settings()) and not run.data().manifest.recounts:
             earlier = refits.earlier_model(earlier_run, name, earlier_run.stage(earlier_run.goes_on_from_refit))
         jobs.append(Job(run.data(), model_settings, run.checkpoints(name), run.path("tensorboard", name), earlier))
-    fit_all(jobs, devices, show_progress)
+    if len(jobs) == 1:
+        fit(jobs[0], devices, show_progress)
+    else:
+        fit_with_control(jobs[0], jobs[1], devices, show_progress)
+    gc.collect()
 
 
 def check_settings(settings: Settings) -> None:

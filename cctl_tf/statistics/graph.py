@@ -14,7 +14,7 @@ import numpy as np
 
 from cctl_tf.statistics.base import Provenance, Remapping, Statistic
 from cctl_tf.statistics.rows import Rows
-from cctl_tf.statistics.schema import TARGET_DOMAIN
+from cctl_tf.statistics.schema import TARGET_DOMAIN, Schema
 
 _MERGED_ENTRIES = 2**22  # At once. Sorting them takes some 200 MB.
 _SAMPLED_ENTRY = 2**10  # Every so-manyth entry is enough to cut even pieces.
@@ -80,6 +80,12 @@ class GraphStatistic(Statistic):
         nodes = self.nodes(token)
         start = nodes.source_start if is_source else 0
         return library.where((indexes > 0) & (indexes + start < nodes.total), indexes + start, 0)
+
+    def without_source_ids(self, schema: Schema) -> Self:
+        """One that has counted no source, for a schema with only the target's ids. Those come first in every table."""
+        narrowed = dataclasses.replace(self, schema=schema)
+        cut = {name: self.array(name)[: spec.shape[0]] for name, spec in narrowed.table_specs().items()}
+        return narrowed.with_arrays({**self.arrays, **cut})
 
     def _provenance(self, of_user: range, of_item: range) -> list[Provenance]:
         """Numbers other than these are of the user and the item together."""

@@ -62,13 +62,14 @@ class Counter:
     Attributes:
         rows: Of each domain.
         times: A sample of the times of each domain that has rows.
+        outputs: Each domain's out-of-fold values, under each name that `apply` was given.
     """
 
     def __init__(self, data: Prepared, settings: Settings) -> None:
         self._loaded = load_rows(data, settings)
         self.rows = list(map(len, self._loaded.logs))
         self.times = [times for times in time_samples(self._loaded.logs) if len(times)]
-        self._outputs: dict[str, Any] = {}
+        self.outputs: dict[str, Any] = {}
 
     def on_sample(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
         """Returns `function(loaded, *arguments)` for rows enough to decide on."""
@@ -87,14 +88,14 @@ class Counter:
         partitions = InMemory(logs, _readers(self._loaded, shards))
         result = function(partitions)
         if partitions.has_readers:
-            self._outputs[name] = partitions.kept(OUT_OF_FOLD)
+            self.outputs[name] = partitions.kept(OUT_OF_FOLD)
         return result
 
     def map_outputs(
         self, function: Callable[..., _Result], names: Sequence[str], shards: Shards, *arguments: Any
     ) -> list[_Result]:
         """For each part that has readers, `function(loaded, their values under each name, such parts, *arguments)`."""
-        return [function(self._loaded, [self._outputs.pop(name) for name in names], 1, *arguments)]
+        return [function(self._loaded, [self.outputs.pop(name) for name in names], 1, *arguments)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,18 +1,18 @@
 """Training a model, from its start or from where its checkpoints left off."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import threading
 from collections.abc import Sequence
 
-import threadpoolctl
-
 from cctl_tf.errors import Preempted
 from cctl_tf.io.parallel import meanwhile
 from cctl_tf.storage.checkpoints import Progress
-from cctl_tf.training import actions, levels, memory, warm_start
+from cctl_tf.training import actions, levels, side_by_side, warm_start
 from cctl_tf.training.controller import Action, Controller
+from cctl_tf.training.handover import Handover
 from cctl_tf.training.inputs import TrainingRows, encoded_parts, left_out, trained_shards
 from cctl_tf.training.job import Job
 from cctl_tf.training.plan import Plan
@@ -38,38 +38,38 @@ def fit(job: Job, devices: Devices, show_progress: bool = False, further: Sequen
     return _train_in_rounds(job, devices, trainer, plan, saved, show_progress, further)
 
 
-def fit_all(jobs: Sequence[Job], devices: Devices, show_progress: bool = False) -> None:
-    """Does `fit` for each model of one run: side by side if they are small, and else with one in memory at a time."""
-    saved = [job.checkpoints.progress() for job in jobs]
-    has_finished_model = any(progress and progress.finished for progress in saved)
-    if len(jobs) == 1 or has_finished_model or devices.name != "single" or not memory.is_small(jobs[0].data.manifest):
-        for job in jobs:
+def fit_with_control(model: Job, control: Job, devices: Devices, show_progress: bool = False) -> None:
+    """Does `fit` for both: side by side if they are small, and else with one in memory at a time."""
+    saved = [job.checkpoints.progress() for job in (model, control)]
+    is_either_finished = any(progress and progress.finished for progress in saved)
+    if is_either_finished or devices.name != "single" or not side_by_side.is_small(model.data.manifest):
+        for job in (model, control):
             fit(job, devices, show_progress)
             gc.collect()
         return
 
-    with _blas_threads(jobs[0]), contextlib.ExitStack() as threads:
-        for job in jobs[1:]:
-            threads.enter_context(meanwhile(functools.partial(fit_statistics, job, trains_here=True)))
-        fit_statistics(jobs[0], trains_here=True)
+    handover = Handover()
+    count_control = functools.partial(fit_statistics, dataclasses.replace(control, takes_from=handover), True)
+    with side_by_side.blas_threads(model.data.manifest), meanwhile(count_control), contextlib.closing(handover):
+        fit_statistics(dataclasses.replace(model, gives_to=handover), trains_here=True)
 
     # Building a trainer resets TensorFlow's seed and its caches, so no other thread may be running meanwhile.
-    built = [(job, devices, *_build_trainer(job, devices, own), own) for job, own in zip(jobs, saved, strict=True)]
+    train_model, train_control = (
+        functools.partial(_train_in_rounds, job, devices, *_build_trainer(job, devices, progress), progress)
+        for job, progress in zip((model, control), saved, strict=True)
+    )
     is_abandoned = threading.Event()
 
     def stop_if_abandoned(_: Progress) -> None:
         if is_abandoned.is_set():
             raise Preempted("the run has stopped")
 
-    with contextlib.ExitStack() as threads:
-        others = [
-            threads.enter_context(meanwhile(functools.partial(_train_in_rounds, *own, False, [stop_if_abandoned])))
-            for own in built[1:]
-        ]
-        threads.callback(is_abandoned.set)  # After an error, the others then end with their current round.
-        _train_in_rounds(*built[0], show_progress, ())
-        for other in others:
-            other.result()
+    with meanwhile(lambda: train_control(show_progress=False, further=[stop_if_abandoned])) as trained_control:
+        try:
+            train_model(show_progress=show_progress, further=())
+            trained_control.result()
+        finally:
+            is_abandoned.set()  # After an error or a signal, the control ends with its current round.
 
 
 def set_up(job: Job, devices: Devices) -> tuple[Trainer, Plan]:
@@ -81,13 +81,8 @@ def set_up(job: Job, devices: Devices) -> tuple[Trainer, Plan]:
 
 def _fit_statistics_on_chief(job: Job, devices: Devices) -> None:
     """The chief stores the statistics beside the checkpoints, where every worker then reads them."""
-    with _blas_threads(job):
+    with side_by_side.blas_threads(job.data.manifest):
         devices.on_chief(lambda: fit_statistics(job, trains_here=not devices.asynchronous), job.checkpoints.folder)
-
-
-def _blas_threads(job: Job) -> contextlib.AbstractContextManager:
-    """Small data is counted in threads of our own, which BLAS's would slow down by waiting in busy loops."""
-    return threadpoolctl.threadpool_limits(1 if memory.is_small(job.data.manifest) else None, "blas")
 
 
 def _build_trainer(job: Job, devices: Devices, saved: Progress | None) -> tuple[Trainer, Plan]:

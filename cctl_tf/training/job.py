@@ -8,6 +8,7 @@ from cctl_tf.models.layout import Layout
 from cctl_tf.settings import Settings
 from cctl_tf.spec import SOURCE, TARGET
 from cctl_tf.storage.checkpoints import Checkpoints
+from cctl_tf.training.handover import Handover
 from cctl_tf.training.plan import Plan, make_plan
 
 
@@ -26,6 +27,7 @@ class Job:
     Attributes:
         tensorboard: The folder for its scalars.
         refit_share: For a refit, the share that each sync takes. Validation rows then steer nothing.
+        gives_to, takes_from: For a transfer model and its control, when they are counted side by side.
     """
 
     data: Prepared
@@ -34,6 +36,8 @@ class Job:
     tensorboard: str
     earlier: Earlier | None = None
     refit_share: float | None = None
+    gives_to: Handover | None = None
+    takes_from: Handover | None = None
 
     def plan(self, architecture: Architecture, replicas: int = 1) -> Plan:
         """Sizes the batches and the rounds from the number of training rows."""

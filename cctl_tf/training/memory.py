@@ -30,9 +30,6 @@ _SUM_COPIES_WITH_RANDOM_FOLDS = 2.5
 _COUNTED_ROW_BYTES = 28  # What counting adds for each row of the domain at hand
 _ENTRY_BYTES = 50  # Of a history while it is counted. Each row may be a new pair of a user and an item.
 _WORKING_BYTES = 400e6  # Samples, chunks, batches and graphs
-# Up to these, a second model or statistic takes a few hundred MB at most.
-_SMALL_ROWS = 2_000_000
-_SMALL_IDS = 2_000_000
 
 
 def available() -> int:
@@ -42,13 +39,6 @@ def available() -> int:
         with contextlib.suppress(OSError, ValueError):  # No such limit, or "max"
             limits.append(int(pathlib.Path(path).read_text()))
     return min(limits)
-
-
-def is_small(manifest: Manifest) -> bool:
-    """Whether several stages of a run may be in memory at once, and so can run side by side."""
-    rows = sum(split.rows for split in manifest.splits.values())
-    ids = sum(vocabulary.size for vocabulary in manifest.vocabularies.values())
-    return manifest.partitions == 1 and rows <= _SMALL_ROWS and ids <= _SMALL_IDS
 
 
 class Budget:

@@ -10,15 +10,15 @@ import numpy as np
 from cctl_tf.dataset import event_logs, records
 from cctl_tf.dataset.training_rows import Loaded
 from cctl_tf.errors import UserError
-from cctl_tf.io.parallel import map_in_threads
 from cctl_tf.models.input_scaling import Scaling
 from cctl_tf.models.statistics import Statistics
 from cctl_tf.spec import SOURCE, TARGET
 from cctl_tf.statistics import Folds, Rows, Statistic, screening
 from cctl_tf.statistics.arrays import evenly
 from cctl_tf.statistics.folds import OutOfFold
+from cctl_tf.statistics.schema import TARGET_DOMAIN
 from cctl_tf.statistics.screening import Segment
-from cctl_tf.training import memory
+from cctl_tf.training import handover, side_by_side
 from cctl_tf.training.counter import Counter, Shards, own_shards
 from cctl_tf.training.job import Job
 
@@ -88,11 +88,20 @@ def count(
     names = [f"count-{attempt}-{number}" for number in range(len(statistics))]
 
     def count_one(name: str, statistic: Statistic) -> Statistic:
+        if job.takes_from and (taken := job.takes_from.take(statistic, folds, sum(shards[TARGET]))):
+            counter.outputs[name] = [taken.values]
+            return taken.fitted
         fit = functools.partial(statistic.fit_partitions, folds=folds)
-        return counter.apply(name, fit, statistic, segments, shards)
+        fitted = counter.apply(name, fit, statistic, segments, shards)
+        if job.gives_to:
+            job.gives_to.give(handover.Counted(statistic, fitted, counter.outputs[name][TARGET_DOMAIN]), folds)
+        return fitted
 
-    each = map_in_threads if memory.is_small(job.data.manifest) else map
-    fitted = dict(zip(statistics, each(count_one, names, statistics.values()), strict=True))
+    fitted = dict(
+        zip(statistics, side_by_side.each(job.data.manifest, count_one, names, statistics.values()), strict=True)
+    )
+    if job.gives_to:
+        job.gives_to.close()
     declared = [statistic.with_arrays({}) for statistic in fitted.values()]
     parts = counter.map_outputs(_write_part, names, shards, declared, segments, shards, job.checkpoints.encoded_prefix)
 
