@@ -43,10 +43,10 @@ SIZES = {
 }
 
 # These check what is learnt from simulated logs, which no version of a library changes.
-STATISTICAL = ["choice", "content", "deciding", "encodings", "events", "evidence", "gate", "labels", "launch", "leaks", "nightly", "scores", "screening", "signals", "transfer"]
+STATISTICAL = ["choice", "content", "deciding", "encodings", "events", "evidence", "gate", "labels", "launch", "leaks", "nightly", "report", "scores", "screening", "signals", "transfer"]
 
 # These take long, in code of our own that the demo and the other tests also run. CI runs them on one set of libraries.
-LONG = ["accelerators", "distribution", "docs", "extending", "folders", "formats", "partitions", "preparation", "python", "ray", "reading", "resume", "retraining", "run", "streaming", "trackers", "updates", "warehouses"]
+LONG = ["accelerators", "distribution", "docs", "extending", "folders", "formats", "notebook", "partitions", "preparation", "python", "ray", "reading", "resume", "retraining", "run", "side_by_side", "streaming", "trackers", "updates", "warehouses"]
 
 [
     pytest_test(

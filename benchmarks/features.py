@@ -57,6 +57,22 @@ def measure(folder: Path, rows: int) -> dict[str, list[str]]:
     )
     both("`predict`, the target", ["predict", *model, f"--input={logs.target}"], lambda: cctl_tf.load(run).predict(log))
     both(
+        "`predict --explain`",
+        ["predict", *model, f"--input={logs.target}", "--explain"],
+        partial(cctl_tf.predict, run, log, explain=True),
+    )
+    both(
+        "`weights`, the source",
+        ["weights", *model, f"--input={logs.source}"],
+        partial(cctl_tf.weights, run, logs.source),
+    )
+    both("`evaluate`", ["evaluate", model[0], f"--input={logs.target}"], partial(cctl_tf.evaluate, run, log))
+    columns = {name: getattr(logs, name) for name in ("user", "item", "context", "shared", "time")}
+    source = pd.read_parquet(logs.source)
+    start = time.perf_counter()
+    cctl_tf.Classifier(**columns).fit(log, log.click, source, source.click)
+    found["`Classifier.fit`"] = ["", f"{time.perf_counter() - start:.1f}"]
+    both(
         f"`recommend`, {_PAIRS_PER_ROW} pairs for each row",
         ["recommend", *model, *(f"--{name}={folder / name}.parquet" for name in ("users", "items"))],
         partial(cctl_tf.recommend, run, users, items, output),

@@ -1,4 +1,4 @@
-"""A whole run as a scikit-learn estimator. It follows that protocol without importing scikit-learn."""
+"""A whole run as a scikit-learn estimator. It imports scikit-learn only when scikit-learn calls it."""
 
 import dataclasses
 import io
@@ -22,7 +22,8 @@ from cctl_tf.settings import Logs
 from cctl_tf.spec import fold_name
 
 Names = str | Sequence[str]
-_SETTINGS = ("method", "seed", "gin_params")  # The other parameters are fields of `Logs`.
+_SETTINGS = ("positive", "method", "seed", "gin_params")  # The other parameters are fields of `Logs`.
+_AFFIRMATIVE = ("1", "true", "t", "yes", "y")  # As in the label column of a file
 _NO_COLUMN = "(y)"  # Stands for the label while the columns are listed
 
 
@@ -41,13 +42,14 @@ class Classifier:
         classifier = Classifier(user=["user_id"], item=["item_id", "price:numeric"], shared=["user_id"])
         classifier.fit(shop, shop.click, source=feed, source_y=feed.click).predict_proba(candidates)
 
-    `method`, `seed` and `gin_params` are as for `load_settings`, and the other parameters as for `Logs`. A pickle holds
-    the export, and none of the training rows.
+    `method`, `seed` and `gin_params` are as for `load_settings`, and the other parameters as for `Logs`. `positive` is
+    the class that is a click: by default 1, True or "yes", and of other words the rarer. A pickle holds the export,
+    and none of the training rows.
 
     Attributes:
-        classes_: The two classes in order. The second is the click.
+        classes_, positive_: The two classes in order, and the one whose probability the export gives.
         model_: The loaded export.
-        run_: What `train` returned. Its folder is temporary, and lasts until the next fit or the estimator's end.
+        run_: What `train` returned. Its folder is temporary, and lasts as long as this or `model_` does.
     """
 
     user: Names = ""
@@ -62,9 +64,10 @@ class Classifier:
     source_names: Names | Mapping[str, str] = ""
     source_column: str = ""
     source_events: bool = False
+    positive: Any = None
     method: str | None = None
     seed: int = 0
-    gin_params: Sequence[str] = ()
+    gin_params: str | Sequence[str] | None = None
 
     _estimator_type = "classifier"  # Read by scikit-learn before 1.6
 
@@ -94,6 +97,15 @@ class Classifier:
             input_tags=InputTags(allow_nan=True, categorical=True, string=True),
         )
 
+    def get_metadata_routing(self) -> Any:
+        """Where scikit-learn routes metadata, `fit` asks for all that it takes."""
+        from sklearn.utils.metadata_routing import MetadataRequest
+
+        request = MetadataRequest(owner=type(self).__name__)
+        for name in ("source", "source_y", "sample_weight"):
+            request.fit.add_request(param=name, alias=True)
+        return request
+
     def fit(self, X: Any, y: Any, source: Any = None, source_y: Any = None, sample_weight: Any = None) -> Self:
         """Does a whole `train`, which holds some of the rows out and counts them in at the end.
 
@@ -106,6 +118,7 @@ class Classifier:
         classes = np.unique(_vector(y, "y"))
         if len(classes) != 2:
             raise InputError(f"y must have two classes, and has {len(classes)}")
+        positive = _positive_class(_vector(y, "y"), self.positive)
         if (source_y is None) != (source is None or self.source_events):
             raise InputError("source and source_y go together, except that under source_events there is no source_y")
         flags: dict[str, Any] = {
@@ -125,7 +138,7 @@ class Classifier:
             labels = _vector(labels, labels_name, len(table))
             if strange := set(np.unique(labels).tolist()) - set(classes.tolist()):
                 raise InputError(f"{labels_name} has the class {strange.pop()!r}, and y has only {classes.tolist()}")
-            return table.append_column(label, pa.array(labels == classes[1]))
+            return table.append_column(label, pa.array(labels == positive))
 
         target = labelled(X, y, "X", "y")
         if weight:
@@ -133,13 +146,15 @@ class Classifier:
         sources = {name: labelled(*pair, name, "source_y") for name, pair in _sources(source, source_y).items()}
         logs = Logs(source=sources or "", target=target, label=label, weight=weight, **flags)
         method = self.method or ("cctl" if sources else "target_only")
-        settings = load_settings(method, gin_params=list(self.gin_params), seed=self.seed)
+        gin_params = [self.gin_params] if isinstance(self.gin_params, str) else self.gin_params
+        settings = load_settings(method, gin_params=gin_params or (), seed=self.seed)
 
         folder = _Scratch()
         self.run_ = train(logs, os.path.join(folder.path, "run"), settings)
         self.model_ = load(self.run_)
         self.classes_ = classes
-        self._folder = folder
+        self.positive_ = positive
+        folder.keep_for(self.run_, self.model_)
         return self
 
     def _model(self) -> Model:
@@ -150,7 +165,7 @@ class Classifier:
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each of `classes_`, [rows, 2]."""
         scores = self._model().predict(_as_frame(X)).astype(float)
-        return np.column_stack([1 - scores, scores])
+        return np.where(self.classes_ == self.positive_, scores[:, None], 1 - scores[:, None])
 
     def predict(self, X: Any) -> np.ndarray:
         """The likelier class of each row. Where clicks are rare, that is nearly always the first."""
@@ -162,7 +177,7 @@ class Classifier:
         return float(np.average(self.predict(X) == _vector(y, "y"), weights=sample_weight))
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name not in ("run_", "model_", "_folder")}
+        state = {name: value for name, value in vars(self).items() if name not in ("run_", "model_")}
         if hasattr(self, "model_"):
             with tempfile.TemporaryDirectory(prefix="cctl-tf-") as scratch:
                 archive = shutil.make_archive(os.path.join(scratch, "export"), "zip", self.model_.folder)
@@ -173,10 +188,11 @@ class Classifier:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({name: value for name, value in state.items() if name != "export"})
         if "export" in state:
-            self._folder = _Scratch()
-            export = os.path.join(self._folder.path, "unpickled")
+            folder = _Scratch()
+            export = os.path.join(folder.path, "unpickled")
             zipfile.ZipFile(io.BytesIO(state["export"])).extractall(export)
             self.model_ = load(export)
+            folder.keep_for(self.model_)
 
 
 class _Scratch:
@@ -186,8 +202,27 @@ class _Scratch:
         self.path = tempfile.mkdtemp(prefix="cctl-tf-")
         weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
 
+    def keep_for(self, *owners: object) -> None:
+        """Keeps it until all of these are gone, and out of their pickles."""
+        for owner in owners:
+            weakref.finalize(owner, id, self)
+
+
+def _positive_class(labels: np.ndarray, given: Any) -> Any:
+    classes, counts = np.unique(labels, return_counts=True)
+    if given is not None:
+        if given not in classes.tolist():
+            raise InputError(f"positive is {given!r}, and y has only {classes.tolist()}")
+        return given
+    if not isinstance(classes[0], str):
+        return classes[1]
+    affirmative = [name for name in classes if fold_name(name) in _AFFIRMATIVE]
+    return affirmative[0] if affirmative else classes[counts.argmin()]
+
 
 def _as_frame(rows: Any) -> Any:
+    if isinstance(rows, list) and rows and all(isinstance(row, list | tuple) for row in rows):
+        rows = np.array(rows, object)
     if isinstance(rows, np.ndarray) and rows.ndim == 2:
         return {str(index): column for index, column in enumerate(rows.T)}
     return rows

@@ -1,9 +1,11 @@
 """The estimator, lists of columns, tables in place of files, explanations, and the host's Keras."""
 
+import gc
 import html
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,7 +18,7 @@ from hypothesis import strategies as st
 from scipy.special import logit
 from sklearn.base import clone, is_classifier
 from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import cross_val_score
+from sklearn.model_selection import cross_validate
 
 import cctl_tf
 from cctl_tf import Classifier, Logs, UserError
@@ -40,7 +42,7 @@ COLUMNS = {"user": ["user"], "item": ["item"], "context": ["device", "base"], "s
 
 @pytest.fixture(scope="module")
 def fitted():
-    answers = {0: "ignored", 1: "opened"}
+    answers = {0: "no click", 1: "click"}
     classifier = Classifier(**COLUMNS, gin_params=["Network.factors=16", "Network.folds=4"])
     return classifier.fit(TARGET, TARGET.click.map(answers), source=SOURCE, source_y=SOURCE.click.map(answers))
 
@@ -75,9 +77,10 @@ def test_lists_give_the_same_logs_as_text(tmp_path):
 @slow
 def test_the_estimator_learns_from_the_source_and_survives_a_pickle(fitted):
     probabilities = fitted.predict_proba(FRESH.drop(columns="click"))
-    assert fitted.classes_.tolist() == ["ignored", "opened"] and np.allclose(probabilities.sum(axis=1), 1)
-    assert roc_auc_score(FRESH.click, probabilities[:, 1]) > 0.76 > fitted.run_["models"]["control"]["test"]["auc"]
-    assert fitted.score(FRESH, fitted.classes_[FRESH.click]) == np.mean((probabilities[:, 1] > 0.5) == FRESH.click)
+    assert fitted.classes_.tolist() == ["click", "no click"] and np.allclose(probabilities.sum(axis=1), 1)
+    assert roc_auc_score(FRESH.click, probabilities[:, 0]) > 0.76 > fitted.run_["models"]["control"]["test"]["auc"]
+    assert fitted.score(FRESH, fitted.classes_[1 - FRESH.click]) == np.mean((probabilities[:, 0] > 0.5) == FRESH.click)
+    assert np.array_equal(fitted.model_.predict(FRESH), probabilities[:, 0])  # The export scores the click.
 
     restored = pickle.loads(pickle.dumps(fitted))
     assert np.array_equal(restored.predict_proba(FRESH), probabilities) and not hasattr(restored, "run_")
@@ -93,8 +96,17 @@ def test_the_estimator_learns_from_the_source_and_survives_a_pickle(fitted):
 def test_the_estimator_is_cross_validated_on_an_array_with_no_source():
     rows = coin_flips(1500, 0, users=30, signal=1.5)
     classifier = Classifier(item=[1], context=[0], gin_params=QUICK)
-    aucs = cross_val_score(classifier, rows[["user", "item"]].to_numpy(), rows.click, cv=2, scoring="roc_auc")
-    assert min(aucs) > 0.7
+    array = rows[["user", "item"]].to_numpy()
+    done = cross_validate(classifier, array, rows.click, cv=2, scoring="roc_auc", return_estimator=True)
+    assert min(done["test_score"]) > 0.7
+
+    run = done.pop("estimator")[0].run_
+    gc.collect()
+    folder = Path(run)
+    assert cctl_tf.load(run).predict({"0": [1], "1": [2]}).shape == (1,)
+    del run
+    gc.collect()
+    assert not folder.exists()
 
 
 @pytest.mark.parametrize(
@@ -116,7 +128,7 @@ def test_the_estimator_refuses_labels_that_do_not_fit(arguments, message):
 @slow
 def test_a_loaded_model_gives_tables_of_the_kind_that_it_is_given(fitted, tmp_path):
     model = fitted.model_
-    rows = FRESH[::-1]
+    rows = FRESH[::-1].assign(request=pd.array([2**60 + 1, None] * 200, "Int64")).astype({"item": "category"})
     scored = cctl_tf.predict(model, rows)
     assert scored.drop(columns="score").equals(rows) and np.array_equal(scored.score, model.predict(rows))
     assert cctl_tf.predict(model, rows[:0]).columns.tolist() == scored.columns.tolist()
@@ -125,6 +137,8 @@ def test_a_loaded_model_gives_tables_of_the_kind_that_it_is_given(fitted, tmp_pa
     top = cctl_tf.recommend(model, pl.from_pandas(users), top=3)
     assert cctl_tf.recommend(fitted.run_, users, output=tmp_path / "top.parquet", top=3) == 15
     assert top.equals(pl.read_parquet(tmp_path / "top.parquet"))
+
+    assert cctl_tf.recommend(model, rows[:2], top=1).request.tolist() == [2**60 + 1, None]
 
     SOURCE[:50].to_csv(tmp_path / "source.csv", index=False)
     weighed = cctl_tf.weights(model, tmp_path / "source.csv")
@@ -172,7 +186,7 @@ def test_explanations_cover_every_kind_of_column_and_follow_an_update(small_logs
     run = cctl_tf.train(small_logs, tmp_path / "run", quick("target_only"))
     before = cctl_tf.load(run)
     rows = pd.read_csv(small_logs.target)
-    cctl_tf.update(run, target=rows.assign(time=rows.time + np.ptp(rows.time)), force=True)
+    cctl_tf.update(before, target=rows.assign(time=rows.time + np.ptp(rows.time)), force=True)
     output = tmp_path / "why.csv"
     assert not command(
         "predict", f"--model={run.folder}", f"--input={small_logs.target}", f"--output={output}", "--explain"

@@ -77,6 +77,8 @@ def test_any_column_of_timestamps_is_cut_into_days():
         "2026-03-01": 1,
         "2026-03-02": 2,
     }
+    days = comparisons.by_value(pa.array([""] * 41), seconds=np.append(START + DAY * np.arange(40.0), 0))
+    assert list(days)[-2:] == ["2023-12-23", "(other)"] and days["(other)"].sum() == 11
     assert "7" in comparisons.by_value(pa.array(["7"]), seconds=np.array([7.0]))  # A counter, and no date
     assert "2023-11-15" in comparisons.by_value(pa.array(["x"]), seconds=np.array([START + DAY + 0.5]))
 

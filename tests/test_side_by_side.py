@@ -1,5 +1,6 @@
 """A small run's threads change none of its results."""
 
+import signal
 import threading
 
 import numpy as np
@@ -8,9 +9,10 @@ import pytest
 from helpers import START, quick
 
 import cctl_tf
+from cctl_tf.errors import Preempted
 from cctl_tf.io.parallel import meanwhile
 from cctl_tf.runs.folder import CONTROL, MODEL, Run, models
-from cctl_tf.training import handover, side_by_side
+from cctl_tf.training import actions, handover, side_by_side
 
 
 def log(count, users, items, seed):
@@ -53,6 +55,28 @@ def test_the_control_takes_over_just_what_it_would_have_counted(flags, tmp_path,
     assert [together[key] for key in ("models", "importance", "trust")] == [
         in_turn[key] for key in ("models", "importance", "trust")
     ]
+
+
+@pytest.mark.slow
+def test_sigterm_saves_a_control_that_outlasts_the_model(tmp_path, monkeypatch):
+    save = actions.Save.__call__
+    model_is_done = threading.Event()
+
+    def hold_the_control(self, progress):
+        is_control = self.checkpoints.folder.endswith(CONTROL)
+        if is_control and progress.round == 2:
+            assert model_is_done.wait(120)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+            assert self.terminated.wait(30)
+        save(self, progress)
+        if progress.finished and not is_control:
+            model_is_done.set()
+
+    monkeypatch.setattr(actions.Save, "__call__", hold_the_control)
+    logs = cctl_tf.Logs(log(900, 50, 60, 1), log(900, 50, 40, 0), label="click", user="user", shared="user")
+    with pytest.raises(Preempted):
+        cctl_tf.train(logs, tmp_path, quick())
+    assert Run(tmp_path).checkpoints(CONTROL).finished().round == 2
 
 
 @pytest.mark.parametrize("in_thread", [True, False])

@@ -37,7 +37,7 @@ def against_baseline(outcomes: Outcomes, score: np.ndarray, baseline: np.ndarray
 def by_value(values: pa.Array | pa.ChunkedArray, seconds: np.ndarray | None = None) -> dict[str, np.ndarray]:
     """Returns a mask of rows, [rows], for each of a column's commonest values, and one for all "(other)" values.
 
-    A column of timestamps is cut into days, in their order.
+    A column of timestamps is cut into days. The latest of those are shown, in their order.
 
     Args:
         seconds: For the --time column, each row's time. Other columns are known by their spelling.
@@ -45,17 +45,19 @@ def by_value(values: pa.Array | pa.ChunkedArray, seconds: np.ndarray | None = No
     texts = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
     texts = texts.fill_null("")
     if seconds is not None and len(seconds) and times.is_date(np.median(seconds)):
-        texts = pa.array(seconds.astype(np.int64).astype("datetime64[s]")).cast(pa.string())
+        moments = pa.array(seconds.astype(np.int64).astype("datetime64[s]"), mask=seconds == 0)  # 0 is an empty cell.
+        texts = moments.cast(pa.string()).fill_null("")
     is_by_day = pc.all(pc.match_substring_regex(texts, _TIMESTAMP_OR_BLANK)).as_py()
     if is_by_day:
         texts = pc.utf8_slice_codeunits(texts, 0, len("YYYY-MM-DD"))
     encoded = pc.dictionary_encode(texts)
     codes = encoded.indices.to_numpy()
-    commonest = np.argsort(-np.bincount(codes), kind="stable")[:_MOST_VALUES]
-    masks = {encoded.dictionary[code].as_py() or "(empty)": codes == code for code in commonest.tolist()}
     if is_by_day:
-        masks = {day: masks[day] for day in sorted(masks)}
-    return masks | {"(other)": ~np.isin(codes, commonest)}
+        shown = pc.sort_indices(encoded.dictionary).to_numpy()[-_MOST_VALUES:]
+    else:
+        shown = np.argsort(-np.bincount(codes), kind="stable")[:_MOST_VALUES]
+    masks = {encoded.dictionary[code].as_py() or "(empty)": codes == code for code in shown.tolist()}
+    return masks | {"(other)": ~np.isin(codes, shown)}
 
 
 def by_slice(

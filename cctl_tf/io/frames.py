@@ -97,16 +97,16 @@ def _without_views(arrow_type: pa.DataType) -> pa.DataType:
     return arrow_type
 
 
-def to_table(frame: Any, name: str, wanted: Collection[str] | None) -> pa.Table:
+def to_table(frame: Any, name: str, wanted: Collection[str] | None, takes_paths: bool = False) -> pa.Table:
     """Converts a frame, which messages call `name`, to Arrow.
 
     If `wanted` is given, other columns become nulls. They then cost nothing to convert, and a message about a misspelt
-    column can still suggest them.
+    column can still suggest them. `takes_paths` is for the message about a value that is no frame.
     """
     if not _holds_rows(frame):
         raise UserError(
-            f"{name} must be a path, a pandas, Polars or Arrow frame, a dict of columns or a list of dicts, "
-            f"not {type(frame).__name__}"
+            f"{name} must be {'a path, ' * takes_paths}a pandas, Polars or Arrow frame, a dict of columns or a list of "
+            f"dicts, not {type(frame).__name__}"
         )
     used_names = None if wanted is None else top_level_names(wanted)
 
@@ -145,20 +145,22 @@ def to_table(frame: Any, name: str, wanted: Collection[str] | None) -> pa.Table:
         raise UserError(f"the frame {name} cannot be read as a table: {error}") from error
 
 
-def like(given: Any, table: pa.Table, has_same_rows: bool = False) -> Any:
+def like(given: Any, table: pa.Table, added: Collection[str] | None = None) -> Any:
     """Returns a table as a pandas or a Polars frame if the `given` rows were one, and else as it is.
 
     Args:
-        has_same_rows: Whether it has the given rows in their order, so that a pandas index still holds.
+        added: If it is the given rows with some columns added, their names. pandas' index and types are then kept.
     """
     if hasattr(given, "collect_schema"):
         return sys.modules["polars"].from_arrow(table)
     if not _is_pandas(given):
         return table
-    frame = table.to_pandas()
-    if has_same_rows and hasattr(given, "columns"):
+    frame = table.to_pandas(integer_object_nulls=True)  # As floats, long ids would be rounded.
+    if added is not None and hasattr(given, "columns"):
         frame = frame.drop(columns=[name for name in given.index.names if name in frame and name not in given])
         frame.index = given.index
+        for name in set(frame.columns).intersection(given.columns).difference(added):
+            frame[name] = given[name].array
     return frame
 
 
@@ -184,7 +186,7 @@ class Scratch:
             return ",".join(map(os.fspath, rows))
         path = os.path.join(self._folder, f"{name}.parquet")
         try:
-            pq.write_table(to_table(rows, name, wanted), path)
+            pq.write_table(to_table(rows, name, wanted, takes_paths=True), path)
         except pa.ArrowException as error:
             raise UserError(f"the frame {name} cannot be read as a table: {error}") from error
         return path

@@ -22,7 +22,7 @@ from cctl_tf.io.tables import Table
 from cctl_tf.runs import exporting, trust
 from cctl_tf.runs.folder import MODEL, Run, check_not_stored
 from cctl_tf.runs.ledger import Ledger
-from cctl_tf.runs.loading import Model, load
+from cctl_tf.runs.loading import Model, load, run_folder_of
 from cctl_tf.serving.explaining import Explainer
 from cctl_tf.serving.trained import Trained
 from cctl_tf.settings import Reading, Serving
@@ -77,11 +77,11 @@ def predict(
         totals = sum(map(collections.Counter, by_batch), collections.Counter[str]())
         for name, rows in totals.items():
             tell(Note(f"{rows:,} of {count:,} rows have {kind} {name}."))
-    return frames.like(input, delivered, has_same_rows=True) if output is None else delivered
+    return frames.like(input, delivered, added) if output is None else delivered
 
 
 def _explainer(loaded: Model) -> Explainer:
-    run = loaded.run("--explain")
+    run = Run(run_folder_of(loaded, "--explain"))
     histories = loaded.export.description.histories
     serving = run.settings().serving if histories is None else Serving(histories)
     with tf.device("CPU"):
@@ -106,7 +106,7 @@ def weights(
     Returns:
         As `predict`.
     """
-    run = model.run("weights") if isinstance(model, Model) else Run(model)
+    run = Run(run_folder_of(model, "weights"))
     output = None if output is None else os.fspath(output)
     say = say or silent
     run.results()  # Raises if the folder holds no finished run.
@@ -135,7 +135,7 @@ def weights(
 
         tables = request.open(db, spec, say)
         delivered = _annotate(tables, cells, weigh, {"weight": pa.float32()}, output, logs.separator)
-    return frames.like(input, delivered, has_same_rows=True) if output is None else delivered
+    return frames.like(input, delivered, ["weight"]) if output is None else delivered
 
 
 def _source_number(known: sources.Sources, table: Table, request: Request, named: str | None, say: Say) -> str:

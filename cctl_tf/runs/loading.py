@@ -37,14 +37,13 @@ class Model:
         return self.folder
 
     def _repr_html_(self) -> str | None:
-        return notebook.report_frame(os.path.dirname(self._exports))
+        return notebook.report_frame(self.run_folder) if self.run_folder else None
 
-    def run(self, purpose: str) -> Run:
-        """The run whose folder it was loaded from. The error for one that was not names the `purpose`."""
+    @property
+    def run_folder(self) -> str | None:
+        """That of the run which it was loaded from; None for an export alone."""
         run = Run(os.path.dirname(self._exports))
-        if os.path.basename(self._exports) != "export" or not run.finished:
-            raise UserError(f"{self.folder} is an export alone, and {purpose} needs the checkpoints of its run folder")
-        return run
+        return run.folder if os.path.basename(self._exports) == "export" and run.finished else None
 
     def request(self, reading: Reading | None, **flags: Any) -> Request:
         """Returns how to read rows for this model. `flags` replace those of `Logs` that the export recorded."""
@@ -111,6 +110,15 @@ class Model:
             if count > len(rows) / 2:
                 message = f"Most rows have a {name} that the model does not know. Is it spelt as in the logs?"
                 warnings.warn(message, stacklevel=4)  # The caller of `predict`
+
+
+def run_folder_of(model: files.PathLike, purpose: str) -> files.PathLike:
+    """Returns a path as it is, and a loaded model's run folder. The error for one without names the `purpose`."""
+    if not isinstance(model, Model):
+        return model
+    if not model.run_folder:
+        raise UserError(f"{model.folder} is an export alone, and {purpose} needs the checkpoints of its run folder")
+    return model.run_folder
 
 
 @checked

@@ -14,6 +14,7 @@ from cctl_tf.report.results import Publication, RunResults
 from cctl_tf.runs import exporting, gate
 from cctl_tf.runs.folder import Run
 from cctl_tf.runs.ledger import Ledger
+from cctl_tf.runs.loading import Model
 from cctl_tf.serving.scoring import Description, Export, live_version, made_by
 from cctl_tf.settings import Serving
 
@@ -39,7 +40,7 @@ def export(
     Returns:
         The "export" folder and, with `export_dir`, the "published" folder (None if held back) and a "note".
     """
-    folder = os.fspath(model)
+    folder = (isinstance(model, Model) and model.run_folder) or os.fspath(model)
     if made_by(folder):  # It is an export already, and not a run.
         publication = _roll_back(folder, export_dir, serving, force)
         return {"export": publication.published or folder} | dataclasses.asdict(publication)

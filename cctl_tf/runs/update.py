@@ -22,6 +22,7 @@ from cctl_tf.runs import chain, exporting, publish, refit, update_checks
 from cctl_tf.runs.findings import Finding
 from cctl_tf.runs.folder import Run, Stage, models
 from cctl_tf.runs.ledger import Entry, Ledger
+from cctl_tf.runs.loading import run_folder_of
 from cctl_tf.serving.scoring import Description, live_version
 from cctl_tf.settings import Logs, Reading, Serving
 from cctl_tf.spec import DOMAINS, SOURCE, TARGET
@@ -65,7 +66,7 @@ def update(
     base = None if export_dir is None else os.fspath(export_dir)
     if base:
         files.check_folder(base)
-    run = chain.run_to_update(model, base)
+    run = chain.run_to_update(run_folder_of(model, "update"), base)
     given = {SOURCE: source, TARGET: target, "source_clicks": source_clicks, "target_clicks": target_clicks}
     with files.locked(run.folder), frames.scratch() as scratch, tf.device("CPU"):
         ledger = Ledger(run)

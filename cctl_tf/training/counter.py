@@ -1,5 +1,6 @@
 """Counting prepared data into statistics: all in this process, or with partitions as tasks on groups of them."""
 
+import abc
 import contextlib
 import dataclasses
 import functools
@@ -56,12 +57,43 @@ def _readers(loaded: Loaded, shards: Shards) -> list[int]:
     ]
 
 
-class Counter:
-    """Has all of a model's training rows in memory.
+class Counter(abc.ABC):
+    """Gives functions a model's training rows.
 
     Attributes:
-        rows: Of each domain.
+        rows: The number in each domain.
         times: A sample of the times of each domain that has rows.
+    """
+
+    rows: list[int]
+    times: list[np.ndarray]
+
+    @abc.abstractmethod
+    def on_sample(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Returns `function(loaded, *arguments)` for rows enough to decide on."""
+
+    @abc.abstractmethod
+    def apply(
+        self,
+        name: str,
+        function: Callable[[Partitions], _Result],
+        statistic: Statistic,
+        segments: Sequence[Segment],
+        shards: Shards,
+    ) -> _Result:
+        """Returns what a function makes of the rows as a statistic counts them. Out-of-fold values go under `name`."""
+
+    @abc.abstractmethod
+    def map_outputs(
+        self, function: Callable[..., _Result], names: Sequence[str], shards: Shards, *arguments: Any
+    ) -> list[_Result]:
+        """For each part that has readers, `function(loaded, their values under each name, such parts, *arguments)`."""
+
+
+class InMemoryCounter(Counter):
+    """Has all the rows in this process.
+
+    Attributes:
         outputs: Each domain's out-of-fold values, under each name that `apply` was given.
     """
 
@@ -72,7 +104,6 @@ class Counter:
         self.outputs: dict[str, Any] = {}
 
     def on_sample(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
-        """Returns `function(loaded, *arguments)` for rows enough to decide on."""
         return function(self._loaded, *arguments)
 
     def apply(
@@ -83,7 +114,6 @@ class Counter:
         segments: Sequence[Segment],
         shards: Shards,
     ) -> _Result:
-        """Returns what a function makes of the rows as a statistic counts them. Out-of-fold values go under `name`."""
         logs = self._loaded.weighed_down(segments).for_statistic(statistic)
         partitions = InMemory(logs, _readers(self._loaded, shards))
         result = function(partitions)
@@ -94,7 +124,6 @@ class Counter:
     def map_outputs(
         self, function: Callable[..., _Result], names: Sequence[str], shards: Shards, *arguments: Any
     ) -> list[_Result]:
-        """For each part that has readers, `function(loaded, their values under each name, such parts, *arguments)`."""
         return [function(self._loaded, [self.outputs.pop(name) for name in names], 1, *arguments)]
 
 
@@ -244,7 +273,7 @@ class _StoredPartitions(Partitions):
 def counting(data: Prepared, settings: Settings, folder: str) -> Iterator[Counter]:
     """Yields the counter of a model's rows. Tasks work in `folder` until the block ends."""
     if data.manifest.partitions == 1:
-        yield Counter(data, settings)
+        yield InMemoryCounter(data, settings)
         return
     shaping = dataclasses.replace(settings, schedule=dataclasses.replace(settings.schedule, checkpoint_seconds=0))
     with work.working_in(folder, [data.manifest.origin.identity, to_dict(shaping)]) as shared:

@@ -35,7 +35,8 @@ def fit(job: Job, devices: Devices, show_progress: bool = False, further: Sequen
         return saved
     _fit_statistics_on_chief(job, devices)
     trainer, plan = _build_trainer(job, devices, saved)
-    return _train_in_rounds(job, devices, trainer, plan, saved, show_progress, further)
+    with actions.noting_sigterm() as terminated:
+        return _train_in_rounds(job, devices, trainer, plan, saved, terminated, show_progress, further)
 
 
 def fit_with_control(model: Job, control: Job, devices: Devices, show_progress: bool = False) -> None:
@@ -64,12 +65,20 @@ def fit_with_control(model: Job, control: Job, devices: Devices, show_progress: 
         if is_abandoned.is_set():
             raise Preempted("the run has stopped")
 
-    with meanwhile(lambda: train_control(show_progress=False, further=[stop_if_abandoned])) as trained_control:
+    with (
+        actions.noting_sigterm() as terminated,
+        meanwhile(lambda: train_control(terminated, False, [stop_if_abandoned])) as trained_control,
+    ):
+
+        def stop_if_control_failed(_: Progress) -> None:
+            if trained_control.done():
+                trained_control.result()
+
         try:
-            train_model(show_progress=show_progress, further=())
+            train_model(terminated, show_progress, [stop_if_control_failed])
             trained_control.result()
         finally:
-            is_abandoned.set()  # After an error or a signal, the control ends with its current round.
+            is_abandoned.set()  # After an error or an interruption, the control ends with its current round.
 
 
 def set_up(job: Job, devices: Devices) -> tuple[Trainer, Plan]:
@@ -109,6 +118,7 @@ def _train_in_rounds(
     trainer: Trainer,
     plan: Plan,
     saved: Progress | None,
+    terminated: threading.Event,
     show_progress: bool,
     further: Sequence[Action],
 ) -> Progress:
@@ -118,7 +128,6 @@ def _train_in_rounds(
     level_meter = levels.Levels(trainer) if levels.are_needed(job) else None
     evaluate = actions.Evaluate(trainer, plan, level_meter)
     with contextlib.ExitStack() as stack:
-        terminated = stack.enter_context(actions.noting_sigterm())
         save = actions.Save(trainer, job.checkpoints, devices, terminated)
         if progress.best_loss is None:  # A new model, or one of an older format whose encodings have been counted anew
             if level_meter and job.earlier and not saved:

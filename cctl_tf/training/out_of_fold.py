@@ -19,7 +19,7 @@ from cctl_tf.statistics.folds import OutOfFold
 from cctl_tf.statistics.schema import TARGET_DOMAIN
 from cctl_tf.statistics.screening import Segment
 from cctl_tf.training import handover, side_by_side
-from cctl_tf.training.counter import Counter, Shards, own_shards
+from cctl_tf.training.counter import Counter, InMemoryCounter, Shards, own_shards
 from cctl_tf.training.job import Job
 
 _INNER_QUANTILES = (0.01, 0.99)  # A span between these ignores a few rows with a wrong clock.
@@ -89,11 +89,13 @@ def count(
 
     def count_one(name: str, statistic: Statistic) -> Statistic:
         if job.takes_from and (taken := job.takes_from.take(statistic, folds, sum(shards[TARGET]))):
+            assert isinstance(counter, InMemoryCounter)
             counter.outputs[name] = [taken.values]
             return taken.fitted
         fit = functools.partial(statistic.fit_partitions, folds=folds)
         fitted = counter.apply(name, fit, statistic, segments, shards)
         if job.gives_to:
+            assert isinstance(counter, InMemoryCounter)
             job.gives_to.give(handover.Counted(statistic, fitted, counter.outputs[name][TARGET_DOMAIN]), folds)
         return fitted
 
