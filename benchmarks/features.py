@@ -19,7 +19,7 @@ from cctl_tf.dataset.simulator import Simulation
 _PAIRS_PER_ROW = 5
 
 
-def measure(folder: Path, rows: int) -> dict[str, list[str]]:
+def measure(folder: Path, rows: int, is_brief: bool) -> dict[str, list[str]]:
     """The time of each feature through the command line, and in a Python process that has done its imports."""
     world = Simulation(rows * 4 // 5, rows // 5, users=rows // 40, items=1000, titles=True)
     logs, found = world.write(folder, "parquet"), {}
@@ -44,7 +44,7 @@ def measure(folder: Path, rows: int) -> dict[str, list[str]]:
         call()
         found[name] = [f"{seconds:.1f}", f"{time.perf_counter() - start:.1f}"]
 
-    for name, (own, bindings) in variants.items():
+    for name, (own, bindings) in list(variants.items())[: 1 if is_brief else None]:
         flags = [*flags_of(own), *(f"--gin_param={binding}" for binding in bindings), f"--output_dir={folder / name}"]
         settings = cctl_tf.load_settings(gin_params=bindings)
         both(f"`train`, {name}", ["train", *flags], partial(cctl_tf.train, own, folder / f"{name}, again", settings))
@@ -77,6 +77,8 @@ def measure(folder: Path, rows: int) -> dict[str, list[str]]:
         ["recommend", *model, *(f"--{name}={folder / name}.parquet" for name in ("users", "items"))],
         partial(cctl_tf.recommend, run, users, items, output),
     )
+    if is_brief:
+        return found
     both(
         "`tune`, two trials",
         ["tune", f"--prepared={folder}/data", "--trials=2", f"--output_dir={folder}/tuned"],
@@ -90,9 +92,11 @@ def measure(folder: Path, rows: int) -> dict[str, list[str]]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
-    sizes = parser.parse_args().rows
+    parser.add_argument("--brief", action="store_true", help="Leave out the variants of train, and tune.")
+    options = parser.parse_args()
+    sizes = options.rows
     with tempfile.TemporaryDirectory() as scratch:
-        columns = [measure(Path(scratch, str(rows)), rows) for rows in sizes]
+        columns = [measure(Path(scratch, str(rows)), rows, options.brief) for rows in sizes]
     header(["seconds", *(f"{rows:,} rows, {way}" for rows in sizes for way in ("command", "Python"))])
     for feature in columns[0]:
         row(feature, *(cell for column in columns for cell in column[feature]))
