@@ -1,8 +1,7 @@
 """The train step on an accelerator that has JAX and no TensorFlow, by way of its StableHLO.
 
 `write FOLDER` compiles the step for some workloads, and takes steps on this CPU. `run FOLDER` takes the same steps in
-jaxlib, compares the losses and the weights, and times further steps with the batch already on the device. NVIDIA's GPUs
-multiply in TF32 by default; `NVIDIA_TF32_OVERRIDE=0` shows how much of a gap is due to that.
+jaxlib, compares the losses and the weights, and times further steps with the batch already on the device.
 """
 
 import argparse
