@@ -43,4 +43,5 @@ def _check_type(function_name: str, parameter: inspect.Parameter, value: object)
     except typeguard.TypeCheckError:
         expected = inspect.formatannotation(parameter.annotation).replace("collections.abc.", "")
         actual = type(value).__name__
-        raise UserError(f"{function_name}(): {parameter.name} must be {expected}, not {actual}") from None
+        hint = "; give its `model_`" if hasattr(value, "model_") else ""  # A fitted `Classifier`
+        raise UserError(f"{function_name}(): {parameter.name} must be {expected}, not {actual}{hint}") from None

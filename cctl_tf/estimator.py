@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from cctl_tf.cli.config import load_settings
 from cctl_tf.errors import UserError, nearest
-from cctl_tf.io import frames
+from cctl_tf.io import cells, frames
 from cctl_tf.runs.loading import Model, load
 from cctl_tf.runs.train import train
 from cctl_tf.settings import Logs
@@ -23,7 +23,6 @@ from cctl_tf.spec import fold_name
 
 Names = str | Sequence[str]
 _SETTINGS = ("positive", "method", "seed", "gin_params")  # The other parameters are fields of `Logs`.
-_AFFIRMATIVE = ("1", "true", "t", "yes", "y")  # As in the label column of a file
 _NO_COLUMN = "(y)"  # Stands for the label while the columns are listed
 
 
@@ -216,7 +215,7 @@ def _positive_class(labels: np.ndarray, given: Any) -> Any:
         return given
     if not isinstance(classes[0], str):
         return classes[1]
-    affirmative = [name for name in classes if fold_name(name) in _AFFIRMATIVE]
+    affirmative = [name for name in classes if fold_name(name) in ("1", *cells.TRUE_WORDS)]
     return affirmative[0] if affirmative else classes[counts.argmin()]
 
 

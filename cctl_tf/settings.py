@@ -188,7 +188,7 @@ class Logs(_Checked):
     )
     target: Any = _rows("The logs of the surface to predict for. Leave it out if that has none yet.")
     valid: Any = _rows("Target rows to validate on. Without it, the target is split 80/10/10.")
-    test: Any = _rows("Target rows to test on. They play no part in training or in any choice.")
+    test: Any = _rows("Target rows to test on. Their figures come from before any refit, and steer no training.")
     label: str = _names(
         "The column to predict, 0/1 or true/false; or several, of which the first decides stopping and the export."
     )

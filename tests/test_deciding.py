@@ -44,6 +44,7 @@ def test_a_taste_that_the_first_night_was_too_small_to_show(tmp_path, bindings):
     assert after_two_nights(tmp_path, day, quick("target_only", *bindings), item="item,kind") > 0.73
 
 
+@pytest.mark.exhaustive
 @both_ways
 def test_a_source_that_grows_and_a_surface_that_starts_later(tmp_path, bindings):
     keenness = np.random.default_rng(0).normal(-1, 1.5, 5000)

@@ -133,6 +133,7 @@ def assert_matches(run, alone):
     )
 
 
+@pytest.mark.exhaustive
 def test_two_mirrored_replicas_under_xla_match_one(data, alone, tmp_path):
     arguments = [*train(data, tmp_path, "Schedule.xla=True"), "--strategy=mirrored"]
     subprocess.run([sys.executable, "-c", TWO_CPUS, *arguments], check=True)
@@ -227,6 +228,7 @@ def test_a_worker_reads_half_of_the_records_where_there_are_two(tmp_path, monkey
     assert (read[3] - read[1]) / 2 == pytest.approx(stored / 2, rel=0.25) and Run(run).metrics()["valid_auc"] > 0.7
 
 
+@pytest.mark.exhaustive
 @needs_namespace
 def test_parameter_servers_train_tables_that_are_large_enough_to_shard(small_logs, tmp_path):
     big = "Preparation.hash_buckets=150000"

@@ -31,7 +31,13 @@ def checkout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize(("page", "scores"), [("README.md", "run/scores.csv"), ("docs/tutorial.md", "runs/scores.csv")])
+@pytest.mark.parametrize(
+    ("page", "scores"),
+    [
+        ("README.md", "run/scores.csv"),
+        pytest.param("docs/tutorial.md", "runs/scores.csv", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_commands_run(page, scores, capsys):
     for command in commands(page, "bash"):
         assert main.main(main.parse(command)) == 0, command

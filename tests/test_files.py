@@ -60,6 +60,7 @@ def bucket(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_mount_that_cannot_rename_holds_runs_updates_and_published_versions(bucket, tmp_path):
     def day(number, rows=3000):

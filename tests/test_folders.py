@@ -32,6 +32,7 @@ def test_the_output_may_be_the_working_folder_on_a_disk_of_its_own(command, tmp_
     assert {"manifest.json", "metrics.json"} & set(os.listdir()) and not list(tmp_path.rglob("*.partial"))
 
 
+@pytest.mark.exhaustive
 def test_prepared_data_is_copied_where_it_cannot_be_linked(tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError(errno.EXDEV, "Invalid cross-device link")
@@ -41,6 +42,7 @@ def test_prepared_data_is_copied_where_it_cannot_be_linked(tmp_path, monkeypatch
     assert cctl_tf.train(data, tmp_path / "run", quick("target_only"))["valid_auc"] > 0.6
 
 
+@pytest.mark.exhaustive
 def test_logs_of_many_shards_need_few_open_files_and_are_sampled_over_their_whole_period(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "_SHARD_ROWS", 50)
     monkeypatch.setattr(encoding, "_CHUNK_CELLS", 1)

@@ -16,6 +16,7 @@ import tensorflow as tf
 from helpers import ROOT, column, command, read_csv, write_csv
 
 import cctl_tf
+from cctl_tf.dataset.prepared import Prepared
 
 pytestmark = pytest.mark.slow
 
@@ -64,6 +65,16 @@ def test_a_warm_start_goes_on_from_it(tmp_path):
 def test_its_prepared_data_trains():
     settings = cctl_tf.load_settings("target_only", gin_params=["Schedule.passes=1"])
     assert cctl_tf.train("run/data", "next", settings)["train_rows"] >= 480
+
+
+def test_prepared_data_that_says_how_its_files_were_identified_opens():
+    cctl_tf.prepare(cctl_tf.Logs(target="target.csv", source="source.csv", label="click", item="item_id"), "data")
+    manifest = Prepared("data").manifest
+    path = Path("data/manifest.json")
+    stored = json.loads(path.read_text())
+    stored["origin"]["by_url"] = True
+    path.write_text(json.dumps(stored))
+    assert Prepared("data").manifest == manifest
 
 
 @pytest.mark.parametrize("name", ["run.json", "data/manifest.json", "checkpoints/model/progress.json"])

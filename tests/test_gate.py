@@ -60,6 +60,7 @@ def test_a_lasting_change_of_click_rate_costs_one_night_which_is_still_learnt(tm
     assert cctl_tf.load(tmp_path / "served").predict(fresh).mean() == pytest.approx(fresh.click.mean(), rel=0.12)
 
 
+@pytest.mark.exhaustive
 def test_nights_that_have_lost_their_ids_are_never_published(tmp_path):
     night(tmp_path, 0, day(0))
     for number, lost in enumerate([{"user": None}, {"user": None}, {"user": "null"}], 1):

@@ -59,6 +59,7 @@ def test_a_warm_start_keeps_which_labels_are_ratings(tmp_path):
     assert not in_order(prepare(rated(500, 1).assign(stars=1), "second", first), "valid")["label"][:, 1].any()
 
 
+@pytest.mark.exhaustive
 def test_a_rare_label_is_calibrated_with_none_in_validation_and_a_night_may_have_none(tmp_path):
     rows = coin_flips(10_000, 0, days=1, signal=1).sort_values("time").reset_index(drop=True)
     rows["buy"] = np.where(rows.index % 2, np.nan, (rows.index % 300 == 0) & (rows.index < 8000))

@@ -119,6 +119,7 @@ def test_a_warm_start_on_events_passes_the_gate_and_keeps_what_was_had(shop):
     assert top(night, np.arange(200)).merge(pd.concat([logs.target, target]), on=["user", "item"]).empty
 
 
+@pytest.mark.exhaustive
 def test_random_events_are_not_predicted(tmp_path):
     rows = coin_flips(5000, 0, users=1200).drop(columns="click").assign(shelf=lambda rows: rows.item % 7)
     logs = Logs(
@@ -168,6 +169,7 @@ def test_with_no_target_the_sources_give_a_model_that_the_first_rows_do_not_harm
         cctl_tf.train(logs, tmp_path / "back", quick(), warm_start=tmp_path / "first")
 
 
+@pytest.mark.exhaustive
 def test_events_with_no_target_recommend_the_sources_items(tmp_path):
     source = purchases(8000, 1, items=200)
     cctl_tf.train(

@@ -56,6 +56,7 @@ def spoil_newest(rows):
         (spoil_newest(log(2)), "page", "On the test rows"),
         (log(2).assign(click=lambda rows: rows.click * (rows.index % 6 == 0)), "page", "clicks where there are"),
         (log(2), "", "cannot be compared"),
+        (log(2).assign(device="phone"), "page,device", "needs the input 'device'"),
     ],
 )
 def test_a_suspect_night_is_held_back(folder, target, context, message):

@@ -12,6 +12,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+import sklearn
 from helpers import ENVIRONMENT, QUICK, coin_flips, command, quick
 from hypothesis import given
 from hypothesis import strategies as st
@@ -86,6 +87,8 @@ def test_the_estimator_learns_from_the_source_and_survives_a_pickle(fitted):
     assert np.array_equal(restored.predict_proba(FRESH), probabilities) and not hasattr(restored, "run_")
     with pytest.raises(UserError, match="needs the checkpoints of its run folder"):
         cctl_tf.weights(restored.model_, SOURCE)
+    with pytest.raises(UserError, match="not Classifier; give its `model_`"):
+        cctl_tf.predict(fitted, FRESH)
     copy = clone(fitted).set_params(seed=3)
     assert is_classifier(copy) and copy.get_params() == fitted.get_params() | {"seed": 3}
     with pytest.raises(ValueError, match="not fitted"):
@@ -107,6 +110,20 @@ def test_the_estimator_is_cross_validated_on_an_array_with_no_source():
     del run
     gc.collect()
     assert not folder.exists()
+
+
+def test_scikit_learn_routes_the_source_to_fit():
+    with (
+        sklearn.config_context(enable_metadata_routing=True),
+        pytest.raises(ValueError, match="source_y has the class 2"),
+    ):
+        cross_validate(
+            Classifier(**COLUMNS),
+            TARGET,
+            TARGET.click,
+            params={"source": SOURCE, "source_y": SOURCE.base},
+            error_score="raise",
+        )
 
 
 @pytest.mark.parametrize(

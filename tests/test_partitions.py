@@ -152,7 +152,7 @@ def test_files_that_the_survey_skips_lose_neither_rows_nor_weights(tmp_path):
         )
 
 
-@pytest.mark.parametrize("kept_rows", [0, 10**6])
+@pytest.mark.parametrize("kept_rows", [0, pytest.param(10**6, marks=pytest.mark.exhaustive)])
 def test_refits_and_warm_starts_give_the_same_records(kept_rows, tmp_path):
     first = prepared_twice(logs_of(**TIMED), tmp_path / "first", kept_rows=kept_rows)
     refits = [

@@ -21,6 +21,7 @@ def can_isolate():
     return all(map(shutil.which, ("unshare", "nsenter", "ip"))) and not subprocess.run([*ISOLATED, "true"]).returncode
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not can_isolate(), reason="needs Linux network namespaces, and iproute2")
 def test_a_cluster_that_loses_a_node_gives_the_data_and_the_scores_of_one_machine(small_logs, tmp_path):
     bindings = [*QUICK, "Preparation.partition_rows=1500", "Transfer.control=False", "Schedule.passes=1"]

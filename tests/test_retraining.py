@@ -117,6 +117,7 @@ def test_a_warm_start_refuses_rows_that_were_learnt_and_another_label(days, yest
         go_on(second, Run(tmp_path / "run").data(refit=True))
 
 
+@pytest.mark.exhaustive
 def test_a_warm_start_with_a_refit_is_published_as_the_next_version(days, yesterday, tmp_path):
     base = yesterday.path("base")
     found = cctl_tf.train(days[1], tmp_path, SETTINGS, warm_start=yesterday.folder, refit=True, export_dir=base)

@@ -15,6 +15,7 @@ def with_clicks(logit, **columns):
     return pd.DataFrame(columns | {"logit": logit, "click": (np.random.default_rng(9).logistic(logit) > 0).astype(int)})
 
 
+@pytest.mark.exhaustive
 def test_each_label_finds_a_signal_that_no_pair_of_categories_shows(tmp_path):
     random, count = np.random.default_rng(0), 20_000
     a, b, c = random.integers(2, size=(3, count))

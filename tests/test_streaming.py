@@ -33,6 +33,7 @@ def test_a_stream_gives_the_records_of_any_other_run(remote, tmp_path):
     np.testing.assert_equal(in_order(streamed, "target"), in_order(plain, "target"))
 
 
+@pytest.mark.exhaustive
 def test_a_stream_in_partitions_trains_into_a_remote_folder(remote, tmp_path):
     settings = quick("target_only", "Preparation.partition_rows=1200", "Schedule.window_rows=300")
     assert cctl_tf.train(remote, "ram://runs/streamed", settings)["test_auc"] > 0.65

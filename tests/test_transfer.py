@@ -21,7 +21,8 @@ pytestmark = pytest.mark.slow
 WITHOUT_TASTES = ["Network.factors=0", "Network.neighbours=0"]
 
 
-@pytest.mark.parametrize("statistics", [pytest.param(True, marks=pytest.mark.exhaustive), False])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("statistics", [True, False])
 def test_cctl_beats_the_alternatives_where_pairs_of_fields_mark_the_harm(tmp_path, statistics):
     world = Simulation(300_000, 100_000, users=600, items=200, source_rate=0.02, target_rate=0.02, harm="pair")
     logs = world.write(tmp_path, "parquet")
@@ -126,7 +127,9 @@ def test_ordinary_data_does_not_lose_to_a_logistic_regression(rows, columns, val
     assert cctl_tf.evaluate(tmp_path, test)["auc"] > theirs - 0.005
 
 
-@pytest.mark.parametrize("bindings", [[], WITHOUT_TASTES], ids=["tastes", "embeddings"])
+@pytest.mark.parametrize(
+    "bindings", [[], pytest.param(WITHOUT_TASTES, marks=pytest.mark.exhaustive)], ids=["tastes", "embeddings"]
+)
 def test_tastes_or_else_embeddings_add_to_the_encodings(bindings, tmp_path):
     logs = Simulation(100, 140_000, users=500, items=200, harm="none").write(tmp_path, "parquet")
     rows = pd.read_parquet(logs.target).sample(frac=1, random_state=0)

@@ -58,7 +58,7 @@ class Request:
     def cells(self, table: Table) -> dict[str, Parsed | str]:
         """SQL for each feature's staged cells."""
         for feature in self.columns:
-            table.need(feature.name, " (the model reads it; a table to join must be given again)")
+            table.need(feature.name, " (the model reads it; if training joined a table, give that too)")
         histories = [history for history in self.histories if table.find(history.name)]
         return {feature.staged: feature.parse(table, self.logs) for feature in (*self.columns, *histories)}
 

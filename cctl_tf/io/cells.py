@@ -23,6 +23,8 @@ _MAX_WEIGHT = "1e30"  # Far beyond any real weight, and still within float32.
 
 # An SQL list of the spellings of a missing value, in lower case.
 MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'null', 'none', '\\n', '-')"
+TRUE_WORDS = ("true", "t", "yes", "y")  # In a label, in lower case. Such a tuple prints as an SQL list.
+_FALSE_WORDS = ("false", "f", "no", "n")
 _INTEGERS = ("tinyint", "smallint", "integer", "bigint", "hugeint")  # Each also has an unsigned form, with "u".
 
 # SQL for the condition that makes a cell unreadable, and the reason that the user is given.
@@ -193,7 +195,7 @@ def label(cell: Cell, threshold: float | str | None, optional: bool = False) -> 
         value = f"CASE WHEN isfinite({numeric}) THEN {numeric} >= {threshold} END"
         is_unreadable = f"NOT coalesce(isfinite({numeric}), false) AND {must_be_read}"
         return Parsed(cell, value, ((is_unreadable, "is not a rating"),))
-    from_word = f"CASE WHEN {text} IN ('yes', 'y', 't') THEN 1 WHEN {text} IN ('no', 'n', 'f') THEN 0 END"
+    from_word = f"CASE WHEN {text} IN {TRUE_WORDS} THEN 1 WHEN {text} IN {_FALSE_WORDS} THEN 0 END"
     zero_or_one = f"coalesce({numeric}, {from_word})"
     value = f"CASE {zero_or_one} WHEN 1 THEN true WHEN 0 THEN false END"
     is_unreadable = f"coalesce({zero_or_one}, -1) NOT IN (0, 1) AND {must_be_read}"

@@ -2,28 +2,32 @@
 
 import collections
 import dataclasses
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
 from cctl_tf import files
 from cctl_tf.arguments import checked
 from cctl_tf.dataset import requests, sources
+from cctl_tf.dataset.by_user import map_by_user
 from cctl_tf.dataset.requests import Request
 from cctl_tf.errors import Note, Say, UserError, nearest, silent
+from cctl_tf.features import Feature
 from cctl_tf.features.columns import Columns
 from cctl_tf.io import frames, readers, sql, writers
 from cctl_tf.io.cells import Parsed
-from cctl_tf.io.parallel import map_ahead
 from cctl_tf.io.tables import Table
 from cctl_tf.runs import exporting, trust
 from cctl_tf.runs.folder import MODEL, Run, check_not_stored
 from cctl_tf.runs.ledger import Ledger
 from cctl_tf.runs.loading import Model, load, run_folder_of
 from cctl_tf.serving.explaining import Explainer
+from cctl_tf.serving.scoring import IdCounts
 from cctl_tf.serving.trained import Trained
 from cctl_tf.settings import Reading, Serving
 from cctl_tf.spec import SOURCE
@@ -53,9 +57,7 @@ def predict(
     tell = say or silent
     explainer = _explainer(loaded) if explain else None
     added = dict.fromkeys(export.score_names, pa.float32()) | (explainer.types if explainer else {})
-    # Lists, because several threads score batches at once
-    unknown: list[dict[str, int]] = []
-    blank: list[dict[str, int]] = []
+    id_counts: list[IdCounts] = []  # Of each batch, as several threads score at once
     with frames.scratch() as scratch, sql.Database() as db:
         request = loaded.request(reading).with_tables(scratch)
         spec = scratch.path(input, "input")
@@ -64,17 +66,20 @@ def predict(
         def score(rows: pa.RecordBatch) -> list[Any]:
             raw = request.tensors(rows)
             if say:
-                unknown.append(export.count_unknown(raw))
-                blank.append(export.count_blank(raw))
+                id_counts.append(export.count_ids(raw))
             scores = export(raw)
             return [*scores.T, *(explainer(raw, scores[:, 0]) if explainer else ())]
 
         tables = loaded.open(request, db, spec, tell)
-        delivered = _annotate(tables, request.cells, score, added, output, request.logs.separator)
+        delivered = _annotate(tables, request.cells, score, export.history_owner, added, output, request.logs.separator)
 
     count = len(delivered) if output is None else delivered
-    for by_batch, kind in ((unknown, "an unknown"), (blank, "no")):
-        totals = sum(map(collections.Counter, by_batch), collections.Counter[str]())
+    unknown: collections.Counter[str] = collections.Counter()
+    blank: collections.Counter[str] = collections.Counter()
+    for counts in id_counts:
+        unknown += collections.Counter(counts.unknown)
+        blank += collections.Counter(counts.blank)
+    for totals, kind in ((unknown, "an unknown"), (blank, "no")):
         for name, rows in totals.items():
             tell(Note(f"{rows:,} of {count:,} rows have {kind} {name}."))
     return frames.like(input, delivered, added) if output is None else delivered
@@ -134,7 +139,8 @@ def weights(
             return [selector(records)]
 
         tables = request.open(db, spec, say)
-        delivered = _annotate(tables, cells, weigh, {"weight": pa.float32()}, output, logs.separator)
+        user = columns.ids.get("user") if selector.layout.architecture.tastes else None
+        delivered = _annotate(tables, cells, weigh, user, {"weight": pa.float32()}, output, logs.separator)
     return frames.like(input, delivered, ["weight"]) if output is None else delivered
 
 
@@ -178,6 +184,7 @@ def _annotate(
     tables: list[Table],
     cells: Callable[[Table], Mapping[str, Parsed | str]],
     function: Callable[[pa.RecordBatch], list[Any]],
+    user: Feature | None,
     added: Mapping[str, pa.DataType],
     output: str | None,
     separator: str,
@@ -187,6 +194,7 @@ def _annotate(
     Args:
         cells: Returns the SQL for each column of a table that `function` reads.
         function: Takes a batch of those columns, and returns the values of each new one, [rows].
+        user: As for `map_by_user`.
         added: The names and types of the new columns.
     """
     feature_cells = [cells(table) for table in tables]
@@ -195,8 +203,10 @@ def _annotate(
     # The copied columns are read under aliases, so that their names cannot clash with the features'.
     aliases = [f"own {index}" for index in range(len(copied_names))]
 
-    def annotated(rows: pa.RecordBatch) -> pa.RecordBatch:
-        values = function(rows) if len(rows) else [[]] * len(added)
+    def values_of(rows: pa.RecordBatch) -> list[Any]:
+        return function(rows) if len(rows) else [np.zeros(0, object)] * len(added)
+
+    def annotated(rows: pa.RecordBatch, values: list[Any]) -> pa.RecordBatch:
         columns = map(pa.array, values, added.values())
         return pa.record_batch([*rows.select(aliases).columns, *columns], [*copied_names, *added])
 
@@ -205,4 +215,5 @@ def _annotate(
             aliased = dict(zip(aliases, copied.values(), strict=True))
             yield from requests.batches(table, {**features, **aliased})
 
-    return writers.deliver(tables[0].db, map_ahead(annotated, batches()), output, as_json)
+    scored = map_by_user(values_of, batches(), user)
+    return writers.deliver(tables[0].db, itertools.starmap(annotated, scored), output, as_json)

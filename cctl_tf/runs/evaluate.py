@@ -9,11 +9,11 @@ import pyarrow as pa
 from cctl_tf import files
 from cctl_tf.arguments import checked
 from cctl_tf.dataset import outcomes, records, sampling, sketch, sources, trackers
+from cctl_tf.dataset.by_user import map_by_user
 from cctl_tf.dataset.requests import Request
 from cctl_tf.errors import Note, Say, UserError, silent
 from cctl_tf.evaluation import comparisons, metrics
 from cctl_tf.io import frames, readers, sql
-from cctl_tf.io.parallel import map_ahead
 from cctl_tf.io.tables import Table, open_all
 from cctl_tf.report.notebook import Evaluation
 from cctl_tf.runs import ranking
@@ -180,7 +180,8 @@ def _score(db: sql.Database, loaded: Model, request: Request, task: Task, spec: 
             "fingerprint": _fingerprints(rows, request),
         }
 
-    parts = list(map_ahead(score, db.batches(f"FROM {_ROWS}", _BATCH_ROWS)))
+    batches = db.batches(f"FROM {_ROWS}", _BATCH_ROWS)
+    parts = [part for _, part in map_by_user(score, batches, loaded.export.history_owner)]
     if not any(part["weight"].any() for part in parts):
         raise UserError(f"{spec}: there are no target rows with a weight above 0")
     rows = records.concatenate(parts)

@@ -76,7 +76,7 @@ def check(run: Run, results: RunResults, serving: Serving, export: str, live: st
 
     It is held back for the first of these that holds:
 
-    1. It does not take the live version's inputs, or does not give its labels.
+    1. It takes other inputs than the live version, or does not give its labels.
     2. Its logs have a fault (see `findings`).
     3. It is clearly worse on the validation rows.
     4. Its logs show a change that no earlier run's logs have shown.
@@ -88,6 +88,8 @@ def check(run: Run, results: RunResults, serving: Serving, export: str, live: st
     live_export = Export(live)
     if name := _first_difference(new_export, live_export):
         return Publication(None, f"{live} uses {name!r} as this run does not, so it cannot be compared.")
+    if added := [feature.name for feature in new_export.inputs if not live_export.inputs.get(feature.name)]:
+        return Publication(None, f"It needs the input {added[0]!r}, which the clients of {live} do not send.")
 
     rows = _scored_rows(run, results, serving, new_export, live_export)
     trials = _trials(rows, new_export.description, live_export.description)

@@ -11,11 +11,11 @@ import pyarrow as pa
 from cctl_tf import files
 from cctl_tf.arguments import checked
 from cctl_tf.dataset import requests
+from cctl_tf.dataset.by_user import map_by_user
 from cctl_tf.dataset.requests import Request
 from cctl_tf.errors import Note, Say, UserError, nearest, silent
 from cctl_tf.features.kinds.lists import Sequence
 from cctl_tf.io import frames, sql
-from cctl_tf.io.parallel import map_ahead
 from cctl_tf.io.tables import Table
 from cctl_tf.report import notebook
 from cctl_tf.runs.folder import Run
@@ -97,16 +97,20 @@ class Model:
             batches = (batch for table in tables for batch in requests.batches(table, request.cells(table)))
             first = next(batches)
             self._warn_of_unknown_values(first, request)
-            scores = map_ahead(lambda batch: self.export(request.tensors(batch)), itertools.chain([first], batches))
+            scored = map_by_user(
+                lambda rows: self.export(request.tensors(rows)),
+                itertools.chain([first], batches),
+                self.export.history_owner,
+            )
             label_index = self.labels.index(label) if label else 0
-            return np.concatenate(list(scores))[:, label_index]
+            return np.concatenate([scores[:, label_index] for _, scores in scored])
 
     def _warn_of_unknown_values(self, rows: pa.RecordBatch, request: Request) -> None:
         """Warns of each column in which most rows have a value that the model does not know.
 
         The text holds no figure, so that Python shows it once, however often a server calls.
         """
-        for name, count in self.export.count_unknown(request.tensors(rows)).items():
+        for name, count in self.export.count_ids(request.tensors(rows)).unknown.items():
             if count > len(rows) / 2:
                 message = f"Most rows have a {name} that the model does not know. Is it spelt as in the logs?"
                 warnings.warn(message, stacklevel=4)  # The caller of `predict`

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -102,6 +102,19 @@ def live_version(base: str) -> str | None:
     return next((folder for folder in folders if files.gfile.exists(os.path.join(folder, "saved_model.pb"))), None)
 
 
+class IdCounts(NamedTuple):
+    """Numbers of rows, by column.
+
+    Attributes:
+        unknown: With an id that the export does not know. A blank is no such id, and hashed columns are left out.
+            Format 2 counts only the user and the item id, and format 1 nothing.
+        blank: With no user id, and with no item id.
+    """
+
+    unknown: dict[str, int]
+    blank: dict[str, int]
+
+
 class Export:
     """An export's `serving_default`: from raw columns to scores, [rows, labels].
 
@@ -127,6 +140,11 @@ class Export:
         self.scorer = scorer_of(self, getattr(self._loaded, "retrieval", {}), self.inputs.id_names, self.history_inputs)
         self.catalogue = {name: cells.read_value() for name, cells in getattr(self._loaded, "catalogue", {}).items()}
 
+    @property
+    def history_owner(self) -> Feature | None:
+        """The user id, if scoring reads users' histories."""
+        return self.inputs.ids.get("user") if self.taken_histories else None
+
     def __call__(self, raw: Mapping[str, tf.Tensor]) -> np.ndarray:
         columns = {feature.name: raw[feature.name] for feature in self.inputs}
         # Each signature takes one history more than the one before it. A blank stands for the stored history.
@@ -136,21 +154,11 @@ class Export:
         outputs = signature(**{argument_name(name): column for name, column in columns.items()})
         return np.stack([outputs[name].numpy() for name in self.score_names], axis=1)
 
-    def count_unknown(self, raw: Mapping[str, tf.Tensor]) -> dict[str, int]:
-        """Counts, for each id column, the rows with an id that the export does not know. A blank is no such id.
-
-        Hashed columns are left out. Format 2 counts only the user and the item id, and format 1 nothing.
-        """
+    def count_ids(self, raw: Mapping[str, tf.Tensor]) -> IdCounts:
+        blank = {name: int(tf.math.count_nonzero(raw[name] == "")) for name in self.inputs.id_names.values()}
         count_unknown = getattr(self._loaded, "count_unknown", None)
         if not count_unknown:
-            return {}
+            return IdCounts({}, blank)
         counts = count_unknown({name: raw[name] for name in count_unknown.input_signature[0]})
-        unknown = {name: int(rows) for name, rows in counts.items()}
-        for name in unknown.keys() & self.inputs.id_names.values():  # The stored function counts their blanks too.
-            unknown[name] -= self.count_blank(raw)[name]
-        return unknown
-
-    def count_blank(self, raw: Mapping[str, tf.Tensor]) -> dict[str, int]:
-        """Counts the rows with no user id, and those with no item id."""
-        names = self.inputs.id_names.values()
-        return {name: int(tf.math.count_nonzero(raw[name] == "")) for name in names}
+        # The stored function counts a blank user or item id too.
+        return IdCounts({name: int(rows) - blank.get(name, 0) for name, rows in counts.items()}, blank)

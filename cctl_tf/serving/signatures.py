@@ -149,7 +149,7 @@ def _signature(function: _Function, specs: Mapping[str, tf.TensorSpec], input_na
 
 
 def _unknown_id_counter(manifest: Manifest, encoder: Encoder) -> Callable[..., dict[str, tf.Tensor]] | None:
-    """Returns the function behind `Export.count_unknown`, or None if no input has a listed vocabulary of ids."""
+    """Returns the function behind `Export.count_ids`, or None if no input has a listed vocabulary of ids."""
     columns = manifest.columns[TARGET]
     features = [
         feature

@@ -15,12 +15,15 @@ from cctl_tf.dataset.prepared import Prepared
 from cctl_tf.dataset.training_rows import Loaded
 from cctl_tf.settings import Settings, to_dict
 from cctl_tf.spec import DOMAINS, SOURCE, TARGET, events_of
-from cctl_tf.statistics import Rows, Statistic
+from cctl_tf.statistics import Folds, Rows, Statistic
 from cctl_tf.statistics.arrays import evenly
+from cctl_tf.statistics.folds import OutOfFold
 from cctl_tf.statistics.partitions import OUT_OF_FOLD, InMemory, Part, Partitions
+from cctl_tf.statistics.schema import TARGET_DOMAIN
 from cctl_tf.statistics.screening import Segment
 from cctl_tf.tasks import stash, work
 from cctl_tf.tasks.work import Work
+from cctl_tf.training.handover import Fitted, Handover
 from cctl_tf.training.inputs import left_out
 
 TIME_SAMPLE = 200_000  # Enough for the quantiles that part the folds
@@ -83,6 +86,12 @@ class Counter(abc.ABC):
     ) -> _Result:
         """Returns what a function makes of the rows as a statistic counts them. Out-of-fold values go under `name`."""
 
+    def fit(
+        self, name: str, statistic: Statistic, folds: Folds, segments: Sequence[Segment], shards: Shards
+    ) -> Statistic:
+        """Returns a statistic with all rows counted. Its out-of-fold values go under `name`."""
+        return self.apply(name, functools.partial(statistic.fit_partitions, folds=folds), statistic, segments, shards)
+
     @abc.abstractmethod
     def map_outputs(
         self, function: Callable[..., _Result], names: Sequence[str], shards: Shards, *arguments: Any
@@ -91,17 +100,17 @@ class Counter(abc.ABC):
 
 
 class InMemoryCounter(Counter):
-    """Has all the rows in this process.
+    """Has all the rows in this process. `gives_to` and `takes_from` are those of a `Job`."""
 
-    Attributes:
-        outputs: Each domain's out-of-fold values, under each name that `apply` was given.
-    """
-
-    def __init__(self, data: Prepared, settings: Settings) -> None:
+    def __init__(
+        self, data: Prepared, settings: Settings, gives_to: Handover | None, takes_from: Handover | None
+    ) -> None:
+        self._gives_to = gives_to
+        self._takes_from = takes_from
         self._loaded = load_rows(data, settings)
         self.rows = list(map(len, self._loaded.logs))
         self.times = [times for times in time_samples(self._loaded.logs) if len(times)]
-        self.outputs: dict[str, Any] = {}
+        self._outputs: dict[str, list[OutOfFold]] = {}  # Of each domain, under each name
 
     def on_sample(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
         return function(self._loaded, *arguments)
@@ -118,13 +127,24 @@ class InMemoryCounter(Counter):
         partitions = InMemory(logs, _readers(self._loaded, shards))
         result = function(partitions)
         if partitions.has_readers:
-            self.outputs[name] = partitions.kept(OUT_OF_FOLD)
+            self._outputs[name] = partitions.kept(OUT_OF_FOLD)
         return result
+
+    def fit(
+        self, name: str, statistic: Statistic, folds: Folds, segments: Sequence[Segment], shards: Shards
+    ) -> Statistic:
+        if self._takes_from and (taken := self._takes_from.take(statistic, folds, sum(shards[TARGET]))):
+            self._outputs[name] = [taken.values]
+            return taken.end
+        end = super().fit(name, statistic, folds, segments, shards)
+        if self._gives_to:
+            self._gives_to.give(Fitted(statistic, end, self._outputs[name][TARGET_DOMAIN]), folds)
+        return end
 
     def map_outputs(
         self, function: Callable[..., _Result], names: Sequence[str], shards: Shards, *arguments: Any
     ) -> list[_Result]:
-        return [function(self._loaded, [self.outputs.pop(name) for name in names], 1, *arguments)]
+        return [function(self._loaded, [self._outputs.pop(name) for name in names], 1, *arguments)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -270,10 +290,16 @@ class _StoredPartitions(Partitions):
 
 
 @contextlib.contextmanager
-def counting(data: Prepared, settings: Settings, folder: str) -> Iterator[Counter]:
+def counting(
+    data: Prepared,
+    settings: Settings,
+    folder: str,
+    gives_to: Handover | None = None,
+    takes_from: Handover | None = None,
+) -> Iterator[Counter]:
     """Yields the counter of a model's rows. Tasks work in `folder` until the block ends."""
     if data.manifest.partitions == 1:
-        yield InMemoryCounter(data, settings)
+        yield InMemoryCounter(data, settings, gives_to, takes_from)
         return
     shaping = dataclasses.replace(settings, schedule=dataclasses.replace(settings.schedule, checkpoint_seconds=0))
     with work.working_in(folder, [data.manifest.origin.identity, to_dict(shaping)]) as shared:

@@ -9,11 +9,11 @@ from cctl_tf.statistics.folds import OutOfFold
 from cctl_tf.statistics.graph import GraphStatistic
 
 
-class Counted(NamedTuple):
+class Fitted(NamedTuple):
     """A statistic before and after its rows were counted, and what the target's rows read of it."""
 
     start: Statistic
-    fitted: Statistic
+    end: Statistic
     values: OutOfFold
 
 
@@ -27,24 +27,24 @@ class Handover:
     """The transfer model gives, and the control takes, in another thread. It gets just what it would have counted."""
 
     def __init__(self) -> None:
-        self._given: list[Counted] = []
+        self._given: list[Fitted] = []
         self._is_closed = threading.Event()
 
-    def give(self, counted: Counted, folds: Folds) -> None:
-        if _is_of_target_alone(counted.start, folds):
-            self._given.append(counted)
+    def give(self, fitted: Fitted, folds: Folds) -> None:
+        if _is_of_target_alone(fitted.start, folds):
+            self._given.append(fitted)
 
     def close(self) -> None:
         """Says that no more is to come."""
         self._is_closed.set()
 
-    def take(self, start: Statistic, folds: Folds, readers: int) -> Counted | None:
+    def take(self, start: Statistic, folds: Folds, readers: int) -> Fitted | None:
         """Waits for the transfer model. Returns None if that has not counted the same, for so many `readers`."""
         if not _is_of_target_alone(start, folds):
             return None
         self._is_closed.wait()
         for given in self._given:
             if dataclasses.replace(given.start, schema=start.schema) == start and len(given.values) == readers:
-                assert isinstance(given.fitted, GraphStatistic)
-                return Counted(start, given.fitted.without_source_ids(start.schema), given.values)
+                assert isinstance(given.end, GraphStatistic)
+                return Fitted(start, given.end.without_source_ids(start.schema), given.values)
         return None

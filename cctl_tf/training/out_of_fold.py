@@ -16,10 +16,9 @@ from cctl_tf.spec import SOURCE, TARGET
 from cctl_tf.statistics import Folds, Rows, Statistic, screening
 from cctl_tf.statistics.arrays import evenly
 from cctl_tf.statistics.folds import OutOfFold
-from cctl_tf.statistics.schema import TARGET_DOMAIN
 from cctl_tf.statistics.screening import Segment
-from cctl_tf.training import handover, side_by_side
-from cctl_tf.training.counter import Counter, InMemoryCounter, Shards, own_shards
+from cctl_tf.training import side_by_side
+from cctl_tf.training.counter import Counter, Shards, own_shards
 from cctl_tf.training.job import Job
 
 _INNER_QUANTILES = (0.01, 0.99)  # A span between these ignores a few rows with a wrong clock.
@@ -87,21 +86,8 @@ def count(
     folds = choose_folds(job, counter.times)
     names = [f"count-{attempt}-{number}" for number in range(len(statistics))]
 
-    def count_one(name: str, statistic: Statistic) -> Statistic:
-        if job.takes_from and (taken := job.takes_from.take(statistic, folds, sum(shards[TARGET]))):
-            assert isinstance(counter, InMemoryCounter)
-            counter.outputs[name] = [taken.values]
-            return taken.fitted
-        fit = functools.partial(statistic.fit_partitions, folds=folds)
-        fitted = counter.apply(name, fit, statistic, segments, shards)
-        if job.gives_to:
-            assert isinstance(counter, InMemoryCounter)
-            job.gives_to.give(handover.Counted(statistic, fitted, counter.outputs[name][TARGET_DOMAIN]), folds)
-        return fitted
-
-    fitted = dict(
-        zip(statistics, side_by_side.each(job.data.manifest, count_one, names, statistics.values()), strict=True)
-    )
+    fit = functools.partial(counter.fit, folds=folds, segments=segments, shards=shards)
+    fitted = dict(zip(statistics, side_by_side.each(job.data.manifest, fit, names, statistics.values()), strict=True))
     if job.gives_to:
         job.gives_to.close()
     declared = [statistic.with_arrays({}) for statistic in fitted.values()]

@@ -40,7 +40,7 @@ def fit_statistics(job: Job, trains_here: bool) -> None:
     files.gfile.makedirs(job.checkpoints.folder)
     budget = memory.Budget(job.data.manifest, job.settings)
     budget.check_rows()
-    with counting(job.data, job.settings, job.checkpoints.folder) as counter:
+    with counting(job.data, job.settings, job.checkpoints.folder, job.gives_to, job.takes_from) as counter:
         _fit_statistics(job, counter, budget, trains_here)
 
 
