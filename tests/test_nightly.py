@@ -57,6 +57,7 @@ def spoil_newest(rows):
         (log(2).assign(click=lambda rows: rows.click * (rows.index % 6 == 0)), "page", "clicks where there are"),
         (log(2), "", "cannot be compared"),
         (log(2).assign(device="phone"), "page,device", "needs the input 'device'"),
+        (log(2, signal=0).assign(device="phone"), "page,device", "on its own validation rows"),
     ],
 )
 def test_a_suspect_night_is_held_back(folder, target, context, message):

@@ -76,10 +76,11 @@ def check(run: Run, results: RunResults, serving: Serving, export: str, live: st
 
     It is held back for the first of these that holds:
 
-    1. It takes other inputs than the live version, or does not give its labels.
+    1. It does not take the live version's inputs, or does not give its labels.
     2. Its logs have a fault (see `findings`).
     3. It is clearly worse on the validation rows.
-    4. Its logs show a change that no earlier run's logs have shown.
+    4. It needs an input that the live version's clients do not send.
+    5. Its logs show a change that no earlier run's logs have shown.
 
     Returns:
         The export as `published` if it passes.
@@ -88,8 +89,6 @@ def check(run: Run, results: RunResults, serving: Serving, export: str, live: st
     live_export = Export(live)
     if name := _first_difference(new_export, live_export):
         return Publication(None, f"{live} uses {name!r} as this run does not, so it cannot be compared.")
-    if added := [feature.name for feature in new_export.inputs if not live_export.inputs.get(feature.name)]:
-        return Publication(None, f"It needs the input {added[0]!r}, which the clients of {live} do not send.")
 
     rows = _scored_rows(run, results, serving, new_export, live_export)
     trials = _trials(rows, new_export.description, live_export.description)
@@ -112,6 +111,10 @@ def check(run: Run, results: RunResults, serving: Serving, export: str, live: st
         note += f" The live version has learnt about {learnt_share:.0%} of those rows, which flatters it."
     if is_worse:
         return Publication(None, f"It is clearly worse. {note}", spoiled=True)
+
+    if added := [feature.name for feature in new_export.inputs if not live_export.inputs.get(feature.name)]:
+        advice = "Publish it under a new base path."
+        return Publication(None, f"It needs the input {added[0]!r}, which the clients of {live} do not send. {advice}")
 
     if suspicions:
         if not _confirm_or_record(suspicions, rows["fingerprint"], run, live):
